@@ -1,0 +1,135 @@
+"""Step time and peak memory beside TRL, each trainer in a process of its own, one after the other.
+
+SmolLM2-135M-Instruct in fp32, LoRA rank 16 on all linear layers. A step is 2 prompts of 128 tokens, with 8
+completions of 32 tokens each, and every group has signal. Both trainers get the same script but for the import.
+"""
+
+import argparse
+import json
+import platform
+import random
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
+from itertools import pairwise
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS, PROMPT_TOKENS, GENERATIONS, COMPLETION_TOKENS = 2, 128, 8, 32
+SETTINGS = {
+    "elbowroom": ("elbowroom.grpo_replay", {}),
+    "trl": ("trl", {"activation_checkpointing": False}),
+    "trl-checkpointing": ("trl", {"activation_checkpointing": True}),
+}
+SPEED_TARGET, MEMORY_TARGET = 4.0, 0.45
+
+
+def prompt_texts(tokenizer, count):
+    words = ["the", "river", "ran", "past", "a", "small", "house", "where", "people", "kept", "old", "books"]
+    chance = random.Random(0)
+    texts = ["".join(f" {word}" for word in chance.choices(words, k=PROMPT_TOKENS)) for _ in range(count)]
+    assert all(len(tokenizer(text)["input_ids"]) == PROMPT_TOKENS for text in texts)
+    return texts
+
+
+def distinct_rewards(completion_ids, **_):
+    assert [len(ids) for ids in completion_ids] == [COMPLETION_TOKENS] * (PROMPTS * GENERATIONS)
+    return [float(index % GENERATIONS) for index in range(len(completion_ids))]
+
+
+def measure(setting, options):
+    import torch
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import AutoTokenizer, TrainerCallback
+
+    module_name, extra = SETTINGS[setting]
+    library = import_module(module_name)
+    on_gpu = options.device == "cuda"
+    ends = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if on_gpu:
+                torch.cuda.synchronize()
+            ends.append(time.perf_counter())
+
+    steps = options.steps + 1  # the first warms up
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    with tempfile.TemporaryDirectory() as folder:
+        config = library.GRPOConfig(
+            output_dir=folder,
+            model_init_kwargs={"dtype": "float32"},
+            use_cpu=not on_gpu,
+            bf16=False,
+            per_device_train_batch_size=PROMPTS * GENERATIONS // options.accumulation,
+            gradient_accumulation_steps=options.accumulation,
+            num_generations=GENERATIONS,
+            max_completion_length=COMPLETION_TOKENS,
+            generation_kwargs={"min_new_tokens": COMPLETION_TOKENS},
+            max_steps=steps,
+            save_strategy="no",
+            disable_tqdm=True,
+            **extra,
+        )
+        library.GRPOTrainer(
+            options.model,
+            distinct_rewards,
+            args=config,
+            train_dataset=Dataset.from_dict({"prompt": prompt_texts(tokenizer, PROMPTS * steps)}),
+            peft_config=LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),
+            callbacks=[Clock()],
+        ).train()
+
+    rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {
+        "seconds": [end - start for start, end in pairwise(ends)],
+        "peak_bytes": torch.cuda.max_memory_allocated() if on_gpu else rss,
+        "hardware": torch.cuda.get_device_name()
+        if on_gpu
+        else f"{torch.cpu.get_capabilities().get('cpu_name', platform.machine())}, {torch.get_num_threads()} threads",
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=4, help="timed steps, after one to warm up")
+    parser.add_argument("--accumulation", type=int, default=1, help="batches that a step is cut into")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--only", choices=SETTINGS, help="measure one setting in this process, and print JSON")
+    options = parser.parse_args()
+    if options.only:
+        print(json.dumps(measure(options.only, options)))
+        return
+
+    seconds, peak = {}, {}
+    for setting, (module_name, _) in SETTINGS.items():
+        if find_spec(module_name) is None:
+            print(f"{setting}: not installed, so not compared")
+            continue
+        run = subprocess.run([sys.executable, *sys.argv, "--only", setting], capture_output=True, text=True)
+        if run.returncode:
+            sys.exit(run.stderr)
+        result = json.loads(run.stdout.splitlines()[-1])
+        seconds[setting], peak[setting] = statistics.median(result["seconds"]), result["peak_bytes"]
+        each = ", ".join(f"{value:.2f}" for value in result["seconds"])
+        print(f"{setting:18} {seconds[setting]:6.2f} s a step ({each}), peak {peak[setting] / 1e9:.2f} GB", flush=True)
+
+    print(
+        f"{result['hardware']}; " + ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
+    )
+    if peers := [setting for setting in seconds if setting != "elbowroom"]:
+        speed = min(seconds[peer] for peer in peers) / seconds["elbowroom"]
+        memory = peak["elbowroom"] / min(peak[peer] for peer in peers)
+        print(f"{speed:.2f} times TRL {version('trl')}'s faster setting (target: {SPEED_TARGET:.0f})")
+        print(f"{memory:.1%} of the memory of its leaner one (target: {MEMORY_TARGET:.0%})")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The `elbowroom-grpo` command."""

@@ -1,0 +1,263 @@
+"""The options of a run, under TRL's names."""
+
+import dataclasses
+import json
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from .absent_options import HARMLESS_VALUES, refuse_unless_harmless
+from .option_checks import check_options, checked_value, option
+from .types import InputError
+
+LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo")
+REWARD_SCALINGS = ("group", "batch", "none")
+AGGREGATIONS = ("sum_then_normalize", "normalize_then_sum")
+_INTERVALS = ("no", "steps", "epoch")
+_TRACKERS = ("tensorboard", "wandb")
+_OPTIMIZERS = (
+    *("adamw_torch", "adamw_torch_fused", "adafactor", "sgd"),
+    *("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"),
+)
+_SCHEDULES = (
+    *("linear", "constant", "constant_with_warmup", "polynomial", "inverse_sqrt", "warmup_stable_decay"),
+    *("cosine", "cosine_with_restarts", "cosine_with_min_lr", "cosine_warmup_with_min_lr"),
+)
+# Keys of `generation_kwargs` that override an option, and those that only exist there.
+_GENERATION_OVERRIDES = {
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
+    "max_new_tokens": "max_completion_length",
+}
+_GENERATION_EXTRAS = ("do_sample", "eos_token_id", "min_new_tokens", "pad_token_id", "suppress_tokens")
+
+
+class _RefusesAbsentOptions(type):
+    """Sees keywords before `__init__` does, in dataclasses that extend the config too."""
+
+    def __call__(cls, *args: Any, **options: Any) -> Any:
+        known = cls.__dataclass_fields__  # type: ignore[attr-defined]
+        absent = {name: options.pop(name) for name in list(options) if name not in known}
+        for name, value in absent.items():
+            refuse_unless_harmless(name, value, known)
+        config = super().__call__(*args, **options)
+        vars(config).update(absent)
+        return config
+
+
+@dataclass
+class GRPOConfig(metaclass=_RefusesAbsentOptions):
+    """Options for `GRPOTrainer`. Those that TRL 1.20 has mean the same here; any other is a ValueError."""
+
+    output_dir: str | None = option("trainer_output", "Folder for metrics, the plot and saved models.")
+    _: KW_ONLY
+
+    # Model and hardware
+    model_init_kwargs: dict[str, Any] | None = option(None, "Keywords for `from_pretrained`.")
+    trust_remote_code: bool = option(False, "Let a model's repository run its own code.")
+    disable_dropout: bool = option(False, "Train with all dropout off.")
+    use_cpu: bool = option(False, "Train on the CPU even where there is a GPU.")
+    bf16: bool | None = option(None, "bf16 mixed precision. Unset: on for GPUs that have it.")
+    fp16: bool = option(False, "fp16 mixed precision, with loss scaling.")
+    tf32: bool | None = option(None, "Allow TF32 matrix products on a GPU.")
+    activation_checkpointing: bool | None = option(
+        None, "Recompute activations in backward. Unset: only once a step has run out of GPU memory."
+    )
+    activation_checkpointing_kwargs: dict[str, Any] | None = option(None, "Keywords for torch's checkpoint.")
+    gradient_checkpointing: bool | None = option(None, "Older name of activation_checkpointing.")
+    gradient_checkpointing_kwargs: dict[str, Any] | None = option(
+        None, "Older name of activation_checkpointing_kwargs."
+    )
+    share_prompts: bool = option(True, "Compute a group's prompt once, not once for each completion.")
+    seed: int = option(42, "Seed for adapters, data order, sampling and replay.", at_least=0)
+
+    # Data and batches
+    num_train_epochs: float = option(3.0, "Passes over the data, unless max_steps is set.", above=0)
+    max_steps: int = option(-1, "Optimiser steps to take, if positive.")
+    per_device_train_batch_size: int = option(8, "Most completions in one forward pass.", at_least=1)
+    gradient_accumulation_steps: int = option(1, "Batches in one optimiser step.", at_least=1)
+    num_generations: int = option(8, "Completions for each prompt.", at_least=2)
+    generation_batch_size: int | None = option(None, "Completions sampled at once.", at_least=1)
+    steps_per_generation: int | None = option(
+        None, "Batches sampled at once. Unset: gradient_accumulation_steps.", at_least=1
+    )
+    num_iterations: int = option(1, "Times that each completion is trained on.", at_least=1)
+    shuffle_dataset: bool = option(True, "Take prompts in a new random order each epoch.")
+    data_seed: int | None = option(None, "Seed for the data order. Unset: seed.", at_least=0)
+    remove_unused_columns: bool = option(False, "Give rewards no column but the prompt.")
+    chat_template_kwargs: dict[str, Any] | None = option(None, "Keywords for `apply_chat_template`.")
+
+    # Sampling
+    max_completion_length: int | None = option(
+        512, "Most tokens in a completion. None: to the end of the model's context.", at_least=1
+    )
+    temperature: float = option(1.0, "Divides the logits, in sampling and in training.", above=0)
+    top_p: float = option(1.0, "Sample from the likeliest tokens with this much mass.", above=0, at_most=1)
+    top_k: int | None = option(0, "Sample from this many likeliest tokens. 0: all.", at_least=0)
+    min_p: float | None = option(None, "Least probability, relative to the top token.", at_least=0, at_most=1)
+    repetition_penalty: float = option(1.0, "Above 1, makes tokens seen so far less likely.", above=0)
+    generation_kwargs: dict[str, Any] | None = option(
+        None, f"Any of {', '.join([*_GENERATION_OVERRIDES, *_GENERATION_EXTRAS])}."
+    )
+
+    # Rewards and loss
+    reward_weights: list[float] | None = option(None, "A weight for each reward function.")
+    multi_objective_aggregation: str = option(AGGREGATIONS[0], "How rewards combine.", choices=AGGREGATIONS)
+    scale_rewards: str | bool = option(
+        "group", "Whose deviation divides the advantages.", choices=(*REWARD_SCALINGS, True, False)
+    )
+    loss_type: str = option("dapo", "The policy loss.", choices=LOSS_TYPES)
+    importance_sampling_level: str = option("token", "What a ratio covers.", choices=("token", "sequence"))
+    epsilon: float = option(0.2, "Clip ratios below 1 - epsilon.", at_least=0)
+    epsilon_high: float | None = option(
+        None, "Clip ratios above 1 + this (unset: epsilon); in cispo, above this (unset: 5).", at_least=0
+    )
+    delta: float | None = option(None, "Upper limit on ratios, for negative advantages too.", above=0)
+    sapo_temperature_pos: float = option(1.0, "sapo's gate for positive advantages.", above=0)
+    sapo_temperature_neg: float = option(1.05, "sapo's gate for other advantages.", above=0)
+    mask_truncated_completions: bool = option(False, "Leave unfinished completions out of the loss.")
+    beta: float = option(0.0, "Weight of the KL term. 0: no reference model.", at_least=0)
+    use_bias_correction_kl: bool = option(True, "Weight each token's KL by its ratio.")
+    sync_ref_model: bool = option(False, "Move the reference towards the policy now and then.")
+    ref_model_sync_steps: int = option(512, "Steps between such moves.", at_least=1)
+    ref_model_mixup_alpha: float = option(0.6, "The policy's share in such a move.", at_least=0, at_most=1)
+    entropy_coef: float = option(0.0, "Weight of the entropy bonus.")
+    router_aux_loss_coef: float | None = option(
+        None, "Weight of the experts' balancing loss. Unset: the model's own.", at_least=0
+    )
+
+    # Replay
+    replay_buffer_size: int = option(0, "Groups kept to replace groups with no signal. 0: off.", at_least=0)
+    replay_max_age: int = option(8, "Steps after which a stored group is dropped.", at_least=1)
+    max_rerolls: int = option(0, "Times that an unsolved prompt is queued again. 0: off.", at_least=0)
+    reroll_delay: int = option(8, "Steps that an unsolved prompt waits in the queue.", at_least=1)
+    solved_reward: float = option(1.0, "A prompt is solved once a completion's reward reaches this.")
+
+    # Optimiser
+    learning_rate: float = option(1e-6, "Peak learning rate.", at_least=0)
+    lr_scheduler_type: str = option("linear", "Learning-rate schedule.", choices=_SCHEDULES)
+    lr_scheduler_kwargs: dict[str, Any] | None = option(None, "Keywords for transformers' schedule.")
+    warmup_steps: float = option(0, "Warm-up steps; below 1, a share of the run.", at_least=0)
+    optim: str = option("adamw_torch_fused", "The optimiser.", choices=_OPTIMIZERS)
+    weight_decay: float = option(0.0, "Weight decay, for all but biases and norms.", at_least=0)
+    adam_beta1: float = option(0.9, "Adam's first decay rate.", at_least=0, at_most=1)
+    adam_beta2: float = option(0.999, "Adam's second decay rate.", at_least=0, at_most=1)
+    adam_epsilon: float = option(1e-8, "Adam's epsilon.", at_least=0)
+    max_grad_norm: float | None = option(1.0, "Clip the gradient to this norm. 0: never.", at_least=0)
+
+    # Evaluation
+    eval_strategy: str = option("no", "When to evaluate.", choices=_INTERVALS)
+    eval_steps: float | None = option(None, "Steps between evaluations. Unset: logging_steps.", above=0)
+    eval_delay: float = option(0, "Steps or epochs before the first evaluation.", at_least=0)
+    eval_on_start: bool = option(False, "Evaluate before the first step.")
+    per_device_eval_batch_size: int = option(8, "Completions evaluated at once.", at_least=1)
+    num_generations_eval: int | None = option(None, "Completions for each evaluation prompt.", at_least=1)
+    metric_for_best_model: str | None = option(None, "Evaluation metric kept in state.best_metric.")
+    greater_is_better: bool | None = option(None, "Its direction. Unset: true unless it is a loss.")
+
+    # Reports and saving
+    logging_strategy: str = option("steps", "When to add to state.log_history.", choices=_INTERVALS)
+    logging_steps: float = option(10, "Steps between logs; below 1, a share of the run.", above=0)
+    logging_first_step: bool = option(False, "Log the first step too.")
+    log_completions: bool | None = option(
+        None, "Print and store the completions at each log. Unset: print the best and worst of one prompt."
+    )
+    num_completions_to_print: int | None = option(None, "Most completions to print at a log.", at_least=0)
+    disable_tqdm: bool | None = option(None, "Hide the progress bar.")
+    report_to: str | list[str] | None = option("none", "Any of tensorboard and wandb, or none.")
+    run_name: str | None = option(None, "The run's name in trackers.")
+    save_strategy: str = option("steps", "When to write checkpoint-N folders.", choices=_INTERVALS)
+    save_steps: float = option(500, "Steps between them; below 1, a share of the run.", at_least=0)
+    save_total_limit: int | None = option(None, "Keep only this many of the run's checkpoints.", at_least=0)
+
+    def __post_init__(self) -> None:
+        self._parse_json_options()
+        check_options(self)
+        self._apply_generation_kwargs()
+        self._settle_aliases()
+        self._settle_batch_sizes()
+        self._settle_trackers()
+        self._check_combinations()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in HARMLESS_VALUES and name not in self.__dataclass_fields__:
+            refuse_unless_harmless(name, value, ())
+        super().__setattr__(name, value)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The options as JSON values, without any hub token."""
+        options = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        if self.model_init_kwargs:
+            options["model_init_kwargs"] = {k: v for k, v in self.model_init_kwargs.items() if k != "token"}
+        plain: dict[str, Any] = json.loads(json.dumps(options, default=str))
+        return plain
+
+    def _parse_json_options(self) -> None:
+        for field in dataclasses.fields(GRPOConfig):
+            if field.name.endswith("_kwargs") and isinstance(text := getattr(self, field.name), str):
+                try:
+                    setattr(self, field.name, json.loads(text))
+                except json.JSONDecodeError as error:
+                    raise InputError(f"`{field.name}` must be a mapping, or one in JSON: {error}.") from None
+
+    def _apply_generation_kwargs(self) -> None:
+        for key, value in (self.generation_kwargs or {}).items():
+            if name := _GENERATION_OVERRIDES.get(key):
+                setattr(self, name, checked_value(self.__dataclass_fields__[name], value))
+            elif key not in _GENERATION_EXTRAS:
+                supported = ", ".join([*_GENERATION_OVERRIDES, *_GENERATION_EXTRAS])
+                raise InputError(f"`{key}` in `generation_kwargs` is not supported. These are: {supported}.")
+
+    def _settle_aliases(self) -> None:
+        self.output_dir = self.output_dir or "trainer_output"
+        if isinstance(self.scale_rewards, bool):
+            self.scale_rewards = "group" if self.scale_rewards else "none"
+        for suffix in ("checkpointing", "checkpointing_kwargs"):
+            older, newer = getattr(self, f"gradient_{suffix}"), getattr(self, f"activation_{suffix}")
+            if older is not None and newer is not None and older != newer:
+                raise InputError(f"`gradient_{suffix}` and `activation_{suffix}` are one option, and disagree.")
+            for prefix in ("gradient", "activation"):
+                setattr(self, f"{prefix}_{suffix}", newer if older is None else older)
+        if self.eval_strategy == "steps" and self.eval_steps is None:
+            self.eval_steps = self.logging_steps
+        if self.metric_for_best_model and self.greater_is_better is None:
+            self.greater_is_better = not self.metric_for_best_model.endswith("loss")
+
+    def _settle_batch_sizes(self) -> None:
+        batch = self.per_device_train_batch_size
+        total = self.generation_batch_size
+        if total is None:
+            total = batch * (self.steps_per_generation or self.gradient_accumulation_steps)
+        if total % batch:
+            raise InputError(
+                f"`generation_batch_size` ({total}) must be a multiple of `per_device_train_batch_size` ({batch})."
+            )
+        if self.steps_per_generation not in (None, total // batch):
+            raise InputError("Set `generation_batch_size` or `steps_per_generation`, not both.")
+        if total % self.num_generations:
+            raise InputError(
+                f"`generation_batch_size` ({total}) must be divisible by `num_generations` "
+                f"({self.num_generations}). Unless set, it is `per_device_train_batch_size` times "
+                "`gradient_accumulation_steps`."
+            )
+        self.generation_batch_size, self.steps_per_generation = total, total // batch
+
+    def _settle_trackers(self) -> None:
+        names = [self.report_to] if isinstance(self.report_to, str) else self.report_to or []
+        self.report_to = [name for name in names if name != "none"]
+        for name in self.report_to:
+            if name not in (*_TRACKERS, "all"):
+                raise InputError(f"`report_to` takes {' and '.join(_TRACKERS)}, not {name!r}.")
+
+    def _check_combinations(self) -> None:
+        if self.bf16 and self.fp16:
+            raise InputError("Set `bf16` or `fp16`, not both.")
+        if self.sync_ref_model and not self.beta:
+            raise InputError("`sync_ref_model` needs a reference model: set `beta` above 0.")
+        if self.loss_type == "dr_grpo" and self.max_completion_length is None:
+            raise InputError("The dr_grpo loss divides by `max_completion_length`, so that must be set.")
+        for weight in self.reward_weights or []:
+            if not isinstance(weight, int | float) or not math.isfinite(weight):
+                raise InputError(f"`reward_weights` must be finite numbers, not {weight!r}.")
+        for name in ("logging_steps", "eval_steps", "save_steps"):
+            if (steps := getattr(self, name)) and steps > 1 and steps % 1:
+                raise InputError(f"`{name}` must be a whole number, or a share below 1, not {steps}.")

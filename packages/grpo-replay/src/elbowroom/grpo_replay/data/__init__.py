@@ -1,0 +1,1 @@
+"""Prompts: reading them, checking them, and the order in which a run takes them."""

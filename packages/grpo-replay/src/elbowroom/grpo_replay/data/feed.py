@@ -1,0 +1,81 @@
+"""The order in which a run takes its rows."""
+
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import count, islice
+from typing import Any
+
+from ..config import GRPOConfig
+from ..types import Group, InputError, Prompt, Row
+from .prompts import check_row
+
+
+def is_indexable(dataset: Any) -> bool:
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+
+
+def checked_rows(dataset: Any, name: str) -> Iterator[Row]:
+    if isinstance(dataset, str | Mapping) or not (is_indexable(dataset) or isinstance(dataset, Iterable)):
+        hint = f" Choose one of its splits: {list(dataset)}." if hasattr(dataset, "num_rows") else ""
+        raise InputError(f"`{name}` must be a data set or a list of rows, not {type(dataset).__name__}.{hint}")
+    rows = dataset if isinstance(dataset, Iterable) else (dataset[index] for index in range(len(dataset)))
+    index = -1
+    for index, row in enumerate(rows):
+        check_row(row, f"Row {index} of `{name}`")
+        yield row
+    if index < 0:
+        raise InputError(f"`{name}` has no rows.")
+
+
+class RowFeed:
+    """Rows without end. The order of an epoch depends on the seed and the epoch's number alone."""
+
+    def __init__(self, dataset: Any, rows_per_batch: int, config: GRPOConfig) -> None:
+        self._dataset = dataset
+        self._shuffle = config.shuffle_dataset
+        self._seed = config.seed if config.data_seed is None else config.data_seed
+        # As in TRL, an epoch is whole batches. A data set smaller than one batch repeats to fill it.
+        self.batches_per_epoch = max(len(dataset) // rows_per_batch, 1) if is_indexable(dataset) else None
+        self._rows = (row for epoch in count() for row in self._epoch(epoch, rows_per_batch))
+
+    def take(self, rows: int) -> list[Row]:
+        return list(islice(self._rows, rows))
+
+    def _epoch(self, epoch: int, rows_per_batch: int) -> Iterator[Row]:
+        dataset = self._dataset
+        if self.batches_per_epoch is None:
+            if self._shuffle and hasattr(dataset, "shuffle"):
+                dataset = dataset.shuffle(seed=self._seed + epoch)
+            return checked_rows(dataset, "train_dataset")
+        order = list(range(len(dataset)))
+        if self._shuffle:
+            random.Random(f"{self._seed}/{epoch}").shuffle(order)
+            del order[self.batches_per_epoch * rows_per_batch :]
+        # Unshuffled, the rows left over start the next batch: dropped, they would never be seen.
+        return (dataset[index] for index in order)
+
+
+class RerollQueue:
+    """Prompts that no completion solved, waiting to be tried again by a later policy."""
+
+    def __init__(self, config: GRPOConfig) -> None:
+        self._config = config
+        self._waiting: deque[tuple[int, Prompt]] = deque()  # with the step at which each is due
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add_unsolved(self, groups: Sequence[Group]) -> None:
+        for group in groups:
+            unsolved = group.rewards and max(group.rewards) < self._config.solved_reward
+            if unsolved and group.prompt.rerolls < self._config.max_rerolls:
+                prompt = replace(group.prompt, rerolls=group.prompt.rerolls + 1)
+                self._waiting.append((group.policy_version + self._config.reroll_delay, prompt))
+
+    def take_due(self, step: int, most: int) -> list[Prompt]:
+        due: list[Prompt] = []
+        while self._waiting and self._waiting[0][0] <= step and len(due) < most:
+            due.append(self._waiting.popleft()[1])
+        return due

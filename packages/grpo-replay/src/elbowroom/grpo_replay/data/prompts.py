@@ -1,0 +1,117 @@
+"""Between rows and tokens: checking prompts, encoding them, and decoding completions for rewards."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..types import InputError, Messages, Prompt, Row
+
+_EXCERPT_LENGTH = 200
+
+
+def prompt_fault(prompt: Any) -> str | None:
+    """What is wrong with a prompt, if anything."""
+    if prompt is None or (isinstance(prompt, str | list) and not prompt):
+        return "the prompt is empty"
+    if isinstance(prompt, str):
+        return None if prompt.strip() else "the prompt is empty"
+    if not isinstance(prompt, list):
+        return f"the prompt must be text or a list of messages, not {type(prompt).__name__}"
+    for number, message in enumerate(prompt, 1):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            return f"message {number} needs a `role` and a `content`"
+        content = message.get("content")
+        if isinstance(content, list):
+            if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
+                return f"message {number} holds more than text, and only text is supported"
+        elif not isinstance(content, str) and not message.get("tool_calls"):
+            return f"message {number} needs text as its `content`"
+    return None
+
+
+def check_row(row: Any, where: str) -> None:
+    if not isinstance(row, Mapping):
+        raise InputError(f"{where}: a row must be a mapping with a `prompt`, not {type(row).__name__}.")
+    if "prompt" not in row:
+        raise InputError(f"{where}: there is no `prompt` among the columns {list(row)}.")
+    if fault := prompt_fault(row["prompt"]):
+        raise InputError(f"{where}: {fault}.")
+    for column in ("image", "images"):
+        if row.get(column) is not None and not isinstance(row[column], str):
+            raise InputError(f"{where}: it has `{column}`, and only text is supported.")
+
+
+def text_of(value: Any) -> str:
+    """The text of a prompt or a completion: itself, or its last message's."""
+    content = value if isinstance(value, str) else value[-1].get("content") or ""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def excerpt(value: Any) -> str:
+    """That text, short and quoted, with control characters escaped."""
+    text = text_of(value)
+    half = _EXCERPT_LENGTH // 2
+    return repr(text if len(text) <= _EXCERPT_LENGTH else f"{text[:half]} ... {text[-half:]}")
+
+
+class PromptCodec:
+    def __init__(self, tokenizer: Any, template_options: Mapping[str, Any] | None, context: int | None) -> None:
+        self._tokenizer = tokenizer
+        self._template_options = dict(template_options or {})
+        self._context = context
+
+    def encode(self, row: Row) -> Prompt:
+        prompt = row["prompt"]
+        if isinstance(prompt, str):
+            ids = self._tokenizer(prompt)["input_ids"]
+        elif self._has_template():
+            text = self._render(prompt, add_generation_prompt=True)
+            ids = self._tokenizer(text, add_special_tokens=False)["input_ids"]
+        else:
+            raise InputError("The prompts are chat messages, but the tokenizer has no chat template.")
+        if not ids:
+            raise InputError(f"The prompt {excerpt(prompt)} has no tokens.")
+        if self._context is not None and len(ids) >= self._context:
+            raise InputError(
+                f"The prompt {excerpt(prompt)} has {len(ids)} tokens, which leaves no room in the model's "
+                f"context of {self._context}."
+            )
+        return Prompt(row, tuple(ids))
+
+    def decode(self, prompt: Prompt, token_ids: Sequence[int]) -> str | Messages:
+        """A completion as rewards take it: text for a text prompt, one assistant message for a chat."""
+        text: str = self._tokenizer.decode(list(token_ids), skip_special_tokens=True)
+        if isinstance(prompt.row["prompt"], str):
+            return text
+        return [self._parsed(prompt, token_ids) or {"role": "assistant", "content": text}]
+
+    def stop_ids(self, model: Any, chat: bool) -> set[int]:
+        """Every token that the model, the tokenizer or the chat template ends a completion with."""
+        declared = getattr(model.generation_config, "eos_token_id", None)
+        ids = {self._tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
+        if chat and self._has_template():
+            reply = "the end of a reply"
+            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": reply}]
+            _, found, closing = self._render(turns, add_generation_prompt=False).rpartition(reply)
+            closing_ids = self._tokenizer(closing.strip() if found else "", add_special_tokens=False)["input_ids"]
+            ids.update(set(closing_ids[-1:]) & set(self._tokenizer.get_added_vocab().values()))
+        return {token for token in ids if token is not None}
+
+    def _has_template(self) -> bool:
+        return bool(self._tokenizer.chat_template or self._template_options.get("chat_template"))
+
+    def _render(self, messages: Messages, add_generation_prompt: bool) -> str:
+        options = {"add_generation_prompt": add_generation_prompt, **self._template_options, "tokenize": False}
+        return str(self._tokenizer.apply_chat_template(messages, **options))
+
+    def _parsed(self, prompt: Prompt, token_ids: Sequence[int]) -> dict[str, Any] | None:
+        """The message with its reasoning set apart, where the tokenizer knows how and the text allows."""
+        if getattr(self._tokenizer, "response_template", None) is None:
+            return None
+        try:
+            message = self._tokenizer.parse_response(list(token_ids), prefix=list(prompt.token_ids))
+        except (ValueError, TypeError):
+            return None
+        if not message:
+            return None
+        content = (message.get("content") or "").removesuffix(self._tokenizer.eos_token or "")
+        return {"role": "assistant", **message, "content": content}

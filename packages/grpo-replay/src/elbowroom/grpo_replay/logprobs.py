@@ -1,0 +1,104 @@
+"""Log-probabilities and entropy from hidden states, a chunk of tokens at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
+
+Head = Callable[[Tensor], Tensor]
+
+# Logits in one chunk. On a CPU, 24 MiB of them stay under the size from which glibc maps and faults in fresh
+# pages for each tensor. A GPU needs several hundred rows to fill its matrix units.
+_CPU_CHUNK_LOGITS = 6 * 2**20
+_GPU_CHUNK_LOGITS = 64 * 2**20
+_FEWEST_CHUNK_TOKENS = 64  # with fewer, the time goes to reading the head's weight
+
+
+def chunked_logprobs(
+    hidden: Tensor,
+    head: Head,
+    targets: Tensor,
+    *,
+    temperature: float = 1.0,
+    chunk_size: int | None = None,
+    entropy_grad: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Each target's log-probability and each position's entropy, in float32. Equals:
+
+        logps = (head(hidden).float() / temperature).log_softmax(-1)
+        logps.gather(-1, targets[..., None])[..., 0], -(logps.exp() * logps).sum(-1)
+
+    but holds the logits of only `chunk_size` tokens at a time, in forward and in backward. `hidden` is
+    [..., width] and `targets` is [...]. The entropy has a gradient only with `entropy_grad`.
+    """
+    if hidden.shape[:-1] != targets.shape or not targets.numel():
+        raise ValueError(f"`hidden` {list(hidden.shape)} does not match `targets` {list(targets.shape)}.")
+    if temperature <= 0 or (chunk_size is not None and chunk_size < 1):
+        raise ValueError(f"`temperature` ({temperature}) and `chunk_size` ({chunk_size}) must be positive.")
+    rows, flat_targets = hidden.flatten(0, -2), targets.reshape(-1, 1)
+    if chunk_size is None:
+        vocabulary = getattr(head, "out_features", None)
+        budget = _CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS
+        chunk_size = max(budget // vocabulary, _FEWEST_CHUNK_TOKENS) if vocabulary else _FEWEST_CHUNK_TOKENS
+
+    # A plain callable may hide trainable weights, so only a module counts as frozen.
+    frozen = isinstance(head, nn.Module) and not any(p.requires_grad for p in head.parameters())
+    pieces = []
+    for chunk in zip(rows.split(chunk_size), flat_targets.split(chunk_size), strict=True):
+        if not torch.is_grad_enabled():
+            pieces.append(_score(*chunk, head, temperature, False))
+        elif frozen and not entropy_grad:
+            pieces.append(_FrozenHeadScores.apply(*chunk, head, temperature))
+        else:
+            pieces.append(checkpoint(_score, *chunk, head, temperature, entropy_grad, use_reentrant=False))
+    logps, entropy = (torch.cat(column).view(targets.shape) for column in zip(*pieces, strict=True))
+    return logps, entropy
+
+
+def scaled_log_softmax(logits: Tensor, temperature: float) -> Tensor:
+    """The distribution that every ratio is taken in, in rollout and in training."""
+    if temperature != 1:
+        logits = logits.float() / temperature
+    return logits.log_softmax(-1, dtype=torch.float32)
+
+
+def entropy_of(probs: Tensor, logps: Tensor) -> Tensor:
+    # nansum: a token of logit -inf gives 0 * -inf.
+    return -(probs * logps).nansum(-1)
+
+
+def _score(hidden: Tensor, targets: Tensor, head: Head, temperature: float, entropy_grad: bool) -> Any:
+    logps = scaled_log_softmax(head(hidden), temperature)
+    spread = logps.clamp(min=torch.finfo(logps.dtype).min) if entropy_grad else logps.detach()
+    return logps.gather(1, targets)[:, 0], entropy_of(spread.exp(), spread)
+
+
+class _FrozenHeadScores(torch.autograd.Function):
+    """A token's log-probability depends on its own hidden state alone. So its gradient, [tokens, width], is
+    taken while the logits are at hand, and backward only scales it: two products with the head, not three.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, targets: Tensor, head: Head, temperature: float) -> Any:
+        with torch.enable_grad():
+            hidden = hidden.detach().requires_grad_()
+            logits = head(hidden)
+        logps = scaled_log_softmax(logits, temperature)
+        probs = logps.exp()
+        chosen, entropy = logps.gather(1, targets), entropy_of(probs, logps)
+        del logps
+        probs.scatter_(1, targets, chosen.expm1())  # probs - one_hot: minus the gradient in scaled logits
+        (gradient,) = torch.autograd.grad(logits, hidden, probs.to(logits.dtype))
+        ctx.save_for_backward(gradient)
+        ctx.temperature = temperature
+        ctx.mark_non_differentiable(entropy)
+        return chosen[:, 0], entropy
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_logps: Tensor, _: Tensor) -> Any:
+        (gradient,) = ctx.saved_tensors
+        return (gradient * (grad_logps / -ctx.temperature)[:, None]).to(gradient.dtype), None, None, None

@@ -1,0 +1,137 @@
+"""The policy losses. Tensors are [completions, tokens] unless noted, padded on the right."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .config import GRPOConfig
+
+
+class PolicyLoss(NamedTuple):
+    """The loss, and detached per-token figures that are zero outside the mask."""
+
+    loss: Tensor  # scalar
+    kl: Tensor
+    clipped_low: Tensor  # bool
+    clipped_high: Tensor  # bool
+
+
+def completion_mask(
+    completion_ids: Tensor, eos_token_id: int | Collection[int], *, mask_truncated: bool = False
+) -> Tensor:
+    """True up to and with each row's first EOS token. With `mask_truncated`, a row with none is all False."""
+    stop_ids = [eos_token_id] if isinstance(eos_token_id, int) else list(eos_token_id)
+    is_stop = torch.isin(completion_ids, completion_ids.new_tensor(stop_ids))
+    mask = is_stop.cumsum(1) == is_stop  # no stop token comes earlier
+    return mask & is_stop.any(1, keepdim=True) if mask_truncated else mask
+
+
+def kl_divergence(logps: Tensor, ref_logps: Tensor) -> Tensor:
+    """Each token's estimate of KL(policy, reference): `exp(d) - d - 1`, with `d = ref_logps - logps`."""
+    difference = ref_logps - logps
+    return torch.expm1(difference) - difference
+
+
+def policy_loss(
+    logps: Tensor,
+    old_logps: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    config: GRPOConfig,
+    *,
+    ref_logps: Tensor | None = None,
+    step_completions: int | None = None,
+    step_tokens: int | None = None,
+) -> PolicyLoss:
+    """The loss that `config` describes, with its KL term where `config.beta` is not 0.
+
+    `logps` are the policy's, and `old_logps` those of the policy that sampled. `advantages` is [completions].
+    Values outside `mask` are ignored, whatever they are.
+
+    Where the tensors are one piece of a step, give the whole step's count of completions (masked ones too)
+    and of unmasked tokens. The pieces' losses then add up to the step's, however it was cut.
+    """
+    _check_shapes(logps, advantages, old_logps=old_logps, mask=mask, ref_logps=ref_logps)
+    mask = mask.bool()
+    logps = logps.masked_fill(~mask, 0.0)
+    token_log_ratio = logps - old_logps.masked_fill(~mask, 0.0)
+    lengths = mask.sum(1, keepdim=True)
+    log_ratio = token_log_ratio
+    if config.importance_sampling_level == "sequence":
+        log_ratio = token_log_ratio.sum(1, keepdim=True) / lengths.clamp(min=1)
+
+    objective, divisor = _LOSSES[config.loss_type]
+    gain, clipped_low, clipped_high = objective(log_ratio.exp(), advantages[:, None], logps, config)
+    token_losses, kl = -gain, torch.zeros_like(logps)
+    if config.beta:
+        if ref_logps is None:
+            raise ValueError(f"`beta` is {config.beta}, so the loss needs `ref_logps`.")
+        kl = kl_divergence(logps, ref_logps.masked_fill(~mask, 0.0))
+        if config.use_bias_correction_kl:
+            kl = kl * token_log_ratio.exp()
+        token_losses = token_losses + config.beta * kl
+
+    counts = _Counts(
+        lengths=lengths.clamp(min=1),
+        completions=len(logps) if step_completions is None else step_completions,
+        tokens=lengths.sum().clamp(min=1) if step_tokens is None else max(step_tokens, 1),
+        max_length=config.max_completion_length or logps.shape[1],
+    )
+    loss = (token_losses * mask / divisor(counts)).sum()
+    return PolicyLoss(loss, kl.detach(), clipped_low & mask, clipped_high & mask)
+
+
+def _check_shapes(logps: Tensor, advantages: Tensor, **alike: Tensor | None) -> None:
+    if logps.dim() != 2 or advantages.shape != logps.shape[:1]:
+        raise ValueError(
+            "`logps` must be [completions, tokens] and `advantages` [completions], "
+            f"not {list(logps.shape)} and {list(advantages.shape)}."
+        )
+    for name, tensor in alike.items():
+        if tensor is not None and tensor.shape != logps.shape:
+            raise ValueError(f"`{name}` is {list(tensor.shape)}, and `logps` is {list(logps.shape)}.")
+
+
+# An objective gives what each token gains, and where its lower and upper clips act.
+_Gain = tuple[Tensor, Tensor, Tensor]
+_Objective = Callable[[Tensor, Tensor, Tensor, GRPOConfig], _Gain]
+
+
+def _clipped_ratio(ratio: Tensor, advantages: Tensor, logps: Tensor, config: GRPOConfig) -> _Gain:
+    low = 1 - config.epsilon
+    high = 1 + (config.epsilon if config.epsilon_high is None else config.epsilon_high)
+    bounded = ratio if config.delta is None else ratio.clamp(max=config.delta)
+    gain = torch.minimum(bounded * advantages, ratio.clamp(low, high) * advantages)
+    return gain, (bounded < low) & (advantages < 0), (bounded > high) & (advantages > 0)
+
+
+def _clipped_weight(ratio: Tensor, advantages: Tensor, logps: Tensor, config: GRPOConfig) -> _Gain:
+    high = 5.0 if config.epsilon_high is None else config.epsilon_high
+    clipped = (ratio > high) & (advantages > 0)
+    return ratio.detach().clamp(max=high) * advantages * logps, torch.zeros_like(clipped), clipped
+
+
+def _soft_gate(ratio: Tensor, advantages: Tensor, logps: Tensor, config: GRPOConfig) -> _Gain:
+    sharpness = torch.where(advantages > 0, config.sapo_temperature_pos, config.sapo_temperature_neg)
+    never = torch.zeros_like(ratio, dtype=torch.bool)
+    return 4 / sharpness * torch.sigmoid(sharpness * (ratio - 1)) * advantages, never, never
+
+
+class _Counts(NamedTuple):
+    lengths: Tensor  # [completions, 1]
+    completions: int
+    tokens: Tensor | int
+    max_length: int
+
+
+# Each loss is an objective, and what divides a token's share of it.
+_LOSSES: dict[str, tuple[_Objective, Callable[[_Counts], Tensor | int]]] = {
+    "grpo": (_clipped_ratio, lambda n: n.lengths * n.completions),
+    "bnpo": (_clipped_ratio, lambda n: n.tokens),
+    "dr_grpo": (_clipped_ratio, lambda n: n.max_length * n.completions),
+    "dapo": (_clipped_ratio, lambda n: n.tokens),
+    "cispo": (_clipped_weight, lambda n: n.tokens),
+    "sapo": (_soft_gate, lambda n: n.lengths * n.completions),
+}

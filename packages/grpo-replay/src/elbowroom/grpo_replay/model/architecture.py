@@ -1,0 +1,52 @@
+"""Facts about a model, read from its class and its config."""
+
+import inspect
+from typing import Any
+
+import peft
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model, with any adapters inside it."""
+    return model.get_base_model() if isinstance(model, peft.PeftModel) else model
+
+
+def is_quantized(model: Any) -> bool:
+    return bool(getattr(model, "is_quantized", False))
+
+
+def context_length(model: Any) -> int | None:
+    """The most tokens in a sequence, where the model has a limit."""
+    config = model.config.get_text_config()
+    length = getattr(config, "max_position_embeddings", None)
+    if not isinstance(length, int) or length <= 0:
+        return None
+    rope = getattr(config, "rope_parameters", None) or {}
+    stretched = rope.get("original_max_position_embeddings", length) * (rope.get("factor") or 1)
+    return max(length, int(stretched))
+
+
+def attention_window(model: Any) -> int | None:
+    """The longest sequence in which every token sees all before it. None if there is no such limit."""
+    config = model.config.get_text_config()
+    layer_types = getattr(config, "layer_types", None)
+    if layer_types and set(layer_types) == {"full_attention"}:
+        return None
+    names = ("sliding_window", "attention_chunk_size", "window_size", "index_topk")
+    return min(
+        (size for name in names if isinstance(size := getattr(config, name, None), int) and size > 0), default=None
+    )
+
+
+def has_only_attention_layers(model: Any) -> bool:
+    """False for state-space, recurrent and convolutional layers, which carry state from token to token."""
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return set(layer_types) <= _ATTENTION_LAYERS and not getattr(unwrapped(model), "_is_stateful", False)
+
+
+def takes_left_padding(model: Any) -> bool:
+    """A recurrent layer would carry padding into its state, and a model with no position ids may count it."""
+    forward = inspect.signature(unwrapped(model).forward)
+    return has_only_attention_layers(model) and "position_ids" in forward.parameters

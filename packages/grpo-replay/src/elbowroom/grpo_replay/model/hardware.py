@@ -1,0 +1,59 @@
+"""Choosing the device and the compute dtype."""
+
+import logging
+import os
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..config import GRPOConfig
+from ..types import InputError
+
+logger = logging.getLogger(__name__)
+
+_CPU_FEATURES = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    mixed_dtype: torch.dtype | None  # None: compute in the weights' own dtype
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.mixed_dtype) if self.mixed_dtype else nullcontext()
+
+
+def choose_hardware(config: GRPOConfig, model_device: torch.device | None = None) -> Hardware:
+    """A model that is on a GPU already stays on that one."""
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise InputError("Training in several processes is not supported. Start one, without torchrun.")
+    if config.use_cpu or not torch.cuda.is_available():
+        device = torch.device("cpu")
+    elif model_device is not None and model_device.type == "cuda":
+        device = model_device
+    else:
+        device = torch.device("cuda", torch.cuda.current_device())
+
+    if config.fp16 or config.bf16:
+        dtype = torch.float16 if config.fp16 else torch.bfloat16
+        if is_native(dtype, device):
+            return Hardware(device, dtype)
+        logger.warning("This %s has no %s instructions, so mixed precision is off.", device.type, dtype)
+    elif config.bf16 is None and device.type == "cuda" and is_native(torch.bfloat16, device):
+        return Hardware(device, torch.bfloat16)
+    return Hardware(device, None)
+
+
+def is_native(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the device multiplies in `dtype` itself. Emulation on a CPU is hundreds of times slower."""
+    if dtype not in _CPU_FEATURES:
+        return True
+    if device.type == "cuda":
+        return dtype == torch.float16 or torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in _CPU_FEATURES[dtype])

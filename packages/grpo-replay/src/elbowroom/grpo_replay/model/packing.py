@@ -1,0 +1,122 @@
+"""Laying groups out for one forward pass: packed with each prompt once, or a padded row for each completion.
+
+A completion's last token predicts nothing, so it is never an input.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .attention import Scoring, causal_attention
+
+TokenIds = Sequence[int]
+TokenGroup = tuple[TokenIds, Sequence[TokenIds]]  # a prompt and its completions
+
+
+@dataclass(frozen=True)
+class Layout:
+    inputs: dict[str, Any]  # for the model's forward
+    sources: Tensor  # for each completion token in turn, the flat index of the position that predicts it
+
+
+def padded_layout(groups: Sequence[TokenGroup], device: torch.device) -> Layout:
+    # Padding goes on the right, where no causal layer of any kind can see it.
+    pairs = [(prompt, completion) for prompt, completions in groups for completion in completions]
+    rows = [[*prompt, *completion[:-1]] for prompt, completion in pairs]
+    width = max(map(len, rows))
+    sources = [
+        row * width + len(prompt) - 1 + offset
+        for row, (prompt, completion) in enumerate(pairs)
+        for offset in range(len(completion))
+    ]
+    inputs = {
+        "input_ids": padded(rows, torch.long, device),
+        "attention_mask": padded([[1] * len(row) for row in rows], torch.long, device),
+    }
+    return Layout(inputs, torch.tensor(sources, device=device))
+
+
+def packed_layout(groups: Sequence[TokenGroup], device: torch.device) -> Layout:
+    """One row: each prompt, then its completions. It needs `own_attention`."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    sources: list[int] = []
+    for prompt, completions in groups:
+        tokens += prompt
+        positions += range(len(prompt))
+        prompt_end = len(tokens) - 1
+        for completion in completions:
+            sources += [prompt_end, *range(len(tokens), len(tokens) + len(completion) - 1)]
+            tokens += completion[:-1]
+            positions += range(len(prompt), len(prompt) + len(completion) - 1)
+    inputs = {
+        "input_ids": torch.tensor([tokens], device=device),
+        "position_ids": torch.tensor([positions], device=device),
+        "elbowroom_attention": _PackedAttention(groups, device),
+    }
+    return Layout(inputs, torch.tensor(sources, device=device))
+
+
+def padded(rows: Sequence[Sequence[float]], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[rows, longest], with zeros on the right."""
+    width = max(map(len, rows))
+    return torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], dtype=dtype, device=device)
+
+
+class _Branches:
+    """Moves one group's completion tokens between the packed row and a padded row for each."""
+
+    def __init__(self, lengths: list[int], device: torch.device) -> None:
+        lengths = [length for length in lengths if length]
+        self.shape = (len(lengths), max(lengths, default=0))
+        self.tokens = sum(lengths)
+        self.slots = None  # each packed token's place among the padded ones; None if no row is short
+        if self.tokens != self.shape[0] * self.shape[1]:
+            slots = [row * self.shape[1] + at for row, length in enumerate(lengths) for at in range(length)]
+            self.slots = torch.tensor(slots, device=device)
+
+    def pad(self, packed: Tensor) -> Tensor:
+        """[tokens, heads, width] to [rows, longest, heads, width]."""
+        if self.slots is not None:
+            blank = packed.new_zeros(self.shape[0] * self.shape[1], *packed.shape[1:])
+            packed = blank.index_put((self.slots.to(packed.device),), packed)
+        return packed.unflatten(0, self.shape)
+
+    def pack(self, rows: Tensor) -> Tensor:
+        flat = rows.flatten(0, 1)
+        return flat if self.slots is None else flat.index_select(0, self.slots.to(flat.device))
+
+
+class _PackedAttention:
+    """A prompt attends to itself. A completion attends to its prompt and itself, and costs no more than that."""
+
+    def __init__(self, groups: Sequence[TokenGroup], device: torch.device) -> None:
+        self._branches = [_Branches([len(c) - 1 for c in completions], device) for _, completions in groups]
+        self._sizes = [
+            size
+            for (prompt, _), branches in zip(groups, self._branches, strict=True)
+            for size in (len(prompt), branches.tokens)
+        ]
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        def attend(*by_token: Tensor) -> Tensor:
+            q, k, v = (tensor.transpose(1, 2) for tensor in by_token)
+            return causal_attention(q, k, v, scoring)
+
+        # [tokens, heads, width] for each prompt and each group's completions, in turn.
+        split = (tensor.squeeze(0).transpose(0, 1).split(self._sizes) for tensor in (query, key, value))
+        parts = list(zip(*split, strict=True))
+        outputs = []
+        for branches, prompt, completions in zip(self._branches, parts[::2], parts[1::2], strict=True):
+            outputs.append(attend(*(tensor[None] for tensor in prompt)).squeeze(0))
+            if branches.tokens:
+                own_query, *own = map(branches.pad, completions)
+                seen = (
+                    torch.cat([shared.expand(len(rows), -1, -1, -1), rows], 1)
+                    for shared, rows in zip(prompt[1:], own, strict=True)
+                )
+                outputs.append(branches.pack(attend(own_query, *seen)))
+        return torch.cat(outputs)[None]

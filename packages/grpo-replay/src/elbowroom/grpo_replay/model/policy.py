@@ -1,0 +1,125 @@
+"""A causal language model as a GRPO policy: it scores completions, and decodes new ones."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..config import GRPOConfig
+from ..logprobs import chunked_logprobs
+from ..types import Group, InputError, completions_of
+from .architecture import takes_left_padding, unwrapped
+from .attention import own_attention
+from .decoders import Decoder, ModelCacheDecoder, SharedPromptDecoder
+from .hardware import Hardware
+from .head import OutputHead
+from .linear import fast_linear_layers
+from .overrides import overridden
+from .packing import TokenIds, packed_layout, padded, padded_layout
+from .sharing import PromptSharing
+
+
+@dataclass(frozen=True)
+class Scores:
+    logps: Tensor  # [completions, longest], zero where `mask` is false
+    entropy: Tensor
+    mask: Tensor
+    router_loss: Tensor | None  # the experts' balancing loss, where it has a weight
+
+
+class Policy:
+    """Whatever it changes in the model lasts only while one of its contexts is open."""
+
+    def __init__(self, model: Any, config: GRPOConfig, hardware: Hardware) -> None:
+        self.model = model
+        self.device: torch.device = model.device
+        self.hardware = hardware
+        self._config = config
+        self.router_loss_weight = _router_loss_weight(model, config)
+        with self._running(training=False), hardware.autocast():
+            self.head = OutputHead(model)
+            self._sharing = PromptSharing(model, self.head, wanted=config.share_prompts)
+
+    @contextmanager
+    def scoring(self, groups: Sequence[Group], *, training: bool) -> Iterator[Scores]:
+        """One forward pass over the groups. Run backward inside, as checkpointing repeats parts of it."""
+        shared = self._sharing.allows(max(group.longest_sequence for group in groups))
+        token_groups = [(g.prompt.token_ids, [c.token_ids for c in g.completions]) for g in groups]
+        layout = (packed_layout if shared else padded_layout)(token_groups, self.device)
+        completions = [completion.token_ids for completion in completions_of(groups)]
+        mask = padded([[True] * len(ids) for ids in completions], torch.bool, self.device)
+        targets = torch.tensor([token for ids in completions for token in ids], device=self.device)
+        router = {"output_router_logits": True} if self.router_loss_weight else {}
+
+        with self._running(training, shared), torch.set_grad_enabled(training):
+            with self.hardware.autocast():
+                hidden, output = self.head.run(
+                    self.model, lambda hidden: hidden[:1, :1].detach(), **layout.inputs, **router, use_cache=False
+                )
+                by_token = chunked_logprobs(
+                    hidden.flatten(0, 1).index_select(0, layout.sources.to(hidden.device)),
+                    self.head,
+                    targets.to(hidden.device),
+                    temperature=self._config.temperature,
+                    entropy_grad=bool(self._config.entropy_coef),
+                )
+            logps, entropy = (
+                v.new_zeros(mask.shape, device=self.device).masked_scatter(mask, v.to(self.device)) for v in by_token
+            )
+            router_loss = output.get("aux_loss") if router else None
+            del hidden, output
+            yield Scores(logps, entropy, mask, router_loss if isinstance(router_loss, Tensor) else None)
+
+    @contextmanager
+    def decoding(
+        self, prompts: Sequence[TokenIds], count: int, longest_sequence: int
+    ) -> Iterator[Iterator[tuple[list[int], Decoder]]]:
+        """Decoders that cover the prompts between them, each with the indices of its own."""
+        shared = self._sharing.allows(longest_sequence)
+        together = shared or takes_left_padding(self.model)
+        batches: dict[int, list[int]] = {}
+        for index, prompt in enumerate(prompts):
+            batches.setdefault(0 if together else len(prompt), []).append(index)
+        decoder = partial(SharedPromptDecoder if shared else ModelCacheDecoder, self.model, self.head)
+        with self._running(False, shared), torch.no_grad(), self.hardware.autocast():
+            yield ((batch, decoder([prompts[index] for index in batch], count)) for batch in batches.values())
+
+    def enable_checkpointing(self) -> None:
+        base = unwrapped(self.model)
+        if not base.supports_gradient_checkpointing:
+            raise InputError(f"{type(base).__name__} does not support activation checkpointing.")
+        options = {"use_reentrant": False, **(self._config.activation_checkpointing_kwargs or {})}
+        enable = getattr(base, "activation_checkpointing_enable", None) or base.gradient_checkpointing_enable
+        enable(options)
+        if options["use_reentrant"]:
+            base.enable_input_require_grads()
+
+    @contextmanager
+    def _running(self, training: bool, shared: bool = False) -> Iterator[None]:
+        modules = list(self.model.modules())
+        if self._config.disable_dropout:
+            # Checkpointing needs training mode in the layers that it wraps, and they hold no dropout of ours.
+            modes = [(module, training and hasattr(module, "gradient_checkpointing")) for module in modules]
+        else:
+            modes = [(module, training) for module in modules]
+        with (
+            overridden("training", modes),
+            fast_linear_layers(self.model),
+            own_attention(self.model) if shared else nullcontext(),
+        ):
+            yield
+
+
+def _router_loss_weight(model: Any, config: GRPOConfig) -> float:
+    model_config = model.config.get_text_config()
+    if not hasattr(model_config, "output_router_logits"):
+        if config.router_aux_loss_coef:
+            raise InputError("`router_aux_loss_coef` is set, but the model is not a mixture of experts.")
+        return 0.0
+    if config.router_aux_loss_coef is not None:
+        return config.router_aux_loss_coef
+    return float(getattr(model_config, "router_aux_loss_coef", 0.0) or 0.0)

@@ -1,0 +1,84 @@
+"""Deciding whether a model's prompts can be shared among completions, and saying so once if not."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .architecture import attention_window, has_only_attention_layers, unwrapped
+from .attention import CannotShare, own_attention
+from .decoders import SharedPromptDecoder
+from .head import OutputHead
+from .packing import Layout, TokenGroup, packed_layout, padded_layout
+
+logger = logging.getLogger(__name__)
+
+# Error in the logits, relative to their spread, that rounding explains. A broken layout gives about 1.
+_TOLERANCE = {False: 0.003, True: 0.15}  # by whether the arithmetic is narrower than float32
+
+
+class PromptSharing:
+    """Build it in eval mode, under the run's autocast."""
+
+    def __init__(self, model: Any, head: OutputHead, wanted: bool) -> None:
+        self._name = type(unwrapped(model)).__name__
+        self._window = attention_window(model)
+        self._said = not wanted
+        self._obstacle = (_known_obstacle(model) or self._try(model, head)) if wanted else "it is switched off"
+
+    def allows(self, longest_sequence: int) -> bool:
+        obstacle = self._obstacle
+        if obstacle is None and self._window is not None and longest_sequence > self._window:
+            obstacle = f"sequences are longer than its sliding window of {self._window} tokens"
+        if obstacle is not None and not self._said:
+            self._said = True
+            logger.warning(
+                "%s cannot share a prompt among its completions: %s. Training falls back to computing the "
+                "prompt for each completion, which gives the same result more slowly.",
+                self._name,
+                obstacle,
+            )
+        return obstacle is None
+
+    @torch.no_grad()
+    def _try(self, model: Any, head: OutputHead) -> str | None:
+        """Score and decode a few tokens both ways. Configs do not tell all that a layer does."""
+        tokens = [(7 + 13 * index) % head.out_features for index in range(14)]
+        prompts = tokens[:3], tokens[3:5]
+        groups: list[TokenGroup] = [(prompts[0], [tokens[5:7], tokens[7:10]]), (prompts[1], [tokens[10:14]])]
+
+        def logits_of(layout: Layout) -> Tensor:
+            hidden, _ = head.run(model, lambda hidden: hidden[:1, :1], **layout.inputs, use_cache=False)
+            logits: Tensor = head(hidden.flatten(0, 1)[layout.sources.to(hidden.device)])
+            return logits.float()
+
+        plain = logits_of(padded_layout(groups, model.device))
+        try:
+            with own_attention(model):
+                packed = logits_of(packed_layout(groups, model.device))
+                decoder = SharedPromptDecoder(model, head, prompts, 1)
+                decoder.start()
+                if decoder.cache.layers < getattr(model.config.get_text_config(), "num_hidden_layers", 1):
+                    return "not all of its layers use transformers' attention interface"
+                decoded = decoder.step(torch.tensor([tokens[5], tokens[10]], device=model.device))
+        except CannotShare as error:
+            return str(error)
+        except Exception as error:  # whatever a model's own code makes of an attention that it does not know
+            return f"it fails with our attention ({type(error).__name__}: {error})"
+
+        narrow = model.dtype.itemsize < 4 or torch.is_autocast_enabled(model.device.type)
+        narrow = narrow or (model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32")
+        for ours, theirs in ((packed, plain), (decoded, plain[[1, 6]])):
+            spread = (theirs - theirs.mean(1, keepdim=True)).norm()
+            if not (ours.log_softmax(1, torch.float32) - theirs.log_softmax(1)).norm() <= _TOLERANCE[narrow] * spread:
+                return "its outputs change when they are packed together"
+        return None
+
+
+def _known_obstacle(model: Any) -> str | None:
+    if not has_only_attention_layers(model):
+        return "it has state-space, recurrent or other layers that are not plain attention"
+    if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
+        return "its attention depends on a token's place in the batch"
+    return None

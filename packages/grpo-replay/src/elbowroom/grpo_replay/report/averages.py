@@ -1,0 +1,25 @@
+"""Averaging metrics over batches and steps."""
+
+import math
+from collections import defaultdict
+
+from ..types import Metrics
+
+
+class Averages:
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = defaultdict(float)
+        self._weights: dict[str, float] = defaultdict(float)
+
+    def add(self, metrics: Metrics, weight: float = 1.0) -> None:
+        for name, value in metrics.items():
+            known = not math.isnan(value)
+            self._sums[name] += value * weight if known else 0.0
+            self._weights[name] += weight if known else 0.0
+
+    def take(self) -> Metrics:
+        """The means since the last call. NaN for a metric that never had a value."""
+        means = {name: self._sums[name] / weight if weight else math.nan for name, weight in self._weights.items()}
+        self._sums.clear()
+        self._weights.clear()
+        return means

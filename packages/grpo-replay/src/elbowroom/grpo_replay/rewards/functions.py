@@ -1,0 +1,103 @@
+"""Calling one reward function in TRL's convention, and naming it with its prompt when it misbehaves."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import CancelledError
+from functools import partial
+from typing import Any
+
+from ..data.prompts import excerpt
+from .background_loop import BackgroundLoop
+
+# Given to every reward beside the data's columns: lists with an entry for each completion, then the rest.
+COMPLETION_ARGUMENTS = ("prompts", "completions", "completion_ids")
+RUN_ARGUMENTS = ("trainer_state", "log_metric", "log_extra")
+
+
+class RewardError(ValueError):
+    """A reward function raised, or returned what is not a reward for each completion."""
+
+
+class RewardFunction:
+    def __init__(self, function: Callable[..., Any], loop: BackgroundLoop) -> None:
+        if not callable(function):
+            raise TypeError(f"A reward must be a function, a model or a model's name, not {function!r}.")
+        self._function = inner = function
+        while isinstance(inner, partial):
+            inner = inner.func
+        self.name: str = getattr(inner, "__name__", type(inner).__name__)
+        self.is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
+        self._loop = loop
+        parameters = inspect.signature(function).parameters.values()
+        self._takes_everything = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+
+    def missing_arguments(self, columns: Iterable[str]) -> list[str]:
+        given = {*columns, *COMPLETION_ARGUMENTS, *RUN_ARGUMENTS}
+        return [p.name for p in self._named if p.default is p.empty and p.name not in given]
+
+    def score(self, lists: Mapping[str, list[Any]], run: Mapping[str, Any]) -> list[float | None]:
+        """`lists` has an entry for each completion, and `run` has the `RUN_ARGUMENTS`."""
+        try:
+            result = self._call(lists, run)
+        except CancelledError:
+            raise
+        except Exception as error:
+            where = self._find_failure(lists, run, type(error))
+            raise RewardError(f"The reward `{self.name}` raised {error!r} {where}.") from error
+
+        expected = len(lists["prompts"])
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(values, list | tuple) or len(values) != expected:
+            got = f"{len(values)} rewards" if isinstance(values, list | tuple) else f"{values!r:.60}, not a list,"
+            raise RewardError(
+                f"The reward `{self.name}` returned {got} for {expected} completions {_in_batch(lists)}. "
+                "It must return one reward for each."
+            )
+        return [self._checked(value, lists, index) for index, value in enumerate(values)]
+
+    def _call(self, lists: Mapping[str, list[Any]], run: Mapping[str, Any]) -> Any:
+        arguments = {**{name: list(values) for name, values in lists.items()}, **run}
+        if not self._takes_everything:
+            arguments = {p.name: arguments[p.name] for p in self._named if p.name in arguments}
+        if isinstance(self._function, partial):  # a column must not replace an option that was bound
+            arguments = {k: v for k, v in arguments.items() if k not in self._function.keywords}
+        result = self._function(**arguments)
+        return self._loop.wait_for(result) if inspect.isawaitable(result) else result
+
+    def _find_failure(self, lists: Mapping[str, list[Any]], run: Mapping[str, Any], kind: type) -> str:
+        """The function took the whole batch, so the completion at fault is found by trying each alone."""
+        for index in range(len(lists["prompts"])):
+            try:
+                self._call({name: values[index : index + 1] for name, values in lists.items()}, run)
+            except CancelledError:
+                raise
+            except Exception as error:
+                if type(error) is kind:
+                    return _at(lists, index)
+        return _in_batch(lists)
+
+    def _checked(self, value: Any, lists: Mapping[str, list[Any]], index: int) -> float | None:
+        if value is None:
+            return None
+        try:
+            number = math.nan if isinstance(value, str | bytes) else float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        if not math.isfinite(number):
+            raise RewardError(
+                f"The reward `{self.name}` returned {value!r:.60} {_at(lists, index)}. "
+                "A reward is a finite number, or None where the function does not apply."
+            )
+        return number
+
+
+def _at(lists: Mapping[str, list[Any]], index: int) -> str:
+    return (
+        f"for the prompt {excerpt(lists['prompts'][index])} and the completion {excerpt(lists['completions'][index])}"
+    )
+
+
+def _in_batch(lists: Mapping[str, list[Any]]) -> str:
+    return f"in the batch that starts with the prompt {excerpt(lists['prompts'][0])}"

@@ -1,0 +1,108 @@
+"""Drawing one token for each row of logits."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..config import GRPOConfig
+from ..logprobs import entropy_of, scaled_log_softmax
+from ..types import InputError
+
+_NUCLEUS_GUESS = 256  # top-p looks among this many tokens before it sorts the whole vocabulary
+
+
+@dataclass(frozen=True)
+class Sampling:
+    stop_ids: frozenset[int]
+    max_tokens: int | None
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    suppressed_ids: tuple[int, ...] = ()
+    greedy: bool = False
+
+    @classmethod
+    def from_config(cls, config: GRPOConfig, stop_ids: Collection[int], vocabulary: int) -> "Sampling":
+        extras = config.generation_kwargs or {}
+
+        def token_ids(key: str) -> list[int]:
+            value = extras.get(key)
+            ids = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+            if not all(isinstance(token, int) and 0 <= token < vocabulary for token in ids):
+                raise InputError(f"`{key}` must hold token ids below {vocabulary}, not {value!r}.")
+            return ids
+
+        min_tokens = extras.get("min_new_tokens") or 0
+        if not isinstance(min_tokens, int):
+            raise InputError(f"`min_new_tokens` must be a whole number, not {min_tokens!r}.")
+        return cls(
+            stop_ids=frozenset(token_ids("eos_token_id") or (t for t in stop_ids if 0 <= t < vocabulary)),
+            max_tokens=config.max_completion_length,
+            min_tokens=min_tokens,
+            temperature=config.temperature,
+            top_k=config.top_k or 0,
+            top_p=config.top_p,
+            min_p=config.min_p or 0.0,
+            repetition_penalty=config.repetition_penalty,
+            suppressed_ids=tuple(token_ids("suppress_tokens")),
+            greedy=not extras.get("do_sample", True),
+        )
+
+
+class Draw(NamedTuple):
+    tokens: Tensor  # [rows]
+    logps: Tensor  # of the temperature-scaled distribution, as is the entropy
+    entropy: Tensor
+
+
+def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling, position: int, seen: Tensor | None) -> Draw:
+    """Each row's token is the one at `uniforms[row]` of the way through its distribution.
+
+    So a row's tokens do not depend on which other rows are sampled beside it. `position` counts the tokens
+    drawn so far. `seen` is [rows, vocabulary], for the repetition penalty.
+    """
+    logps = scaled_log_softmax(logits, sampling.temperature)
+    weights = logps.exp()
+    entropy = entropy_of(weights, logps)
+
+    banned = [*sampling.suppressed_ids, *(sampling.stop_ids if position < sampling.min_tokens else ())]
+    if banned or seen is not None:
+        adjusted = logits.to(torch.float32, copy=True)
+        if seen is not None:
+            penalty = sampling.repetition_penalty
+            adjusted = torch.where(seen, adjusted * torch.where(adjusted < 0, penalty, 1 / penalty), adjusted)
+        adjusted[:, banned] = -torch.inf
+        weights = adjusted.div_(sampling.temperature).softmax(-1)
+
+    if sampling.greedy:
+        tokens = weights.argmax(-1, keepdim=True)
+    else:
+        # float64: in float32 a running sum near 1 cannot tell tokens under 1e-7 from impossible ones.
+        ends = _truncated(weights, sampling).cumsum(-1, dtype=torch.float64)
+        tokens = torch.searchsorted(ends, uniforms[:, None] * ends[:, -1:], right=True)
+        tokens = tokens.clamp_(max=ends.shape[1] - 1)  # only where the logits hold a NaN
+    return Draw(tokens[:, 0], logps.gather(1, tokens)[:, 0], entropy)
+
+
+def _truncated(probs: Tensor, sampling: Sampling) -> Tensor:
+    """Zero what top-k, then top-p, then min-p rule out. A token that ties with the last one kept stays."""
+    vocabulary = probs.shape[1]
+    if 0 < sampling.top_k < vocabulary:
+        probs = probs * (probs >= probs.topk(sampling.top_k).values[:, -1:])
+    if sampling.top_p < 1:
+        wanted = sampling.top_p * probs.sum(-1, keepdim=True)
+        for candidates in (min(_NUCLEUS_GUESS, vocabulary), vocabulary):
+            likeliest = probs.topk(candidates).values
+            last = (likeliest.cumsum(-1) < wanted).sum(-1, keepdim=True)
+            if bool((last < candidates).all()):
+                break
+        probs = probs * (probs >= likeliest.gather(1, last.clamp(max=candidates - 1)))
+    if sampling.min_p:
+        probs = probs * (probs >= sampling.min_p * probs.amax(-1, keepdim=True))
+    return probs
