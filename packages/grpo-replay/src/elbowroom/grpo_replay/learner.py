@@ -66,6 +66,9 @@ class Learner:
                 loss = self._loss(batch, scores, version, tally)
                 if backward is not None:
                     backward(loss)
+            # The spent graph's small nodes lie all over the heap. Kept, they split the space that the next
+            # pass would reuse: 220 MB more for SmolLM2-135M.
+            del scores, loss
         return tally.metrics(config)
 
     def _is_masked(self, completion: Completion) -> bool:

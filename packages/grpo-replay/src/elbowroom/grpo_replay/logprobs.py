@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
 Head = Callable[[Tensor], Tensor]
 
-# Logits in one chunk. On a CPU, 24 MiB of them stay under the size from which glibc maps and faults in fresh
+# Logits in one chunk. On a CPU, 16 MiB of them stay under the size from which glibc maps and faults in fresh
 # pages for each tensor. A GPU needs several hundred rows to fill its matrix units.
-_CPU_CHUNK_LOGITS = 6 * 2**20
+_CPU_CHUNK_LOGITS = 4 * 2**20
 _GPU_CHUNK_LOGITS = 64 * 2**20
 _FEWEST_CHUNK_TOKENS = 64  # with fewer, the time goes to reading the head's weight
 
@@ -86,12 +87,14 @@ class _FrozenHeadScores(torch.autograd.Function):
         with torch.enable_grad():
             hidden = hidden.detach().requires_grad_()
             logits = head(hidden)
+        edge, dtype = get_gradient_edge(logits), logits.dtype
         logps = scaled_log_softmax(logits, temperature)
-        probs = logps.exp()
-        chosen, entropy = logps.gather(1, targets), entropy_of(probs, logps)
+        del logits  # two [tokens, vocabulary] tensors at a time
+        probs, chosen = logps.exp(), logps.gather(1, targets)
+        entropy = -logps.mul_(probs).nansum(-1)
         del logps
         probs.scatter_(1, targets, chosen.expm1())  # probs - one_hot: minus the gradient in scaled logits
-        (gradient,) = torch.autograd.grad(logits, hidden, probs.to(logits.dtype))
+        (gradient,) = torch.autograd.grad([edge], hidden, [probs.to(dtype)])
         ctx.save_for_backward(gradient)
         ctx.temperature = temperature
         ctx.mark_non_differentiable(entropy)

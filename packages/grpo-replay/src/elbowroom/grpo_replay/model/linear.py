@@ -2,118 +2,86 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
+from . import onednn
 from .overrides import overridden
-
-# oneDNN repacks its right operand at every call. Up to this many rows it pays to make that the input, not the
-# weight: SmolLM2-135M's layers on two Zen 4 cores took 42 ms at 16 rows, against 56 ms, and 67 ms in MKL.
-_FEW_ROWS = 64
-# Below this many weights, oneDNN's set-up for each call costs more than it saves.
-_SMALLEST_ONEDNN_WEIGHT = 2**16
 
 
 def fast_linear_layers(model: nn.Module) -> AbstractContextManager[None]:
+    """Inside, layers keep the weights and adapters that they had on entry."""
     return overridden("forward", _fast_forwards(model))
 
 
 def _fast_forwards(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[..., Tensor]]]:
+    # Parents come before their children, so a LoRA layer sees its base as the user left it.
     for layer in model.modules():
         if "forward" in vars(layer):
             continue  # another tool has taken it over
-        if type(layer) is nn.Linear and _suits_onednn(layer.weight):
-            yield layer, partial(_onednn_forward, layer)
+        if type(layer) is nn.Linear and onednn.suits(layer.weight):
+            yield layer, _Linear(layer)
         elif type(layer) is lora.Linear and (adapter := _plain_adapter(layer)):
-            parts = layer.lora_A[adapter], layer.lora_B[adapter], layer.lora_dropout[adapter]
-            yield layer, partial(_lora_forward, layer, *parts, layer.scaling[adapter])
+            yield layer, _LoraLinear(layer, adapter)
 
 
-@cache
-def _has_onednn() -> bool:
-    return (
-        torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    )
-
-
-def _suits_onednn(weight: Tensor) -> bool:
-    return (
-        type(weight) is nn.Parameter
-        and weight.is_cpu
-        and weight.dtype == torch.float32
-        and weight.numel() >= _SMALLEST_ONEDNN_WEIGHT
-        and weight.is_contiguous()
-        and _has_onednn()
-    )
-
-
-def _product(rows: Tensor, weight: Tensor) -> Tensor:
-    """`rows @ weight.T`. The result is no view, so that callers may edit it in place."""
-    linear = torch.ops.mkldnn._linear_pointwise.default
-    product: Tensor
-    if rows.shape[:-1].numel() <= _FEW_ROWS and weight.is_contiguous():
-        flat = rows.reshape(-1, rows.shape[-1]).contiguous()
-        transposed = linear(weight, flat, None, "none", [], "")
-        product = transposed.t().view(*rows.shape[:-1], -1).clone(memory_format=torch.contiguous_format)
-    else:
-        product = linear(rows.contiguous(), weight, None, "none", [], "")
-    return product
-
-
-class _OnednnProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(rows if weight.requires_grad else None, weight)
-        return _product(rows, weight)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        rows, weight = ctx.saved_tensors
-        for_rows, for_weight = ctx.needs_input_grad
-        return (
-            _product(grad, weight.t()) if for_rows else None,
-            grad.flatten(0, -2).t() @ rows.flatten(0, -2) if for_weight else None,
-        )
-
-
-def _onednn_forward(layer: nn.Linear, input: Tensor) -> Tensor:
-    if input.dtype != torch.float32 or input.dim() < 2 or not input.numel() or torch.is_autocast_enabled("cpu"):
-        return F.linear(input, layer.weight, layer.bias)
-    multiply = _OnednnProduct.apply if torch.is_grad_enabled() else _product
-    output: Tensor = multiply(input, layer.weight)
-    return output if layer.bias is None else output + layer.bias
+def _is_bare_linear(layer: nn.Module) -> bool:
+    """Whether reading the layer's weights does all that calling it would."""
+    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    return type(layer) is nn.Linear and "forward" not in vars(layer) and not any(hooks)
 
 
 def _plain_adapter(layer: lora.Linear) -> str | None:
-    """The layer's one active adapter, if it adds `B @ A` and nothing else, and nobody hooks its parts."""
-    names = [name for name in layer.active_adapters if name in layer.lora_A]
-    if len(names) != 1 or names[0] in layer.lora_variant:
+    """The layer's one active adapter, if it adds `B @ A` and nothing else."""
+    names: list[str] = [name for name in layer.active_adapters if name in layer.lora_A]
+    if len(names) != 1 or names[0] in layer.lora_variant or layer.disable_adapters or layer.merged:
         return None
-    for part in (layer.lora_A[names[0]], layer.lora_B[names[0]]):
-        hooked = part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part)
-        if hooked or type(part) is not nn.Linear or part.bias is not None:
-            return None
-    return str(names[0])
+    parts = layer.lora_A[names[0]], layer.lora_B[names[0]]
+    return names[0] if all(_is_bare_linear(part) and part.bias is None for part in parts) else None
 
 
-def _lora_forward(
-    layer: Any, down: Any, up: Any, dropout: nn.Module, scaling: float, x: Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    """peft's forward, with the product, the scaling and the sum as one operation."""
-    down_weight = down.weight
-    dtypes_fit = x.dtype == down_weight.dtype or torch.is_autocast_enabled(x.device.type)
-    if args or kwargs or layer.disable_adapters or layer.merged or not dtypes_fit:
-        return lora.Linear.forward(layer, x, *args, **kwargs)
-    base = layer.base_layer(x)
-    rows = (dropout(x) if dropout.training else x).reshape(-1, x.shape[-1])
-    flat = torch.addmm(base.reshape(len(rows), -1), F.linear(rows, down_weight), up.weight.t(), alpha=scaling)
-    return flat.view(base.shape)
+class _Linear:
+    def __init__(self, layer: nn.Linear) -> None:
+        self._layer = layer
+        self._uses_onednn = onednn.suits(layer.weight)
+
+    def __call__(self, input: Tensor) -> Tensor:
+        output = self.of_rows(input.reshape(-1, input.shape[-1])).contiguous()
+        return output.view(*input.shape[:-1], output.shape[1])
+
+    def of_rows(self, rows: Tensor) -> Tensor:
+        """A new tensor, which the caller may edit."""
+        weight, bias = self._layer._parameters["weight"], self._layer._parameters["bias"]
+        assert weight is not None
+        if not self._uses_onednn or rows.dtype != weight.dtype or not len(rows) or torch.is_autocast_enabled("cpu"):
+            return F.linear(rows, weight, bias)
+        output = onednn.product(rows, weight)
+        return output if bias is None else output.add_(bias)
+
+
+class _LoraLinear:
+    """peft's forward, with the second product, the scaling and the sum as one operation."""
+
+    def __init__(self, layer: Any, adapter: str) -> None:
+        self._layer = layer
+        self._bare_base = _Linear(layer.base_layer) if _is_bare_linear(layer.base_layer) else None
+        self._down, self._up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+        self._dropout = layer.lora_dropout[adapter]
+        self._scaling = layer.scaling[adapter]
+
+    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        mixed = torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
+        if args or kwargs or not (mixed or x.dtype == self._down.dtype):
+            return lora.Linear.forward(self._layer, x, *args, **kwargs)
+        rows = x.reshape(-1, x.shape[-1])
+        base = self._bare_base.of_rows(rows) if self._bare_base else self._layer.base_layer(x).reshape(len(rows), -1)
+        low_rank = F.linear(self._dropout(rows) if self._dropout.training else rows, self._down)
+        # In place where the base's output is ours: each freed output leaves a hole among the saved activations.
+        in_place = self._bare_base and not mixed and base.is_contiguous()
+        add = Tensor.addmm_ if in_place else torch.addmm
+        output = add(base, low_rank, self._up.t(), alpha=self._scaling)
+        return output.view(*x.shape[:-1], output.shape[1])

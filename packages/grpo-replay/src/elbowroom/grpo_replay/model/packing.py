@@ -5,10 +5,12 @@ A completion's last token predicts nothing, so it is never an input.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from .attention import Scoring, causal_attention
 
@@ -67,7 +69,7 @@ def padded(rows: Sequence[Sequence[float]], dtype: torch.dtype, device: torch.de
 
 
 class _Branches:
-    """Moves one group's completion tokens between the packed row and a padded row for each."""
+    """One group's completions. For attention alone, they leave the packed row for a padded row each."""
 
     def __init__(self, lengths: list[int], device: torch.device) -> None:
         lengths = [length for length in lengths if length]
@@ -78,14 +80,24 @@ class _Branches:
             slots = [row * self.shape[1] + at for row, length in enumerate(lengths) for at in range(length)]
             self.slots = torch.tensor(slots, device=device)
 
-    def pad(self, packed: Tensor) -> Tensor:
+    def attend(
+        self, scoring: Scoring, query: Tensor, key: Tensor, value: Tensor, prompt_key: Tensor, prompt_value: Tensor
+    ) -> Tensor:
+        """All are [tokens, heads, width]."""
+        seen = (
+            torch.cat([shared.expand(self.shape[0], -1, -1, -1), self._pad(own)], 1)
+            for shared, own in ((prompt_key, key), (prompt_value, value))
+        )
+        return self._pack(_attend([self._pad(query), *seen], scoring))
+
+    def _pad(self, packed: Tensor) -> Tensor:
         """[tokens, heads, width] to [rows, longest, heads, width]."""
         if self.slots is not None:
             blank = packed.new_zeros(self.shape[0] * self.shape[1], *packed.shape[1:])
             packed = blank.index_put((self.slots.to(packed.device),), packed)
         return packed.unflatten(0, self.shape)
 
-    def pack(self, rows: Tensor) -> Tensor:
+    def _pack(self, rows: Tensor) -> Tensor:
         flat = rows.flatten(0, 1)
         return flat if self.slots is None else flat.index_select(0, self.slots.to(flat.device))
 
@@ -102,21 +114,22 @@ class _PackedAttention:
         ]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        def attend(*by_token: Tensor) -> Tensor:
-            q, k, v = (tensor.transpose(1, 2) for tensor in by_token)
-            return causal_attention(q, k, v, scoring)
-
         # [tokens, heads, width] for each prompt and each group's completions, in turn.
         split = (tensor.squeeze(0).transpose(0, 1).split(self._sizes) for tensor in (query, key, value))
         parts = list(zip(*split, strict=True))
         outputs = []
-        for branches, prompt, completions in zip(self._branches, parts[::2], parts[1::2], strict=True):
-            outputs.append(attend(*(tensor[None] for tensor in prompt)).squeeze(0))
+        for branches, prompt, own in zip(self._branches, parts[::2], parts[1::2], strict=True):
+            outputs.append(_attend([tensor[None] for tensor in prompt], scoring).squeeze(0))
             if branches.tokens:
-                own_query, *own = map(branches.pad, completions)
-                seen = (
-                    torch.cat([shared.expand(len(rows), -1, -1, -1), rows], 1)
-                    for shared, rows in zip(prompt[1:], own, strict=True)
-                )
-                outputs.append(branches.pack(attend(own_query, *seen)))
+                attend = partial(branches.attend, scoring)
+                if torch.is_grad_enabled():
+                    # Backward would keep the padding, and the prompt's keys and values once for each
+                    # completion. It makes them again instead.
+                    attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=scoring.dropout > 0)
+                outputs.append(attend(*own, *prompt[1:]))
         return torch.cat(outputs)[None]
+
+
+def _attend(by_token: Sequence[Tensor], scoring: Scoring) -> Tensor:
+    query, key, value = (tensor.transpose(1, 2) for tensor in by_token)
+    return causal_attention(query, key, value, scoring)

@@ -85,7 +85,10 @@ class Policy:
         for index, prompt in enumerate(prompts):
             batches.setdefault(0 if together else len(prompt), []).append(index)
         decoder = partial(SharedPromptDecoder if shared else ModelCacheDecoder, self.model, self.head)
-        with self._running(False, shared), torch.no_grad(), self.hardware.autocast():
+        # Inference mode saves a tenth of a CPU token's time. Autocast may not cache weights in it, and models
+        # with attention of their own may keep tensors from it for training.
+        no_grad = torch.inference_mode if shared and not self.hardware.mixed_dtype else torch.no_grad
+        with self._running(False, shared), no_grad(), self.hardware.autocast():
             yield ((batch, decoder([prompts[index] for index in batch], count)) for batch in batches.values())
 
     def enable_checkpointing(self) -> None:

@@ -1,0 +1,70 @@
+"""`elbowroom-grpo demo`."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from peft import LoraConfig
+
+from ..config import GRPOConfig
+from ..data.prompts import excerpt
+from ..trainer import GRPOTrainer
+from .demo_task import questions, right_word
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_HELD_OUT, _SHOWN = 96, 5
+
+
+def demo(output_dir: str, seed: int, **overrides: Any) -> tuple[float, float]:
+    """Gives the held-out accuracy before and after. `overrides` replace options of the run."""
+    started = time.perf_counter()
+    options = {
+        "max_steps": 30,
+        "per_device_train_batch_size": 32,
+        "num_generations": 8,
+        "max_completion_length": 10,
+        "learning_rate": 5e-4,
+        "logging_steps": 5,
+        "save_strategy": "no",
+    }
+    config = GRPOConfig(output_dir, seed=seed, **options | overrides)
+    rows = questions(_HELD_OUT + 1000, seed)
+    held_out, train_rows = rows[:_HELD_OUT], rows[_HELD_OUT:]
+    print(f"Teaching {MODEL} to pick the right word of three, and say it alone.")
+    lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+    trainer = GRPOTrainer(MODEL, right_word, config, train_rows, peft_config=lora)
+
+    before = _examine(trainer, held_out, "before")
+    trainer.train()
+    trainer.save_model()
+    after = _examine(trainer, held_out, "after")
+    print(f"Held-out accuracy: {before:.0%} before, {after:.0%} after, in {time.perf_counter() - started:.0f} s.")
+    print(f"The adapter, metrics.jsonl and reward.png are in {output_dir}.")
+    return before, after
+
+
+def _examine(trainer: GRPOTrainer, rows: Sequence[dict[str, Any]], when: str) -> float:
+    """Answers are the likeliest tokens. One counts as right if it is the right word and nothing else."""
+    answers: list[Any] = []
+    rewards: list[float] = []
+
+    def noted_reward(completions: list[Any], **columns: Any) -> list[float]:
+        answers.extend(completions)
+        rewards.extend(right_word(completions, **columns))
+        return rewards[-len(completions) :]
+
+    greedy = replace(
+        trainer.args, generation_kwargs={"do_sample": False}, num_generations_eval=1, per_device_eval_batch_size=32
+    )
+    GRPOTrainer(trainer.model, noted_reward, greedy, processing_class=trainer.processing_class).evaluate(rows)
+    accuracy = statistics.fmean(reward == 1 for reward in rewards)
+    print(
+        f"\nHeld-out accuracy {when} training: {accuracy:.0%} of {len(rows)} questions "
+        f"({statistics.fmean(reward > 0 for reward in rewards):.0%} name the right word, at any length)"
+    )
+    for row, answer, reward in list(zip(rows, answers, rewards, strict=True))[:_SHOWN]:
+        print(f"  {'right' if reward == 1 else 'wrong'}  {excerpt(row['prompt'])} -> {excerpt(answer)}")
+    print(flush=True)
+    return accuracy

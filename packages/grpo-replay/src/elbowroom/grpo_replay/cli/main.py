@@ -1,0 +1,62 @@
+"""Parsing the command line, and turning errors into messages."""
+
+import argparse
+import sys
+import traceback
+from collections.abc import Sequence
+
+from ..rewards.functions import RewardError
+from ..types import InputError
+from .options import add_flags, refuse_flag, settle_options, with_dashes
+from .train import train
+
+_PROGRAM = "elbowroom-grpo"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = _parser()
+    namespace, unknown = parser.parse_known_args([with_dashes(argument) for argument in arguments])
+    flags = vars(namespace)
+    try:
+        if flags.pop("command") == "demo":
+            if unknown:
+                parser.error(f"demo does not take {' '.join(unknown)}")
+            from .demo import demo
+
+            demo(**flags)
+        else:
+            for flag in unknown:
+                refuse_flag(flag)
+            train(*settle_options(flags))
+    except RewardError as error:
+        if error.__cause__ is not None:  # the user's own code, so they need its lines
+            traceback.print_exception(error.__cause__)
+        return _fail(error, 1)
+    except (InputError, OSError) as error:
+        return _fail(error, 2)
+    except KeyboardInterrupt:
+        return _fail("interrupted", 130)
+    return 0
+
+
+def _fail(error: object, status: int) -> int:
+    print(f"{_PROGRAM}: error: {error}", file=sys.stderr)
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=_PROGRAM, description="Post-train a language model with GRPO.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    add_flags(
+        commands.add_parser(
+            "train",
+            help="train a model on your prompts and rewards",
+            usage="%(prog)s [FILE.yaml] --model NAME --dataset FILE --reward NAME [options]",
+            allow_abbrev=False,
+        )
+    )
+    demo = commands.add_parser("demo", help="train a small model on a small task, in a few minutes on a CPU")
+    demo.add_argument("--output-dir", default="demo-output", metavar="DIR", help="default: %(default)s")
+    demo.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    return parser

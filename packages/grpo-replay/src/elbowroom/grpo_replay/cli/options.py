@@ -1,0 +1,170 @@
+"""The options of `elbowroom-grpo train`, from a YAML file, flags or both."""
+
+import argparse
+import contextlib
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from types import NoneType
+from typing import Any
+
+import yaml
+
+from ..absent_options import HARMLESS_VALUES, refuse_unless_harmless
+from ..config import GRPOConfig
+from ..data.formats import read_text
+from ..option_checks import check_options, checked_value, kinds_of, option
+from ..types import InputError
+
+
+@dataclass
+class Job:
+    """What the Python API takes as objects. Names are those of TRL's command line, where it has one."""
+
+    model_name_or_path: str | None = option(None, "A hub name or a folder.")
+    model_revision: str | None = option(None, "The model's branch, tag or commit.")
+    dtype: str | None = option(None, "Load weights as this.", choices=("auto", "bfloat16", "float16", "float32"))
+    attn_implementation: str | None = option(None, "transformers' attention, where prompts are not shared.")
+    load_in_4bit: bool = option(False, "Quantize the base to NF4 with bitsandbytes, and train LoRA on it.")
+    reward_funcs: list[Any] | None = option(
+        None,
+        "exact_match, numeric_answer, 'regex_format(pattern=\"...\")', 'length(target=N)', module.function, "
+        "file.py:function, or model:NAME for a reward model.",
+    )
+    dataset_name: str | None = option(None, "A .jsonl, .json, .csv, .tsv or .parquet file, a folder or a hub name.")
+    dataset_config: str | None = option(None, "The hub data set's configuration.")
+    dataset_train_split: str = option("train", "Its split to train on.")
+    dataset_test_split: str = option("test", "Its split to evaluate on.")
+    eval_dataset_name: str | None = option(None, "Held-out data, in the same forms. Evaluated at the end.")
+    prompt_column: str | None = option(None, "The column with the prompt. Unset: prompt, or else messages.")
+    as_chat: bool = option(False, "Send each text prompt as a user's message, through the chat template.")
+    system_prompt: str | None = option(None, "A system message for chats that have none. Implies as_chat.")
+    use_peft: bool | None = option(None, "Train a LoRA adapter. Unset: if a lora option or load_in_4bit is given.")
+    lora_r: int = option(16, "LoRA's rank.", at_least=1)
+    lora_alpha: float = option(32, "LoRA's scale, times its rank.", above=0)
+    lora_dropout: float = option(0.0, "Dropout on LoRA's input.", at_least=0, at_most=1)
+    lora_target_modules: list[str] | None = option(None, "The layers to adapt. Unset: all-linear.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+_FIELDS = {field.name: field for kind in (Job, GRPOConfig) for field in dataclasses.fields(kind)}
+_SHORT_NAMES = {
+    "model": "model_name_or_path",
+    "dataset": "dataset_name",
+    "eval_dataset": "eval_dataset_name",
+    "reward": "reward_funcs",
+}
+_REQUIRED = ("model", "dataset", "reward")
+_SWITCH_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config_file", nargs="?", metavar="FILE.yaml", help="Options by name. Flags override them.")
+    parser.add_argument("--config", metavar="FILE.yaml", help="The same.")
+    for title, kind in (("model, data and rewards", Job), ("training", GRPOConfig)):
+        group = parser.add_argument_group(title)
+        for field in dataclasses.fields(kind):
+            names = [short for short, name in _SHORT_NAMES.items() if name == field.name] + [field.name]
+            kinds, choices = kinds_of(field), field.metadata["limits"]["choices"]
+            form: dict[str, Any] = {"metavar": "JSON" if dict in kinds else "N" if {int, float} & {*kinds} else "X"}
+            if list in kinds:
+                form |= {"nargs": "+", "action": "extend"}
+            elif kinds[0] is bool:
+                form = {"nargs": "?", "const": True, "metavar": "false"}
+            notes = [f"One of {', '.join(c for c in choices if isinstance(c, str))}."] if choices else []
+            notes += [f"Default: {field.default}."] if field.default not in (None, False) else []
+            group.add_argument(
+                *(f"--{name.replace('_', '-')}" for name in names),
+                dest=field.name,
+                default=argparse.SUPPRESS,
+                help=" ".join([field.metadata["help"], *notes]).replace("%", "%%"),
+                **form,
+            )
+    for name in HARMLESS_VALUES:
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(flag, nargs="?", const="true", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+
+
+def with_dashes(argument: str) -> str:
+    """TRL spells its flags with underscores."""
+    flag, equals, value = argument.partition("=")
+    return f"{flag.replace('_', '-')}{equals}{value}" if flag.startswith("--") else argument
+
+
+def refuse_flag(flag: str) -> None:
+    if not flag.startswith("--"):
+        raise InputError(f"{flag!r} belongs to no option.")
+    refuse_unless_harmless(flag[2:].partition("=")[0].replace("-", "_"), None, [*_FIELDS, *_SHORT_NAMES])
+
+
+def settle_options(flags: dict[str, Any]) -> tuple[Job, GRPOConfig]:
+    files = [name for name in (flags.pop("config_file"), flags.pop("config")) if name]
+    if len(files) > 1:
+        raise InputError(f"Give one YAML file, not {' and '.join(files)}.")
+    values = _read_yaml(Path(files[0])) if files else {}
+    values |= {name: _from_text(name, value) for name, value in flags.items()}
+    for short in _REQUIRED:
+        if not values.get(_SHORT_NAMES[short]):
+            raise InputError(f"Give --{short}, or `{short}` in the YAML file.")
+    if values.get("use_peft") is None:
+        values["use_peft"] = bool(values.get("load_in_4bit")) or any(name.startswith("lora_") for name in values)
+    job = Job(**{field.name: values.pop(field.name) for field in dataclasses.fields(Job) if field.name in values})
+    return job, GRPOConfig(**values)
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        text = read_text(path)
+        document, values = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        raise InputError(f"{where}: this is not valid YAML: {getattr(error, 'problem', error)}.") from None
+    if not isinstance(values, dict | None):
+        raise InputError(f"{path} must hold lines of the form `option: value`.")
+
+    settled: dict[str, Any] = {}
+    for key, node in document.value if values else ():
+        name = str(key.value).replace("-", "_")
+        name = _SHORT_NAMES.get(name, name)
+        # A plain value is read as its flag would be. YAML alone takes 1e-5 for text, and `no` for false.
+        is_plain = isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
+        try:
+            if name in settled:
+                raise InputError(f"`{name}` is set twice.")
+            settled[name] = _from_text(name, node.value if is_plain else values.get(key.value))
+            if name not in _FIELDS:
+                refuse_unless_harmless(name, settled[name], [*_FIELDS, *_SHORT_NAMES])
+            elif not isinstance(settled[name], str) or dict not in kinds_of(_FIELDS[name]):
+                checked_value(_FIELDS[name], settled[name])
+        except InputError as error:
+            raise InputError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+    return settled
+
+
+def _from_text(name: str, value: Any) -> Any:
+    """Text as the kind of value that the option takes. What does not fit is left for the option to refuse."""
+    if name not in _FIELDS:
+        with contextlib.suppress(yaml.YAMLError):
+            return yaml.safe_load(value) if isinstance(value, str) else value
+        return value
+    kinds = kinds_of(_FIELDS[name])
+    if list in kinds and value is not None:
+        items = value if isinstance(value, list) else [value]
+        return [_number(item) for item in items] if name == "reward_weights" else items
+    if not isinstance(value, str):
+        return value
+    if bool in kinds and value.lower() in _SWITCH_WORDS:
+        return _SWITCH_WORDS[value.lower()]
+    if NoneType in kinds and str not in kinds and value.lower() in ("none", "null"):
+        return None
+    return _number(value) if {int, float} & {*kinds} else value
+
+
+def _number(text: Any) -> Any:
+    for kind in (int, float) if isinstance(text, str) else ():
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text

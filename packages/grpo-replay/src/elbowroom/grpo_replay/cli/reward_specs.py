@@ -1,0 +1,115 @@
+"""Reward functions from text: a built-in's name, `module.function`, `file.py:function` or `model:NAME`.
+
+Keyword options follow in brackets, as in Python: `regex_format(pattern=r"\\d+")`.
+"""
+
+import ast
+import importlib
+import inspect
+import re
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .. import rewards
+from ..option_checks import close_match_hint
+from ..data.loading import PlacedRow
+from ..types import InputError
+
+_CALL = re.compile(r"(?P<name>.*?\w)\((?P<options>\s*(?:\w+\s*=.*)?)\)", re.DOTALL)
+
+
+def load_reward(spec: Any, rows: Sequence[PlacedRow]) -> Callable[..., Any] | str:
+    """A function, or a reward model's name. A built-in is tried on `rows`, so that it fails now if it will."""
+    name, options = _name_and_options(spec)
+    if name.startswith("model:"):
+        return name.removeprefix("model:")
+    if name in rewards.__all__:
+        return _built_in(name, options, rows)
+    function = _imported(name)
+    try:
+        inspect.signature(function).bind_partial(**options)
+    except TypeError as error:
+        raise InputError(f"The reward `{name}` cannot take {list(options)}: {error}.") from None
+    return partial(function, **options)
+
+
+def _name_and_options(spec: Any) -> tuple[str, dict[str, Any]]:
+    if isinstance(spec, Mapping) and isinstance(spec.get("name"), str):
+        return spec["name"], {key: value for key, value in spec.items() if key != "name"}
+    if not isinstance(spec, str):
+        raise InputError(f"A reward is a name, or a mapping with a `name` and its options, not {spec!r}.")
+    call = _CALL.fullmatch(spec.strip())
+    if call is None:
+        return spec.strip(), {}
+    try:
+        with warnings.catch_warnings(action="ignore"):  # "\d" without an r means what it looks like
+            keywords = ast.parse(f"f({call['options']})", mode="eval").body.keywords  # type: ignore[attr-defined]
+        return call["name"], {keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords}
+    except (SyntaxError, ValueError, AttributeError):
+        raise InputError(f"The options in {spec!r} must be Python literals, as in length(target=20).") from None
+
+
+def _built_in(name: str, options: dict[str, Any], rows: Sequence[PlacedRow]) -> Callable[..., Any]:
+    function = getattr(rewards, name)
+    known = [p for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY]
+    names = [parameter.name for parameter in known]
+    for key in options.keys() - names:
+        raise InputError(f"The reward `{name}` has no option `{key}`. It has {', '.join(names)}.")
+    for parameter in known:
+        if parameter.default is parameter.empty and parameter.name not in options:
+            raise InputError(f"The reward `{name}` needs an option: {name}({parameter.name}=...).")
+
+    bound = partial(function, **options)
+    column = options.get("column", "answer")
+    has_column = any(column in row for row in rows)
+    for row in rows if "column" in names else rows[:1]:
+        try:
+            bound(completions=["0"], completion_ids=[[0]], **({column: [row.get(column)]} if has_column else {}))
+        except (ValueError, TypeError, re.error) as error:
+            where = f"{row.where}: " if "column" in names and has_column else ""
+            raise InputError(f"{where}The reward `{name}` cannot be used: {error}") from None
+    return bound
+
+
+def _imported(name: str) -> Callable[..., Any]:
+    source, _, attribute = name.rpartition(":" if ":" in name else ".")
+    if not source or attribute == "py":
+        raise InputError(
+            f"There is no reward `{name}`.{close_match_hint(name, rewards.__all__)} Give one of "
+            f"{', '.join(rewards.__all__)}, or module.function, file.py:function or model:NAME."
+        )
+    try:
+        module = _module_from_file(Path(source).expanduser().resolve()) if source.endswith(".py") else _module(source)
+    except Exception as error:
+        raise InputError(f"Could not import {source} for the reward `{name}`: {error!r}") from error
+    function: Callable[..., Any] | None = getattr(module, attribute, None)
+    if not callable(function):
+        raise InputError(f"{source} has no function `{attribute}`.{close_match_hint(attribute, vars(module))}")
+    return function
+
+
+def _module(name: str) -> ModuleType:
+    _make_importable(Path.cwd())
+    return importlib.import_module(name)
+
+
+@cache  # rewards from one file share its state
+def _module_from_file(path: Path) -> ModuleType:
+    _make_importable(path.parent)
+    spec = spec_from_file_location(f"elbowroom_reward_{len(sys.modules)}_{path.stem}", path)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[spec.name] = module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _make_importable(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # last, so that a file there cannot hide a library

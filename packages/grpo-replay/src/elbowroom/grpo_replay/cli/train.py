@@ -1,0 +1,85 @@
+"""`elbowroom-grpo train`. Everything that can be checked is, before torch is imported."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ..config import GRPOConfig
+from ..data.loading import RowShape, load_rows
+from ..rewards.functions import RewardError
+from ..types import InputError
+from .options import Job
+from .reward_specs import load_reward
+
+
+def train(job: Job, config: GRPOConfig) -> None:
+    assert job.model_name_or_path
+    train_rows, eval_rows = _load_data(job, config)
+    rewards = [load_reward(spec, train_rows + (eval_rows or [])) for spec in job.reward_funcs or []]
+    model = Path(job.model_name_or_path).expanduser()
+    if job.model_name_or_path.startswith((".", "/", "~")) and not model.is_dir():
+        raise InputError(f"There is no model folder {model}.")
+    output_dir = Path(str(config.output_dir))
+    output_dir.mkdir(parents=True, exist_ok=True)
+
+    from ..trainer import GRPOTrainer
+
+    loading = {"revision": job.model_revision, "dtype": job.dtype, "attn_implementation": job.attn_implementation}
+    config.model_init_kwargs = (config.model_init_kwargs or {}) | {k: v for k, v in loading.items() if v}
+    trainer = GRPOTrainer(
+        str(model) if model.is_dir() else job.model_name_or_path,
+        rewards,
+        config,
+        train_rows,
+        eval_rows,
+        peft_config=_lora_config(job) if job.use_peft else None,
+        quantization_config=_four_bit_config(config) if job.load_in_4bit else None,
+    )
+    try:
+        trainer.train()
+    except (RewardError, InputError, KeyboardInterrupt):
+        if trainer.state.global_step:
+            trainer.save_model(output_dir / "interrupted")
+            print(f"The model after {trainer.state.global_step} steps is in {output_dir / 'interrupted'}.")
+        raise
+    trainer.save_model()
+    print(f"The {'adapter' if hasattr(trainer.model, 'peft_config') else 'model'} and its metrics are in {output_dir}.")
+
+
+def _load_data(job: Job, config: GRPOConfig) -> tuple[list[Any], list[Any] | None]:
+    assert job.dataset_name
+    shape = RowShape(job.prompt_column, job.as_chat, job.system_prompt)
+    train_rows = load_rows(job.dataset_name, shape, job.dataset_train_split, job.dataset_config)
+    if job.eval_dataset_name is None and config.eval_strategy == "no" and not config.eval_on_start:
+        return train_rows, None
+    if job.eval_dataset_name is None and Path(job.dataset_name).expanduser().is_file():
+        raise InputError("Evaluation is asked for, so give --eval-dataset.")
+    if config.eval_strategy == "no":
+        config.eval_strategy, config.eval_steps = "steps", 2**62  # never due, so it runs after the last step only
+    source = job.eval_dataset_name or job.dataset_name
+    return train_rows, load_rows(source, shape, job.dataset_test_split, job.dataset_config)
+
+
+def _lora_config(job: Job) -> Any:
+    from peft import LoraConfig
+
+    targets = job.lora_target_modules or ["all-linear"]
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=job.lora_r,
+        lora_alpha=job.lora_alpha,  # type: ignore[arg-type]
+        lora_dropout=job.lora_dropout,
+        target_modules="all-linear" if targets == ["all-linear"] else targets,
+    )
+
+
+def _four_bit_config(config: GRPOConfig) -> Any:
+    if find_spec("bitsandbytes") is None:
+        raise InputError("--load-in-4bit needs bitsandbytes: pip install bitsandbytes")
+    import torch
+    from transformers import BitsAndBytesConfig
+
+    from ..model.hardware import choose_hardware
+
+    dtype = choose_hardware(config).mixed_dtype or torch.float32
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
