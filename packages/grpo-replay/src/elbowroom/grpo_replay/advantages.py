@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .config import AGGREGATIONS, REWARD_SCALINGS
+from .config import AGGREGATIONS, REWARD_SCALINGS, scaling_name
 
 Rewards = Tensor | Sequence[float | None] | Sequence[Sequence[float | None]]
 
@@ -30,7 +30,7 @@ def compute_advantages(
 
     Returns float32 [completions].
     """
-    scaling = {True: "group", False: "none"}[scale_rewards] if isinstance(scale_rewards, bool) else scale_rewards
+    scaling = scaling_name(scale_rewards)
     if scaling not in REWARD_SCALINGS:
         raise ValueError(f"`scale_rewards` must be one of {REWARD_SCALINGS}, not {scale_rewards!r}.")
     if multi_objective_aggregation not in AGGREGATIONS:

@@ -4,10 +4,10 @@ import dataclasses
 import json
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .absent_options import HARMLESS_VALUES, refuse_unless_harmless
-from .option_checks import check_options, checked_value, option
+from .option_checks import check_options, option, options_of, switch
 from .types import InputError
 
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo")
@@ -29,6 +29,10 @@ _GENERATION_OVERRIDES = {
     "max_new_tokens": "max_completion_length",
 }
 _GENERATION_EXTRAS = ("do_sample", "eos_token_id", "min_new_tokens", "pad_token_id", "suppress_tokens")
+
+
+def scaling_name(scale_rewards: str | bool) -> str:
+    return {"true": "group", "false": "none"}.get(str(scale_rewards).lower(), str(scale_rewards))
 
 
 class _RefusesAbsentOptions(type):
@@ -56,14 +60,14 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     trust_remote_code: bool = option(False, "Let a model's repository run its own code.")
     disable_dropout: bool = option(False, "Train with all dropout off.")
     use_cpu: bool = option(False, "Train on the CPU even where there is a GPU.")
-    bf16: bool | None = option(None, "bf16 mixed precision. Unset: on for GPUs that have it.")
+    bf16: bool | None = switch("bf16 mixed precision. Unset: on for GPUs that have it.")
     fp16: bool = option(False, "fp16 mixed precision, with loss scaling.")
-    tf32: bool | None = option(None, "Allow TF32 matrix products on a GPU.")
-    activation_checkpointing: bool | None = option(
-        None, "Recompute activations in backward. Unset: only once a step has run out of GPU memory."
+    tf32: bool | None = switch("Allow TF32 matrix products on a GPU.")
+    activation_checkpointing: bool | None = switch(
+        "Recompute activations in backward. Unset: only once a step has run out of GPU memory."
     )
     activation_checkpointing_kwargs: dict[str, Any] | None = option(None, "Keywords for torch's checkpoint.")
-    gradient_checkpointing: bool | None = option(None, "Older name of activation_checkpointing.")
+    gradient_checkpointing: bool | None = switch("Older name of activation_checkpointing.")
     gradient_checkpointing_kwargs: dict[str, Any] | None = option(
         None, "Older name of activation_checkpointing_kwargs."
     )
@@ -102,9 +106,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     # Rewards and loss
     reward_weights: list[float] | None = option(None, "A weight for each reward function.")
     multi_objective_aggregation: str = option(AGGREGATIONS[0], "How rewards combine.", choices=AGGREGATIONS)
-    scale_rewards: str | bool = option(
-        "group", "Whose deviation divides the advantages.", choices=(*REWARD_SCALINGS, True, False)
-    )
+    scale_rewards: str = option("group", "Whose deviation divides the advantages.", choices=REWARD_SCALINGS)
     loss_type: str = option("dapo", "The policy loss.", choices=LOSS_TYPES)
     importance_sampling_level: str = option("token", "What a ratio covers.", choices=("token", "sequence"))
     epsilon: float = option(0.2, "Clip ratios below 1 - epsilon.", at_least=0)
@@ -152,18 +154,19 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     per_device_eval_batch_size: int = option(8, "Completions evaluated at once.", at_least=1)
     num_generations_eval: int | None = option(None, "Completions for each evaluation prompt.", at_least=1)
     metric_for_best_model: str | None = option(None, "Evaluation metric kept in state.best_metric.")
-    greater_is_better: bool | None = option(None, "Its direction. Unset: true unless it is a loss.")
+    greater_is_better: bool | None = switch("Its direction. Unset: true unless it is a loss.")
 
     # Reports and saving
     logging_strategy: str = option("steps", "When to add to state.log_history.", choices=_INTERVALS)
     logging_steps: float = option(10, "Steps between logs; below 1, a share of the run.", above=0)
     logging_first_step: bool = option(False, "Log the first step too.")
-    log_completions: bool | None = option(
-        None, "Print and store the completions at each log. Unset: print the best and worst of one prompt."
+    log_completions: bool | None = switch(
+        "Print and store the completions at each log. Unset: print the best and worst of one prompt."
     )
     num_completions_to_print: int | None = option(None, "Most completions to print at a log.", at_least=0)
-    disable_tqdm: bool | None = option(None, "Hide the progress bar.")
-    report_to: str | list[str] | None = option("none", "Any of tensorboard and wandb, or none.")
+    disable_tqdm: bool | None = switch("Hide the progress bar.")
+    # In this order, transformers' argument parser can read the type.
+    report_to: str | None | list[str] = option("none", "Any of tensorboard and wandb, or none.")  # noqa: RUF036
     run_name: str | None = option(None, "The run's name in trackers.")
     save_strategy: str = option("steps", "When to write checkpoint-N folders.", choices=_INTERVALS)
     save_steps: float = option(500, "Steps between them; below 1, a share of the run.", at_least=0)
@@ -171,7 +174,8 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
 
     def __post_init__(self) -> None:
         self._parse_json_options()
-        check_options(self)
+        self.scale_rewards = scaling_name(self.scale_rewards)
+        check_options(self, OPTIONS)
         self._apply_generation_kwargs()
         self._settle_aliases()
         self._settle_batch_sizes()
@@ -183,6 +187,15 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
             refuse_unless_harmless(name, value, ())
         super().__setattr__(name, value)
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """Callbacks that were written for transformers read options that we lack, and these."""
+            readable = {"world_size": (1,), "process_index": (0,), "local_process_index": (0,), **HARMLESS_VALUES}
+            if name not in readable:
+                raise AttributeError(f"GRPOConfig has no option `{name}`.")
+            return readable[name][0]
+
     def to_dict(self) -> dict[str, Any]:
         """The options as JSON values, without any hub token."""
         options = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -192,25 +205,23 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         return plain
 
     def _parse_json_options(self) -> None:
-        for field in dataclasses.fields(GRPOConfig):
-            if field.name.endswith("_kwargs") and isinstance(text := getattr(self, field.name), str):
+        for name, declared in OPTIONS.items():
+            if dict in declared.kinds and isinstance(text := getattr(self, name), str):
                 try:
-                    setattr(self, field.name, json.loads(text))
+                    setattr(self, name, json.loads(text))
                 except json.JSONDecodeError as error:
-                    raise InputError(f"`{field.name}` must be a mapping, or one in JSON: {error}.") from None
+                    raise InputError(f"`{name}` must be a mapping, or one in JSON: {error}.") from None
 
     def _apply_generation_kwargs(self) -> None:
         for key, value in (self.generation_kwargs or {}).items():
             if name := _GENERATION_OVERRIDES.get(key):
-                setattr(self, name, checked_value(self.__dataclass_fields__[name], value))
+                setattr(self, name, OPTIONS[name].checked(value))
             elif key not in _GENERATION_EXTRAS:
                 supported = ", ".join([*_GENERATION_OVERRIDES, *_GENERATION_EXTRAS])
                 raise InputError(f"`{key}` in `generation_kwargs` is not supported. These are: {supported}.")
 
     def _settle_aliases(self) -> None:
         self.output_dir = self.output_dir or "trainer_output"
-        if isinstance(self.scale_rewards, bool):
-            self.scale_rewards = "group" if self.scale_rewards else "none"
         for suffix in ("checkpointing", "checkpointing_kwargs"):
             older, newer = getattr(self, f"gradient_{suffix}"), getattr(self, f"activation_{suffix}")
             if older is not None and newer is not None and older != newer:
@@ -261,3 +272,6 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         for name in ("logging_steps", "eval_steps", "save_steps"):
             if (steps := getattr(self, name)) and steps > 1 and steps % 1:
                 raise InputError(f"`{name}` must be a whole number, or a share below 1, not {steps}.")
+
+
+OPTIONS = options_of(GRPOConfig)

@@ -52,7 +52,7 @@ def chunked_logprobs(
         if not torch.is_grad_enabled():
             pieces.append(_score(*chunk, head, temperature, False))
         elif frozen and not entropy_grad:
-            pieces.append(_FrozenHeadScores.apply(*chunk, head, temperature))
+            pieces.append(_FrozenHeadScores.apply(*chunk, head, temperature))  # type: ignore[no-untyped-call]
         else:
             pieces.append(checkpoint(_score, *chunk, head, temperature, entropy_grad, use_reentrant=False))
     logps, entropy = (torch.cat(column).view(targets.shape) for column in zip(*pieces, strict=True))

@@ -6,6 +6,7 @@ import math
 import numbers
 import os
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from difflib import get_close_matches
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
@@ -23,23 +24,84 @@ _KIND_NAMES = {
 }
 
 
-def option(
-    default: Any,
-    help: str,
-    *,
-    choices: Collection[Any] | None = None,
-    at_least: float | None = None,
-    above: float | None = None,
-    at_most: float | None = None,
-) -> Any:
-    limits = {"choices": choices, "at_least": at_least, "above": above, "at_most": at_most}
-    return dataclasses.field(default=default, metadata={"help": help, "limits": limits})
+@dataclass(frozen=True)
+class Option:
+    name: str
+    kinds: tuple[type, ...]  # `list[float] | None` gives (list, NoneType)
+    default: Any
+    help: str
+    choices: Collection[Any] | None = None
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+
+    def checked(self, value: Any) -> Any:
+        """The value as a plain Python one."""
+        value = self._plain(value)
+        if rule := self._broken_rule(value):
+            raise InputError(f"`{self.name}` must be {rule}, not {value!r}.")
+        return value
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, enum.Enum):
+            return value.value
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, tuple):
+            return list(value)
+        if isinstance(value, numbers.Real) and not isinstance(value, bool):
+            whole = isinstance(value, numbers.Integral) or (int in self.kinds and float(value).is_integer())
+            return int(value) if whole else float(value)  # type: ignore[call-overload]
+        return value
+
+    def _broken_rule(self, value: Any) -> str | None:
+        if not any(_is_kind(value, kind) for kind in self.kinds):
+            return " or ".join(_KIND_NAMES[kind] for kind in self.kinds)
+        if value is None:
+            return None
+        if self.choices is not None and value not in self.choices:
+            return f"one of {', '.join(map(repr, self.choices))}"
+        if self.at_least is not None and value < self.at_least:
+            return f"at least {self.at_least}"
+        if self.above is not None and value <= self.above:
+            return f"above {self.above}"
+        if self.at_most is not None and value > self.at_most:
+            return f"at most {self.at_most}"
+        return None
 
 
-def kinds_of(field: "dataclasses.Field[Any]") -> list[Any]:
-    """The plain types that a field takes: `list[float] | None` gives `[list, NoneType]`."""
-    members = get_args(field.type) if isinstance(field.type, UnionType) else (field.type,)
-    return [get_origin(member) or member for member in members]
+class _Help(str):
+    """Carries the limits too: transformers' argument parser hands every key of the metadata to argparse."""
+
+    limits: dict[str, Any]
+
+
+def option(default: Any, help: str, **limits: Any) -> Any:
+    """A dataclass field. `limits` are any of `choices`, `at_least`, `above` and `at_most`."""
+    text = _Help(help)
+    text.limits = limits
+    return dataclasses.field(default=default, metadata={"help": text})
+
+
+def switch(help: str) -> Any:
+    """A field that is true, false or unset. transformers' argument parser takes its bare flag for true."""
+    return dataclasses.field(default=None, metadata={**option(None, help).metadata, "nargs": "?", "const": True})
+
+
+def options_of(owner: Any) -> dict[str, Option]:
+    """The options of a dataclass whose fields `option` declared."""
+    options = {}
+    for field in dataclasses.fields(owner):
+        annotation, text = owner.__annotations__[field.name], field.metadata["help"]
+        members = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+        kinds = tuple(get_origin(member) or member for member in members)
+        options[field.name] = Option(field.name, kinds, field.default, str(text), **text.limits)
+    return options
+
+
+def check_options(values: Any, options: dict[str, Option]) -> None:
+    for name, declared in options.items():
+        setattr(values, name, declared.checked(getattr(values, name)))
 
 
 def close_match_hint(name: str, known: Iterable[str]) -> str:
@@ -47,52 +109,7 @@ def close_match_hint(name: str, known: Iterable[str]) -> str:
     return f" Did you mean `{matches[0]}`?" if matches else ""
 
 
-def check_options(options: Any) -> None:
-    """Check each field that `option` declared, and store its value as a plain Python one."""
-    for field in dataclasses.fields(options):
-        if "limits" in field.metadata:
-            setattr(options, field.name, checked_value(field, getattr(options, field.name)))
-
-
-def checked_value(field: "dataclasses.Field[Any]", value: Any) -> Any:
-    kinds = kinds_of(field)
-    value = _plain(value, kinds)
-    if not any(_is_kind(value, kind) for kind in kinds):
-        expected = " or ".join(_KIND_NAMES[kind] for kind in kinds)
-        raise InputError(f"`{field.name}` must be {expected}, not {value!r}.")
-    if value is not None and (rule := _broken_limit(value, **field.metadata["limits"])):
-        raise InputError(f"`{field.name}` must be {rule}, not {value!r}.")
-    return value
-
-
-def _plain(value: Any, kinds: list[Any]) -> Any:
-    if isinstance(value, enum.Enum):
-        return value.value
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, tuple):
-        return list(value)
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        whole = isinstance(value, numbers.Integral) or (int in kinds and float(value).is_integer())
-        return int(value) if whole else float(value)  # type: ignore[call-overload]
-    return value
-
-
-def _is_kind(value: Any, kind: Any) -> bool:
+def _is_kind(value: Any, kind: type) -> bool:
     if kind is float:
         return type(value) in (int, float) and not math.isnan(value)
     return type(value) is int if kind is int else isinstance(value, kind)
-
-
-def _broken_limit(
-    value: Any, choices: Collection[Any] | None, at_least: float | None, above: float | None, at_most: float | None
-) -> str | None:
-    if choices is not None and value not in choices:
-        return f"one of {', '.join(map(repr, choices))}"
-    if at_least is not None and value < at_least:
-        return f"at least {at_least}"
-    if above is not None and value <= above:
-        return f"above {above}"
-    if at_most is not None and value > at_most:
-        return f"at most {at_most}"
-    return None

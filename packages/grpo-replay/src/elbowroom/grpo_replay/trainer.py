@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,9 @@ from transformers.trainer_utils import TrainOutput
 
 from .batching import StepBatches
 from .config import GRPOConfig
-from .data.feed import checked_rows, is_indexable
+from .data.feed import checked_rows
 from .data.prompts import PromptCodec
+from .data.survey import survey
 from .evaluation import evaluate_rows
 from .experience import Collector
 from .learner import Learner
@@ -69,8 +69,11 @@ class GRPOTrainer:
         hardware = choose_hardware(args, getattr(model, "device", None))
         if args.tf32 is not None and hardware.device.type == "cuda":
             torch.backends.cuda.matmul.fp32_precision = "tf32" if args.tf32 else "ieee"
+        datasets = [("train_dataset", train_dataset), *_named_parts(eval_dataset, "eval_dataset")]
+        data = survey((name, dataset) for name, dataset in datasets if dataset is not None)
         scorer = Scorer(reward_callables(reward_funcs, reward_processing_classes, args, hardware), args)
-        has_chat = self._inspect_data(scorer)
+        if data.columns:
+            scorer.check_arguments(data.columns)
 
         self.processing_class = load_tokenizer(model, processing_class, args)
         set_seed(args.seed)
@@ -81,7 +84,9 @@ class GRPOTrainer:
         self._learner = Learner(self._policy, self._stepper, args)
 
         codec = PromptCodec(self.processing_class, args.chat_template_kwargs, context_length(self.model))
-        sampling = Sampling.from_config(args, codec.stop_ids(self.model, has_chat), self._policy.head.out_features)
+        for row in data.longest_rows:
+            codec.encode(row)
+        sampling = Sampling.from_config(args, codec.stop_ids(self.model, data.has_chat), self._policy.head.out_features)
         self._collector = Collector(LocalRollout(self._policy, sampling), codec, scorer, args)
 
         self.state, self.control = TrainerState(), TrainerControl()
@@ -136,8 +141,8 @@ class GRPOTrainer:
             figures = evaluate_rows(rows, self._collector, self._measure, self.args, self.state)
             metrics |= without_nan({f"{name}_{key}": value for key, value in figures.items()})
         self.log(metrics)
-        self._note_best(metrics)
         self._notify("on_evaluate", metrics=metrics)
+        self._note_best(metrics)  # after the callbacks, which compare with the best so far
         return metrics
 
     def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
@@ -264,20 +269,6 @@ class GRPOTrainer:
         if self.eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
             raise InputError("`eval_strategy` or `eval_on_start` is set, but there is no `eval_dataset`.")
         tracker_names(args)
-
-    def _inspect_data(self, scorer: Scorer) -> bool:
-        """Check the rows before the model loads: all of them, or a stream's first. Says if any is a chat."""
-        has_chat = False
-        if isinstance(self.train_dataset, Iterator):
-            raise InputError("`train_dataset` is an iterator, which can be read only once. Pass a list.")
-        datasets = [("train_dataset", self.train_dataset), *_named_parts(self.eval_dataset, "eval_dataset")]
-        for name, dataset in datasets:
-            if dataset is not None:
-                for row in islice(checked_rows(dataset, name), None if is_indexable(dataset) else 1):
-                    scorer.note_columns([row])
-                    has_chat = has_chat or not isinstance(row["prompt"], str)
-                scorer.check_arguments()
-        return has_chat
 
     @property
     def _output_dir(self) -> Path:

@@ -20,7 +20,7 @@ _HELD_OUT, _SHOWN = 96, 5
 def demo(output_dir: str, seed: int, **overrides: Any) -> tuple[float, float]:
     """Gives the held-out accuracy before and after. `overrides` replace options of the run."""
     started = time.perf_counter()
-    options = {
+    options: dict[str, Any] = {
         "max_steps": 30,
         "per_device_train_batch_size": 32,
         "num_generations": 8,

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType
@@ -11,9 +10,9 @@ from typing import Any
 import yaml
 
 from ..absent_options import HARMLESS_VALUES, refuse_unless_harmless
-from ..config import GRPOConfig
+from ..config import OPTIONS, GRPOConfig
 from ..data.formats import read_text
-from ..option_checks import check_options, checked_value, kinds_of, option
+from ..option_checks import check_options, option, options_of
 from ..types import InputError
 
 
@@ -46,10 +45,11 @@ class Job:
     lora_target_modules: list[str] | None = option(None, "The layers to adapt. Unset: all-linear.")
 
     def __post_init__(self) -> None:
-        check_options(self)
+        check_options(self, _JOB_OPTIONS)
 
 
-_FIELDS = {field.name: field for kind in (Job, GRPOConfig) for field in dataclasses.fields(kind)}
+_JOB_OPTIONS = options_of(Job)
+_ALL_OPTIONS = _JOB_OPTIONS | OPTIONS
 _SHORT_NAMES = {
     "model": "model_name_or_path",
     "dataset": "dataset_name",
@@ -63,23 +63,23 @@ _SWITCH_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": Fal
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config_file", nargs="?", metavar="FILE.yaml", help="Options by name. Flags override them.")
     parser.add_argument("--config", metavar="FILE.yaml", help="The same.")
-    for title, kind in (("model, data and rewards", Job), ("training", GRPOConfig)):
+    for title, options in (("model, data and rewards", _JOB_OPTIONS), ("training", OPTIONS)):
         group = parser.add_argument_group(title)
-        for field in dataclasses.fields(kind):
+        for field in options.values():
             names = [short for short, name in _SHORT_NAMES.items() if name == field.name] + [field.name]
-            kinds, choices = kinds_of(field), field.metadata["limits"]["choices"]
+            kinds, choices = field.kinds, field.choices
             form: dict[str, Any] = {"metavar": "JSON" if dict in kinds else "N" if {int, float} & {*kinds} else "X"}
             if list in kinds:
                 form |= {"nargs": "+", "action": "extend"}
             elif kinds[0] is bool:
                 form = {"nargs": "?", "const": True, "metavar": "false"}
-            notes = [f"One of {', '.join(c for c in choices if isinstance(c, str))}."] if choices else []
+            notes = [f"One of {', '.join(choices)}."] if choices else []
             notes += [f"Default: {field.default}."] if field.default not in (None, False) else []
             group.add_argument(
                 *(f"--{name.replace('_', '-')}" for name in names),
                 dest=field.name,
                 default=argparse.SUPPRESS,
-                help=" ".join([field.metadata["help"], *notes]).replace("%", "%%"),
+                help=" ".join([field.help, *notes]).replace("%", "%%"),
                 **form,
             )
     for name in HARMLESS_VALUES:
@@ -96,7 +96,7 @@ def with_dashes(argument: str) -> str:
 def refuse_flag(flag: str) -> None:
     if not flag.startswith("--"):
         raise InputError(f"{flag!r} belongs to no option.")
-    refuse_unless_harmless(flag[2:].partition("=")[0].replace("-", "_"), None, [*_FIELDS, *_SHORT_NAMES])
+    refuse_unless_harmless(flag[2:].partition("=")[0].replace("-", "_"), None, [*_ALL_OPTIONS, *_SHORT_NAMES])
 
 
 def settle_options(flags: dict[str, Any]) -> tuple[Job, GRPOConfig]:
@@ -110,7 +110,7 @@ def settle_options(flags: dict[str, Any]) -> tuple[Job, GRPOConfig]:
             raise InputError(f"Give --{short}, or `{short}` in the YAML file.")
     if values.get("use_peft") is None:
         values["use_peft"] = bool(values.get("load_in_4bit")) or any(name.startswith("lora_") for name in values)
-    job = Job(**{field.name: values.pop(field.name) for field in dataclasses.fields(Job) if field.name in values})
+    job = Job(**{name: values.pop(name) for name in _JOB_OPTIONS if name in values})
     return job, GRPOConfig(**values)
 
 
@@ -122,11 +122,13 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
         raise InputError(f"{where}: this is not valid YAML: {getattr(error, 'problem', error)}.") from None
-    if not isinstance(values, dict | None):
+    if document is None or values is None:
+        return {}
+    if not isinstance(values, dict):
         raise InputError(f"{path} must hold lines of the form `option: value`.")
 
     settled: dict[str, Any] = {}
-    for key, node in document.value if values else ():
+    for key, node in document.value:
         name = str(key.value).replace("-", "_")
         name = _SHORT_NAMES.get(name, name)
         # A plain value is read as its flag would be. YAML alone takes 1e-5 for text, and `no` for false.
@@ -135,10 +137,10 @@ def _read_yaml(path: Path) -> dict[str, Any]:
             if name in settled:
                 raise InputError(f"`{name}` is set twice.")
             settled[name] = _from_text(name, node.value if is_plain else values.get(key.value))
-            if name not in _FIELDS:
-                refuse_unless_harmless(name, settled[name], [*_FIELDS, *_SHORT_NAMES])
-            elif not isinstance(settled[name], str) or dict not in kinds_of(_FIELDS[name]):
-                checked_value(_FIELDS[name], settled[name])
+            if name not in _ALL_OPTIONS:
+                refuse_unless_harmless(name, settled[name], [*_ALL_OPTIONS, *_SHORT_NAMES])
+            elif not isinstance(settled[name], str) or dict not in _ALL_OPTIONS[name].kinds:
+                _ALL_OPTIONS[name].checked(settled[name])
         except InputError as error:
             raise InputError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
     return settled
@@ -146,11 +148,11 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 
 def _from_text(name: str, value: Any) -> Any:
     """Text as the kind of value that the option takes. What does not fit is left for the option to refuse."""
-    if name not in _FIELDS:
+    if name not in _ALL_OPTIONS:
         with contextlib.suppress(yaml.YAMLError):
             return yaml.safe_load(value) if isinstance(value, str) else value
         return value
-    kinds = kinds_of(_FIELDS[name])
+    kinds = _ALL_OPTIONS[name].kinds
     if list in kinds and value is not None:
         items = value if isinstance(value, list) else [value]
         return [_number(item) for item in items] if name == "reward_weights" else items

@@ -17,8 +17,8 @@ from types import ModuleType
 from typing import Any
 
 from .. import rewards
-from ..option_checks import close_match_hint
 from ..data.loading import PlacedRow
+from ..option_checks import close_match_hint
 from ..types import InputError
 
 _CALL = re.compile(r"(?P<name>.*?\w)\((?P<options>\s*(?:\w+\s*=.*)?)\)", re.DOTALL)

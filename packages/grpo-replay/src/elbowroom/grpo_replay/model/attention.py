@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
@@ -43,7 +43,7 @@ class Attention(Protocol):
 
 
 @contextmanager
-def own_attention(model: nn.Module) -> Iterator[None]:
+def own_attention(model: Any) -> Iterator[None]:
     """Inside, the model attends with the `Attention` that its forward is given as `elbowroom_attention`.
 
     With activation checkpointing, backward must run inside too.

@@ -116,7 +116,7 @@ def _place(model: Any, hardware: Hardware) -> None:
 
 
 def _prepare_quantized(model: Any) -> None:
-    if not isinstance(model, peft.PeftModel):
+    if unwrapped(model) is model:
         raise InputError("Quantized weights cannot be trained. Pass a `peft_config` to train an adapter.")
     # In eval mode on some CPUs, bitsandbytes repacks 4-bit weights in place into a form that has no backward.
     for module in model.modules():

@@ -36,7 +36,7 @@ def product(rows: Tensor, weight: Tensor) -> Tensor:
     """`rows @ weight.T` for a weight that `suits`. Without gradients, the result may be a transposed view."""
     result: Tensor
     if torch.is_grad_enabled():
-        result = _Product.apply(rows, weight)
+        result = _Product.apply(rows, weight)  # type: ignore[no-untyped-call]
     elif len(rows) <= _FEW_ROWS:
         result = _multiply(weight, rows.contiguous()).t()
     else:

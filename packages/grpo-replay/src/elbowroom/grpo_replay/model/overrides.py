@@ -1,8 +1,10 @@
 """Changing an attribute of the user's objects for a while."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+
+from torch import nn
 
 _ABSENT = object()
 
@@ -22,3 +24,19 @@ def overridden(name: str, values: Iterable[tuple[object, Any]]) -> Iterator[None
                 del vars(owner)[name]
             else:
                 vars(owner)[name] = value
+
+
+def in_mode(model: nn.Module, training: bool) -> AbstractContextManager[None]:
+    return overridden("training", [(module, training) for module in model.modules()])
+
+
+@contextmanager
+def training_without_dropout(model: nn.Module) -> Iterator[None]:
+    """Eval mode, but for layers that checkpoint: they do so only in training mode, so their rates go to 0."""
+    layers = [module for module in model.modules() if vars(module).get("gradient_checkpointing")]
+    with in_mode(model, False), overridden("training", [(layer, True) for layer in layers]), ExitStack() as rates:
+        for layer in layers:
+            for name, value in list(vars(layer).items()):
+                if "drop" in name and isinstance(value, float):
+                    rates.enter_context(overridden(name, [(layer, 0.0)]))
+        yield

@@ -95,7 +95,7 @@ class _Branches:
         if self.slots is not None:
             blank = packed.new_zeros(self.shape[0] * self.shape[1], *packed.shape[1:])
             packed = blank.index_put((self.slots.to(packed.device),), packed)
-        return packed.unflatten(0, self.shape)
+        return torch.unflatten(packed, 0, self.shape)
 
     def _pack(self, rows: Tensor) -> Tensor:
         flat = rows.flatten(0, 1)

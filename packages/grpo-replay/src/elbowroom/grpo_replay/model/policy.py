@@ -18,7 +18,7 @@ from .decoders import Decoder, ModelCacheDecoder, SharedPromptDecoder
 from .hardware import Hardware
 from .head import OutputHead
 from .linear import fast_linear_layers
-from .overrides import overridden
+from .overrides import in_mode, training_without_dropout
 from .packing import TokenIds, packed_layout, padded, padded_layout
 from .sharing import PromptSharing
 
@@ -103,14 +103,9 @@ class Policy:
 
     @contextmanager
     def _running(self, training: bool, shared: bool = False) -> Iterator[None]:
-        modules = list(self.model.modules())
-        if self._config.disable_dropout:
-            # Checkpointing needs training mode in the layers that it wraps, and they hold no dropout of ours.
-            modes = [(module, training and hasattr(module, "gradient_checkpointing")) for module in modules]
-        else:
-            modes = [(module, training) for module in modules]
+        without_dropout = training and self._config.disable_dropout
         with (
-            overridden("training", modes),
+            training_without_dropout(self.model) if without_dropout else in_mode(self.model, training),
             fast_linear_layers(self.model),
             own_attention(self.model) if shared else nullcontext(),
         ):

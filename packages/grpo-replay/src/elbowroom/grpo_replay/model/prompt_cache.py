@@ -100,10 +100,10 @@ class PromptCache:
         if self._slots is not None:
             blank = by_row.new_zeros(len(self._prompt_lengths) * self._count, *by_row.shape[1:])
             by_row = blank.index_put_((self._slots.to(by_row.device),), by_row)
-        return by_row.unflatten(0, (-1, self._count)).transpose(1, 2).flatten(2, 3)
+        return torch.unflatten(by_row, 0, (-1, self._count)).transpose(1, 2).flatten(2, 3)
 
     def _ungroup(self, by_prompt: Tensor) -> Tensor:
-        by_row = by_prompt.unflatten(2, (self._count, -1)).transpose(1, 2).flatten(0, 1)
+        by_row = torch.unflatten(by_prompt, 2, (self._count, -1)).transpose(1, 2).flatten(0, 1)
         return by_row if self._slots is None else by_row[self._slots.to(by_row.device)]
 
 
@@ -115,4 +115,4 @@ def _scores(query: Tensor, keys: Tensor) -> Tensor:
         if not query.is_cuda or query.dtype.itemsize >= 4:
             return query.float() @ keys.mT.float()
         scores = torch.bmm(query.flatten(0, 1), keys.flatten(0, 1).mT, out_dtype=torch.float32)
-        return scores.unflatten(0, query.shape[:2])
+        return torch.unflatten(scores, 0, query.shape[:2])

@@ -37,7 +37,7 @@ class RewardModel:
     """Scores a prompt followed by its completion with the model's first logit."""
 
     def __init__(self, source: str | nn.Module, tokenizer: Any, config: GRPOConfig, hardware: Hardware) -> None:
-        trust = {"trust_remote_code": config.trust_remote_code}
+        trust: dict[str, Any] = {"trust_remote_code": config.trust_remote_code}
         model: Any = source
         if isinstance(source, str):
             dtype = hardware.mixed_dtype or torch.float32

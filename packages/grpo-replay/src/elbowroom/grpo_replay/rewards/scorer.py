@@ -38,13 +38,8 @@ class Scorer:
             taken = function.name in self._functions
             self._functions[f"{function.name}_{number}" if taken else function.name] = function
 
-    def note_columns(self, rows: Iterable[Row]) -> None:
-        """Rewards get every column seen so far, with None where a row lacks it."""
-        for row in rows:
-            if self._passes_columns:
-                self._columns.update((name, None) for name in row if name not in _NOT_COLUMNS)
-
-    def check_arguments(self) -> None:
+    def check_arguments(self, columns: Iterable[str]) -> None:
+        self._note_columns(columns)
         for name, function in self._functions.items():
             if missing := function.missing_arguments(self._columns):
                 raise InputError(
@@ -57,7 +52,7 @@ class Scorer:
         self, rows: Sequence[Row], completions: Sequence[Any], token_ids: Sequence[Sequence[int]], state: Any
     ) -> BatchRewards:
         """`rows`, `completions` and `token_ids` each have an entry for each completion."""
-        self.note_columns(rows)
+        self._note_columns(name for row in rows for name in row)
         lists = {
             "prompts": [row["prompt"] for row in rows],
             "completions": list(completions),
@@ -72,6 +67,11 @@ class Scorer:
         }
         rewards.by_function = self._call_all(lists, run)
         return rewards
+
+    def _note_columns(self, names: Iterable[str]) -> None:
+        """Rewards get every column seen so far, with None where a row lacks it."""
+        if self._passes_columns:
+            self._columns.update((name, None) for name in names if name not in _NOT_COLUMNS)
 
     def _call_all(self, lists: Mapping[str, list[Any]], run: Mapping[str, Any]) -> dict[str, list[float | None]]:
         """Async functions run together on a loop of ours. Plain ones run meanwhile in the caller's thread,

@@ -1,0 +1,165 @@
+"""Tiny models built from configs, a character tokenizer, and a trainer over them."""
+
+import string
+
+import pytest
+import torch
+import transformers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
+from elbowroom.grpo_replay.model.hardware import choose_hardware
+from elbowroom.grpo_replay.model.policy import Policy
+from elbowroom.grpo_replay.types import Completion, Group, Prompt
+
+SPECIAL = ["<pad>", "<eos>", "<turn>", "<unk>"]
+CHARACTERS = string.ascii_lowercase + string.digits + " +=?:\n"
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<turn>\n{% endfor %}"
+    "{% if add_generation_prompt %}a:{{ opening | default('') }}{% endif %}"
+)
+SHAPE = {
+    "vocab_size": len(SPECIAL) + len(CHARACTERS),
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,  # large, so that a token's position and context show in its logits
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 1,
+}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU")
+    config.addinivalue_line("markers", "hub: downloads SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param
+
+
+@pytest.fixture
+def tokenizer():
+    backend = Tokenizer(models.WordLevel({t: i for i, t in enumerate([*SPECIAL, *CHARACTERS])}, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens(SPECIAL)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>", chat_template=CHAT_TEMPLATE
+    )
+
+
+@pytest.fixture
+def make_model():
+    def make(kind="llama", auto=transformers.AutoModelForCausalLM, **options):
+        torch.manual_seed(0)
+        settings = {name: value for name, value in (SHAPE | options).items() if value != "unset"}
+        return auto.from_config(transformers.AutoConfig.for_model(kind, **settings)).eval()
+
+    return make
+
+
+@pytest.fixture
+def model_folder(make_model, tokenizer, tmp_path):
+    folder = tmp_path / "model"
+    make_model().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def make_policy():
+    def make(model, device="cpu", **options):
+        config = GRPOConfig(**{"use_cpu": device == "cpu", "bf16": False} | options)
+        return Policy(model.to(device), config, choose_hardware(config))
+
+    return make
+
+
+@pytest.fixture
+def make_group():
+    """A group from lists of tokens. Other keywords give each completion's fields, as lists."""
+
+    def make(prompt, completions, version=0, **fields):
+        made = [
+            Completion(
+                **{"token_ids": tuple(ids), "sampling_logps": (-1.0,) * len(ids), "sampling_entropy": 0.0}
+                | {"truncated": False}
+                | {name: values[index] for name, values in fields.items()}
+            )
+            for index, ids in enumerate(completions)
+        ]
+        return Group(Prompt({"prompt": "?"}, tuple(prompt)), tuple(made), version)
+
+    return make
+
+
+@pytest.fixture
+def plain_logps():
+    """The independent reference: one sequence, alone, through the model's own forward."""
+
+    def logps(model, prompt, completion, temperature=1.0):
+        ids = torch.tensor([[*prompt, *completion]], device=model.device)
+        logits = model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1]
+        return (logits.float() / temperature).log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0]
+
+    return logps
+
+
+def share_of_digits(completion_ids, **_):
+    digits = range(len(SPECIAL) + 26, len(SPECIAL) + 36)
+    return [sum(token in digits for token in ids) / len(ids) + ids[0] / 1000 for ids in completion_ids]
+
+
+@pytest.fixture
+def digit_reward():
+    return share_of_digits
+
+
+@pytest.fixture
+def make_trainer(make_model, tokenizer, tmp_path):
+    """Keywords that are not the trainer's own go to its config."""
+
+    def make(model=None, reward=share_of_digits, rows=None, **options):
+        names = ("eval_dataset", "callbacks", "peft_config", "optimizers", "quantization_config")
+        arguments = {name: options.pop(name) for name in names if name in options}
+        defaults = {
+            "output_dir": tmp_path / "run",
+            "use_cpu": True,
+            "num_generations": 4,
+            "max_completion_length": 6,
+            "max_steps": 2,
+            "learning_rate": 1e-2,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "disable_tqdm": True,
+        }
+        return GRPOTrainer(
+            make_model() if model is None else model,
+            reward,
+            GRPOConfig(**defaults | options),
+            [{"prompt": f"{'x' * (n % 3)}{n}+1="} for n in range(12)] if rows is None else rows,
+            processing_class=tokenizer,
+            **arguments,
+        )
+
+    return make
+
+
+@pytest.fixture(autouse=True)
+def no_plot(request, monkeypatch):
+    """Drawing takes longer than a tiny run. A test that wants the plot asks for `plot`."""
+    if "plot" not in request.fixturenames:
+        monkeypatch.setattr("elbowroom.grpo_replay.report.files.RunFiles.plot_reward", lambda self: None)
+
+
+@pytest.fixture
+def plot():
+    return "reward.png"

@@ -1,0 +1,164 @@
+"""TRL 1.20's own code, on the same tensors and the same scripts."""
+
+import copy
+import dataclasses
+import random
+
+import pytest
+import torch
+
+import elbowroom.grpo_replay as ours
+from elbowroom.grpo_replay.config import LOSS_TYPES
+from elbowroom.grpo_replay.rollout.local import LocalRollout
+
+trl = pytest.importorskip("trl")
+datasets = pytest.importorskip("datasets")
+
+COMMON = {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}
+COMMON |= {"num_generations": 4, "max_completion_length": 6, "activation_checkpointing": False}
+
+
+@pytest.fixture
+def make_pair(model_folder, tokenizer, tmp_path):
+    """One script, run with each import."""
+
+    def make(rewards, rows=8, peft_config=None, **options):
+        data = datasets.Dataset.from_dict({"prompt": [f"{'x' * (n % 3)}{n}=" for n in range(rows)]})
+        return [
+            library.GRPOTrainer(
+                model=str(model_folder),
+                reward_funcs=copy.copy(rewards),
+                args=library.GRPOConfig(str(tmp_path / library.__name__), **COMMON | options),
+                train_dataset=data,
+                eval_dataset=data,
+                processing_class=tokenizer,
+                peft_config=copy.deepcopy(peft_config),
+            )
+            for library in (ours, trl)
+        ]
+
+    return make
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {},
+        {"epsilon": 0.1, "epsilon_high": 0.28, "beta": 0.3},
+        {"delta": 1.4, "beta": 0.1, "use_bias_correction_kl": False, "sapo_temperature_neg": 2.0},
+    ],
+)
+@pytest.mark.parametrize("level", ["token", "sequence"])
+@pytest.mark.parametrize("loss_type", LOSS_TYPES)
+def test_loss_and_gradient(make_pair, digit_reward, loss_type, level, extra):
+    mine, theirs = make_pair(digit_reward, loss_type=loss_type, importance_sampling_level=level, **extra)
+    torch.manual_seed(len(loss_type))
+    logps = (-torch.rand(8, 5) * 3).requires_grad_()
+    old, ref, advantages = logps.detach() + torch.randn(8, 5), -torch.rand(8, 5), torch.randn(8)
+    mask = (torch.arange(5) < torch.tensor([5, 1, 0, 3, 2, 5, 1, 4])[:, None]).long()
+
+    theirs._get_per_token_logps_and_entropies = lambda *_, **__: (logps, torch.zeros(8, 5), None)
+    theirs.current_gradient_accumulation_steps = 1
+    inputs = dict.fromkeys(("prompt_ids", "prompt_mask", "completion_ids", "completion_mask"), mask)
+    inputs |= {"advantages": advantages, "old_per_token_logps": old, "ref_per_token_logps": ref}
+    expected = theirs._compute_loss(theirs.model, inputs | {"num_items_in_batch": mask.sum()})
+
+    loss = ours.policy_loss(logps, old, advantages, mask, mine.args, ref_logps=ref).loss
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(torch.autograd.grad(loss, logps), torch.autograd.grad(expected, logps))
+
+
+@pytest.mark.parametrize("aggregation", ["sum_then_normalize", "normalize_then_sum"])
+@pytest.mark.parametrize("scaling", ["group", "batch", "none"])
+def test_advantages(make_pair, scaling, aggregation):
+    chance = random.Random(0)
+    table = [[chance.gauss(0, 1), chance.random()] for _ in range(12)]
+    table[1][0] = table[6][0] = table[6][1] = None
+    options = {"reward_weights": [0.5, 2.0], "scale_rewards": scaling, "multi_objective_aggregation": aggregation}
+    rewards = [lambda **_: [row[0] for row in table], lambda **_: [row[1] for row in table]]
+    _, theirs = make_pair(rewards, per_device_train_batch_size=12, **options)
+    theirs.model.train()
+    expected = theirs._generate_and_score_completions([{"prompt": "a"}] * 12)["advantages"]
+    torch.testing.assert_close(ours.compute_advantages(table, 4, **options), expected)
+
+
+def lora():
+    from peft import LoraConfig
+
+    return LoraConfig(r=4, target_modules="all-linear")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 4, "loss_type": "grpo", "beta": 0.2},
+        {"num_iterations": 2, "temperature": 0.7, "epsilon": 0.02, "peft_config": True, "beta": 0.1},
+        {
+            "mask_truncated_completions": True,
+            "loss_type": "dr_grpo",
+            "scale_rewards": "batch",
+            "max_completion_length": 40,
+        },
+        {"loss_type": "cispo", "num_iterations": 2, "lr_scheduler_type": "cosine", "warmup_steps": 0.3},
+        {"loss_type": "sapo", "entropy_coef": 0.05, "max_grad_norm": 0.1},
+        {"optim": "adamw_torch", "weight_decay": 0.5, "adam_epsilon": 1e-3, "learning_rate": 1e-2},
+        {"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 1},
+    ],
+    ids=lambda options: "-".join(options) or "defaults",
+)
+def test_same_completions_give_the_same_weights_and_logs(make_pair, digit_reward, monkeypatch, options):
+    options = {"max_steps": 4, "shuffle_dataset": False, "optim": "sgd", "learning_rate": 0.1} | options
+    options["generation_kwargs"] = {"suppress_tokens": [0]}  # TRL takes a last token of padding for a stop
+    options["peft_config"] = lora() if options.get("peft_config") else None
+    mine, theirs = make_pair(digit_reward, **options)
+    sampled, generate = [], LocalRollout.generate
+
+    def noting(self, prompts, count, seed):
+        groups = generate(self, prompts, count, seed)
+        sampled.append([list(completion.token_ids) for group in groups for completion in group])
+        return groups
+
+    monkeypatch.setattr(LocalRollout, "generate", noting)
+    start = copy.deepcopy(mine.model.state_dict())
+    mine.train()
+    theirs._generate_single_turn = lambda *_, **__: (sampled.pop(0), None, None)
+    theirs.train()
+
+    assert not sampled
+    assert any(not torch.equal(weight, start[name]) for name, weight in mine.model.state_dict().items())
+    torch.testing.assert_close(mine.model.state_dict(), theirs.model.state_dict(), atol=2e-5, rtol=1e-3)
+    for got, expected in zip(mine.state.log_history[:4], theirs.state.log_history[:4], strict=True):
+        del expected["step_time"]
+        if "gradient_accumulation_steps" in options:  # TRL averages these over its micro-batches, unweighted
+            del expected["entropy"], expected["kl"]
+        assert {name: got.get(name) for name in expected} == pytest.approx(expected, rel=2e-3, abs=2e-5)
+
+
+def test_evaluation_has_the_same_metric_names(make_pair, digit_reward):
+    mine, theirs = make_pair(digit_reward, beta=0.1)
+    theirs.evaluate()
+    mine.evaluate()
+    assert set(mine.state.log_history[0]) >= set(theirs.state.log_history[0]) - {"eval_model_preparation_time"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "accumulation", "per_generation", "iterations", "epochs"),
+    [(7, 1, None, 1, 2), (9, 2, None, 2, 1), (6, 2, 3, 1, 2), (5, 3, 1, 1, 1.5)],
+)
+def test_epochs_last_as_many_steps(make_pair, digit_reward, rows, accumulation, per_generation, iterations, epochs):
+    options = {"gradient_accumulation_steps": accumulation, "steps_per_generation": per_generation}
+    options |= {"num_iterations": iterations, "num_train_epochs": epochs, "max_completion_length": 2}
+    mine, theirs = (trainer.train() for trainer in make_pair(digit_reward, rows, **options))
+    assert mine.global_step == theirs.global_step
+
+
+def test_every_trl_option_is_taken_at_its_default_and_ours_have_the_same_defaults():
+    fields = [field for field in dataclasses.fields(trl.GRPOConfig) if field.init]
+    defaults = {f.name: f.default_factory() if f.default is dataclasses.MISSING else f.default for f in fields}
+    defaults["log_completions"] = None
+    shared = defaults.keys() & ours.GRPOConfig.__dataclass_fields__.keys()
+    assert ours.GRPOConfig(**defaults) == ours.GRPOConfig()
+    for name in defaults.keys() - shared:
+        with pytest.raises(ValueError, match=f"`{name}` is not supported"):
+            ours.GRPOConfig(**{name: "something else"})

@@ -1,0 +1,77 @@
+import dataclasses
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy
+import pytest
+from transformers import HfArgumentParser, IntervalStrategy
+
+from elbowroom.grpo_replay import GRPOConfig
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"use_vllm": True}, "`use_vllm` is not supported"),
+        ({"learning_rat": 1}, "no option `learning_rat`. Did you mean `learning_rate`"),
+        ({"warmup_ratio": 0.1}, "`warmup_ratio`.*`warmup_steps`"),
+        ({"loss_type": "vespo"}, "`loss_type` must be one of .* not 'vespo'"),
+        ({"report_to": ["mlflow"]}, "not 'mlflow'"),
+        ({"generation_kwargs": {"num_beams": 2}}, "`num_beams`"),
+        ({"generation_kwargs": {"top_p": 2}}, "`top_p` must be at most 1"),
+        ({"temperature": 0}, "`temperature` must be above 0"),
+        ({"learning_rate": "1e-5"}, "`learning_rate` must be a number"),
+        ({"beta": float("nan")}, "`beta` must be a number"),
+        ({"max_steps": 2.5}, "`max_steps` must be a whole number"),
+        ({"num_generations": 1}, "`num_generations` must be at least 2"),
+        ({"num_generations": 3}, "divisible by `num_generations`"),
+        ({"generation_batch_size": 12}, "multiple of `per_device_train_batch_size`"),
+        ({"generation_batch_size": 16, "steps_per_generation": 4}, "not both"),
+        ({"bf16": True, "fp16": True}, "not both"),
+        ({"gradient_checkpointing": True, "activation_checkpointing": False}, "disagree"),
+        ({"logging_steps": 2.5}, "`logging_steps` must be a whole number"),
+    ],
+)
+def test_refusals_name_the_option(options, message):
+    with pytest.raises(ValueError, match=message):
+        GRPOConfig(**options)
+
+
+def test_an_absent_option_cannot_be_set_later_either():
+    config = GRPOConfig(push_to_hub=False)
+    with pytest.raises(ValueError, match="`push_to_hub`"):
+        config.push_to_hub = True
+
+
+def test_values_are_settled_as_in_trl():
+    config = GRPOConfig(
+        Path("out"),
+        gradient_accumulation_steps=numpy.int64(4),
+        gradient_checkpointing=True,
+        scale_rewards=False,
+        eval_strategy=IntervalStrategy.STEPS,
+        model_init_kwargs='{"revision": "v1"}',
+        generation_kwargs={"temperature": 0.5},
+    )
+    assert (config.generation_batch_size, config.steps_per_generation, config.eval_steps) == (32, 4, 10)
+    assert (config.output_dir, config.scale_rewards, config.activation_checkpointing) == ("out", "none", True)
+    assert (config.model_init_kwargs, config.temperature) == ({"revision": "v1"}, 0.5)
+    assert pickle.loads(pickle.dumps(config)) == dataclasses.replace(config) == GRPOConfig(**config.to_dict())
+
+
+def test_scripts_can_extend_it_and_parse_it_with_transformers():
+    @dataclasses.dataclass
+    class Extended(GRPOConfig):
+        notes: str = ""
+
+    assert Extended(notes="mine", use_vllm=False).notes == "mine"
+    flags = ["--beta", "0.1", "--notes", "x", "--bf16", "--report_to", "none", "--max_completion_length", "9"]
+    (parsed,) = HfArgumentParser(Extended).parse_args_into_dataclasses(flags)
+    assert (parsed.beta, parsed.notes, parsed.bf16, parsed.max_completion_length) == (0.1, "x", True, 9)
+
+
+def test_the_command_line_starts_without_torch():
+    script = "import sys, elbowroom.grpo_replay.cli.main; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

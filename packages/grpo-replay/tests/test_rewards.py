@@ -1,0 +1,161 @@
+import asyncio
+import math
+import threading
+from functools import partial
+
+import numpy
+import pytest
+import torch
+import transformers
+
+from elbowroom.grpo_replay.rewards import exact_match, length, numeric_answer, regex_format
+
+ROWS = [{"prompt": "first", "answer": "1"}, {"prompt": "second", "hint": "h"}]
+
+
+def first_log(make_trainer, reward, rows=ROWS, **options):
+    trainer = make_trainer(reward=reward, rows=rows, max_steps=1, shuffle_dataset=False, **options)
+    trainer.train()
+    return trainer.state.log_history[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "reward"),
+    [
+        ("8 + 2 = 10", "10", 1),
+        ("It is 10.", 10, 1),
+        ("10, or else 11", "10", 0),
+        ("$1,234.50", "1234.5", 1),
+        ("1234", "1,234", 1),
+        ("1,2,3", "3", 1),
+        ("x = -3", "-3", 1),
+        ("x = \u22123", -3, 1),
+        ("pages 2-3", "3", 1),
+        ("1/4", 0.25, 1),
+        ("about .5", "1/2", 1),
+        ("2e3", "2000", 1),
+        ("72", "48 + 24 = 72\n#### 72", 1),
+        ("12345678901234567891", "12345678901234567890", 0),
+        ("no number", "0", 0),
+        ("9" * 5000, "9", 0),
+        ("0", 0, 1),
+        ("5", None, None),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_numeric_answer(text, answer, reward):
+    assert numeric_answer([text], answer=[answer]) == [reward]
+
+
+def test_the_other_built_ins():
+    chat = [{"role": "assistant", "content": " Paris\n"}]
+    assert exact_match([chat, "paris", "b", "7", "x"], answer=["Paris", "Paris", ["a", "b"], 7, ""]) == [
+        1,
+        0,
+        1,
+        1,
+        None,
+    ]
+    assert exact_match(["paris"], column="city", ignore_case=True, city=["PARIS"]) == [1]
+    assert regex_format(["<a>1\n2</a>\n", "so <a>1</a>"], pattern="<a>.*</a>") == [1, 0]
+    assert length([[0] * 4, [0] * 2, [0] * 8], target=4) == [1, 0.5, 0.5]
+    with pytest.raises(ValueError, match="'1,5' is not a number"):
+        numeric_answer(["1"], answer=["1,5"])
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_rewards_get_trls_arguments(make_trainer, tokenizer, chat):
+    rows = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in ROWS] if chat else ROWS
+    got = {}
+
+    def reward(**arguments):
+        got.update(arguments, thread=threading.current_thread())
+        arguments["log_metric"]("mine", 3)
+        return numpy.arange(8)
+
+    assert first_log(make_trainer, reward, rows)["mine"] == 3
+    texts = tokenizer.batch_decode(got["completion_ids"], skip_special_tokens=True)
+    assert got["completions"] == ([[{"role": "assistant", "content": text}] for text in texts] if chat else texts)
+    assert got["prompts"] == [rows[0]["prompt"]] * 4 + [rows[1]["prompt"]] * 4
+    assert (got["answer"], got["hint"]) == (["1"] * 4 + [None] * 4, [None] * 4 + ["h"] * 4)
+    assert isinstance(got["trainer_state"], transformers.TrainerState)
+    assert got["thread"] is threading.main_thread()
+
+
+def test_chat_template_options_reach_the_prompt(make_trainer, tokenizer):
+    rows = [{"prompt": [{"role": "user", "content": "hi"}]}]
+    log = first_log(make_trainer, partial(length, target=1), rows, chat_template_kwargs={"opening": "so"})
+    prompt_tokens = log["num_tokens"] / 8 - log["completions/mean_length"]
+    assert prompt_tokens == len(tokenizer("u:hi<turn>\na:so")["input_ids"])
+
+
+def test_weights_none_and_names(make_trainer):
+    class Judge:
+        def __call__(self, prompts):
+            return [1.0 if prompt == "first" else None for prompt in prompts]
+
+    def constant(prompts, value):
+        return torch.full((len(prompts),), value)
+
+    rewards = [Judge(), partial(constant, value=2.0), partial(constant, value=4.0)]
+    log = first_log(make_trainer, rewards, reward_weights=[10, 1, 0.5])
+    assert [log[f"rewards/{name}/mean"] for name in ("Judge", "constant", "constant_3")] == [1, 2, 4]
+    assert log["reward"] == 9
+
+
+def test_a_batch_with_no_reward_at_all_is_logged_as_none(make_trainer, caplog):
+    log = first_log(make_trainer, lambda prompts: [None] * len(prompts))
+    assert (log["reward"], log["grad_norm"]) == (None, 0)
+    assert "'first'" in caplog.text
+
+
+def test_async_rewards_run_together_even_inside_a_running_loop(make_trainer):
+    both = asyncio.Barrier(2)
+
+    async def meet(prompts):
+        await asyncio.wait_for(both.wait(), 20)
+        return [1.0] * len(prompts)
+
+    async def as_in_a_notebook():
+        return first_log(make_trainer, [meet, meet])
+
+    assert asyncio.run(as_in_a_notebook())["reward"] == 2
+
+
+def raises(prompts):
+    return [1 / (prompt != "second") for prompt in prompts]
+
+
+async def raises_later(prompts):
+    return raises(prompts)
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        (raises, "`raises` raised ZeroDivisionError.* the prompt 'second'"),
+        (raises_later, "`raises_later` raised ZeroDivisionError.* the prompt 'second'"),
+        (lambda prompts: [0] * 5 + [math.nan] * 3, "returned nan for the prompt 'second'"),
+        (lambda prompts: [math.inf] * 8, "returned inf for the prompt 'first'"),
+        (lambda prompts: ["1"] * 8, "returned '1' for the prompt 'first'"),
+        (lambda prompts: [1], "returned 1 rewards for 8 completions .* the prompt 'first'"),
+        (lambda prompts: 1.0, "not a list, for 8 completions .* the prompt 'first'"),
+    ],
+)
+def test_a_faulty_reward_is_named_with_its_prompt(make_trainer, reward, message):
+    with pytest.raises(ValueError, match=message):
+        first_log(make_trainer, reward)
+
+
+def test_a_reward_model_scores_prompt_and_completion(make_trainer, make_model, tokenizer, tmp_path):
+    judge = make_model(auto=transformers.AutoModelForSequenceClassification, num_labels=1)
+    judge.save_pretrained(tmp_path / "judge")
+    tokenizer.save_pretrained(tmp_path / "judge")
+
+    def one_at_a_time(prompts, completions):
+        texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+        return [judge(torch.tensor([tokenizer(text)["input_ids"]])).logits.item() for text in texts]
+
+    log = first_log(make_trainer, [str(tmp_path / "judge"), one_at_a_time])
+    for figure in ("mean", "std"):
+        assert log[f"rewards/judge/{figure}"] == pytest.approx(log[f"rewards/one_at_a_time/{figure}"], abs=1e-5)

@@ -1,0 +1,124 @@
+import dataclasses
+
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+
+from elbowroom.grpo_replay.rollout.local import LocalRollout
+from elbowroom.grpo_replay.rollout.sampling import Sampling, draw
+
+PROMPTS = [[9, 10, 11, 12, 13, 14], [15, 16]]
+STOP_OFTEN = Sampling(frozenset(range(1, 7)), max_tokens=12)
+
+
+def ids_of(groups):
+    return [completion.token_ids for group in groups for completion in group]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.6},
+        {"top_k": 5},
+        {"top_p": 0.5},
+        {"top_p": 0.999, "temperature": 3.0},  # more tokens than the first guess holds
+        {"min_p": 0.1},
+        {"temperature": 1.3, "top_k": 30, "top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.7},
+    ],
+    ids=str,
+)
+def test_tokens_follow_transformers_distribution_and_logps_are_from_before_truncation(options, device):
+    torch.manual_seed(0)
+    sampling, draws = Sampling(frozenset(), 1, **options), 4000
+    logits, history = torch.randn(1, 400, device=device) * 2, torch.arange(0, 400, 2, device=device)[None]
+    processors = [
+        transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty),
+        transformers.TemperatureLogitsWarper(sampling.temperature),
+        transformers.TopKLogitsWarper(sampling.top_k or 400),
+        transformers.TopPLogitsWarper(sampling.top_p),
+        transformers.MinPLogitsWarper(sampling.min_p),
+    ]
+    expected = transformers.LogitsProcessorList(processors)(history, logits.clone()).softmax(-1)[0]
+
+    seen = torch.zeros(draws, 400, dtype=torch.bool, device=device).index_fill(1, history[0], True)
+    evenly = torch.arange(draws, dtype=torch.float64, device=device) / draws
+    drawn = draw(logits.expand(draws, -1), evenly, sampling, 0, seen if "repetition_penalty" in options else None)
+    shares = drawn.tokens.bincount(minlength=400) / draws
+    torch.testing.assert_close(shares, expected, atol=1.1 / draws, rtol=0)
+    assert not shares[expected == 0].any()
+    whole = torch.distributions.Categorical(logits=logits[0] / sampling.temperature)
+    torch.testing.assert_close(drawn.logps, whole.log_prob(drawn.tokens))
+    torch.testing.assert_close(drawn.entropy[0], whole.entropy())
+
+
+@pytest.mark.parametrize("share_prompts", [True, False])
+def test_greedy_equals_generate(make_model, make_policy, device, share_prompts):
+    model = make_model(hidden_size=256, intermediate_size=256)
+    model = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
+    sampling = Sampling(frozenset([1]), 70, 66, repetition_penalty=1.3, suppressed_ids=(0, 7), greedy=True)
+    groups = LocalRollout(make_policy(model, device, share_prompts=share_prompts), sampling).generate(PROMPTS, 2, 0)
+    options = {"max_new_tokens": 70, "min_new_tokens": 66, "repetition_penalty": 1.3, "suppress_tokens": [0, 7]}
+    for prompt, group in zip(PROMPTS, groups, strict=True):
+        expected = model.generate(input_ids=torch.tensor([prompt], device=device), do_sample=False, **options)
+        assert ids_of([group]) == [tuple(expected[0, len(prompt) :].tolist())] * 2
+
+
+@pytest.mark.parametrize("share_prompts", [True, False])
+def test_prompts_are_read_once_and_finished_rows_leave(make_model, make_policy, share_prompts):
+    policy, shapes = make_policy(make_model(), share_prompts=share_prompts), []
+    policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
+    lengths = [len(ids) for ids in ids_of(LocalRollout(policy, STOP_OFTEN).generate(PROMPTS, 8, seed=0))]
+    assert shapes[0].numel() == (8 if share_prompts else 12)
+    assert shapes[1:] == [(sum(length > step for length in lengths), 1) for step in range(1, max(lengths))]
+    assert shapes[-1][0] < 16
+
+
+def test_a_seed_gives_the_same_rows_whatever_is_beside_them(make_model, make_policy):
+    engine = LocalRollout(make_policy(make_model()), STOP_OFTEN)
+    many = engine.generate(PROMPTS, 6, seed=1)
+    assert ids_of(engine.generate(PROMPTS[:1], 3, seed=1)) == ids_of(many)[:3]
+    assert ids_of(engine.generate(PROMPTS, 6, seed=2)) != ids_of(many)
+    assert len(set(ids_of(many))) > 6
+
+
+def test_a_stop_token_in_the_last_place_is_not_truncation(make_model, make_policy):
+    sampling = dataclasses.replace(STOP_OFTEN, max_tokens=2, min_tokens=1)
+    (group,) = LocalRollout(make_policy(make_model()), sampling).generate(PROMPTS[:1], 60, seed=0)
+    assert {(len(c.token_ids), c.token_ids[-1] in sampling.stop_ids, c.truncated) for c in group} == {
+        (2, True, False),
+        (2, False, True),
+    }
+
+
+@pytest.mark.parametrize("max_tokens", [None, 50])
+def test_completions_end_with_the_context(make_model, make_policy, max_tokens):
+    policy = make_policy(make_model("gpt2", max_position_embeddings=10))
+    groups = LocalRollout(policy, Sampling(frozenset(), max_tokens)).generate(PROMPTS, 1, seed=0)
+    assert [len(ids) for ids in ids_of(groups)] == [4, 8]
+
+
+def test_logits_that_are_not_finite_stop_the_run(make_model, make_policy):
+    policy = make_policy(make_model())
+    policy.model.lm_head.weight.data[3] = torch.nan
+    with pytest.raises(RuntimeError, match="not finite"):
+        LocalRollout(policy, STOP_OFTEN).generate(PROMPTS, 2, seed=0)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_every_declared_stop_token_finishes_a_completion(make_trainer, make_model, chat):
+    model, seen = make_model(), []
+    model.generation_config.eos_token_id = [1, 9]
+    prompt = [{"role": "user", "content": "hi"}] if chat else "hi"
+
+    def note(completion_ids):
+        seen.extend(completion_ids)
+        return [0] * len(completion_ids)
+
+    options = {"per_device_train_batch_size": 128, "temperature": 5.0, "max_completion_length": 12, "max_steps": 1}
+    trainer = make_trainer(model, note, [{"prompt": prompt}], **options)
+    trainer.train()
+    stops = {1, 9, 2} if chat else {1, 9}  # the template closes a turn with 2
+    assert {ids[-1] for ids in seen if len(ids) < 12} == stops
+    assert trainer.state.log_history[0]["completions/clipped_ratio"] == sum(i[-1] not in stops for i in seen) / 128
