@@ -21,10 +21,12 @@ from itertools import pairwise
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, PROMPT_TOKENS, GENERATIONS, COMPLETION_TOKENS = 2, 128, 8, 32
+# The module, the batches that a step is cut into, and other options. TRL is fastest whole, and leanest in pieces.
 SETTINGS = {
-    "elbowroom": ("elbowroom.grpo_replay", {}),
-    "trl": ("trl", {"activation_checkpointing": False}),
-    "trl-checkpointing": ("trl", {"activation_checkpointing": True}),
+    "elbowroom": ("elbowroom.grpo_replay", 2, {}),
+    "trl-1-batch": ("trl", 1, {"activation_checkpointing": False}),
+    "trl-2-batches": ("trl", 2, {"activation_checkpointing": False}),
+    "trl-2-batches-checkpointing": ("trl", 2, {"activation_checkpointing": True}),
 }
 SPEED_TARGET, MEMORY_TARGET = 4.0, 0.45
 
@@ -48,7 +50,7 @@ def measure(setting, options):
     from peft import LoraConfig
     from transformers import AutoTokenizer, TrainerCallback
 
-    module_name, extra = SETTINGS[setting]
+    module_name, batches, extra = SETTINGS[setting]
     library = import_module(module_name)
     on_gpu = options.device == "cuda"
     ends = []
@@ -67,8 +69,8 @@ def measure(setting, options):
             model_init_kwargs={"dtype": "float32"},
             use_cpu=not on_gpu,
             bf16=False,
-            per_device_train_batch_size=PROMPTS * GENERATIONS // options.accumulation,
-            gradient_accumulation_steps=options.accumulation,
+            per_device_train_batch_size=PROMPTS * GENERATIONS // batches,
+            gradient_accumulation_steps=batches,
             num_generations=GENERATIONS,
             max_completion_length=COMPLETION_TOKENS,
             generation_kwargs={"min_new_tokens": COMPLETION_TOKENS},
@@ -99,7 +101,6 @@ def measure(setting, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=4, help="timed steps, after one to warm up")
-    parser.add_argument("--accumulation", type=int, default=1, help="batches that a step is cut into")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--only", choices=SETTINGS, help="measure one setting in this process, and print JSON")
@@ -109,7 +110,7 @@ def main():
         return
 
     seconds, peak = {}, {}
-    for setting, (module_name, _) in SETTINGS.items():
+    for setting, (module_name, _, _) in SETTINGS.items():
         if find_spec(module_name) is None:
             print(f"{setting}: not installed, so not compared")
             continue
@@ -119,7 +120,7 @@ def main():
         result = json.loads(run.stdout.splitlines()[-1])
         seconds[setting], peak[setting] = statistics.median(result["seconds"]), result["peak_bytes"]
         each = ", ".join(f"{value:.2f}" for value in result["seconds"])
-        print(f"{setting:18} {seconds[setting]:6.2f} s a step ({each}), peak {peak[setting] / 1e9:.2f} GB", flush=True)
+        print(f"{setting:27} {seconds[setting]:6.2f} s a step ({each}), peak {peak[setting] / 1e9:.2f} GB", flush=True)
 
     print(
         f"{result['hardware']}; " + ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
@@ -127,8 +128,8 @@ def main():
     if peers := [setting for setting in seconds if setting != "elbowroom"]:
         speed = min(seconds[peer] for peer in peers) / seconds["elbowroom"]
         memory = peak["elbowroom"] / min(peak[peer] for peer in peers)
-        print(f"{speed:.2f} times TRL {version('trl')}'s faster setting (target: {SPEED_TARGET:.0f})")
-        print(f"{memory:.1%} of the memory of its leaner one (target: {MEMORY_TARGET:.0%})")
+        print(f"{speed:.2f} times TRL {version('trl')}'s fastest setting (target: {SPEED_TARGET:.0f})")
+        print(f"{memory:.1%} of the memory of its leanest one (target: {MEMORY_TARGET:.0%})")
 
 
 if __name__ == "__main__":

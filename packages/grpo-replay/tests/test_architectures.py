@@ -36,6 +36,8 @@ NOT_SHARED = {
     "mamba": {"state_size": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "use_mamba_kernels": False, **EXPERTS},
+    "roberta": {"is_decoder": True, "pad_token_id": 2},  # its positions start after the padding token's id
+    "minimax": {"head_dim": 8, "num_local_experts": 4, "block_size": 4, **EXPERTS},  # its cache cannot be reordered
     "rwkv": {"attention_hidden_size": 32, "rescale_every": 0},
 }
 CASES = [pytest.param(kind, options, True, id=kind) for kind, options in SHARED.items()]

@@ -99,6 +99,7 @@ def test_folders_and_the_hub(tmp_path, monkeypatch):
         ("d.jsonl", '{"prompt": "a", "Prompt": "b"}', "line 1: ['prompt', 'Prompt'] could each be"),
         ("d.jsonl", '{"prompt": [{"role": "user"}]}', "line 1: message 1 needs text"),
         ("d.jsonl", '{"prompt": [{"role": "assistant", "content": "a"}]}', "line 1: the chat ends with"),
+        ("d.jsonl", '{"prompt": [{"role": "User", "content": "a"}]}', "line 1: message 1 has the role 'User'"),
         ("d.json", '[\n {"prompt": "a"},\n {"prompt": null}\n]', "line 3: the prompt is empty"),
         ("d.json", '[\n {"prompt": "a"},\n', "line 3: the array is never closed"),
         ("d.csv", 'prompt,answer\n"a\nb",1\n\n,2\n', "line 5: the prompt is empty"),
@@ -118,6 +119,7 @@ def test_a_bad_row_is_named_by_file_and_line(tmp_path, name, content, message):
     ("name", "content", "message"),
     [
         ("d.jsonl", "\n", "has no rows"),
+        ("d.csv", "", "has no rows"),
         ("d.parquet", "text", "cannot be read as Parquet"),
         ("d.xlsx", "", "must end in"),
     ],

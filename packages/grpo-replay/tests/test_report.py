@@ -1,3 +1,4 @@
+import io
 import json
 import sys
 
@@ -40,6 +41,13 @@ def test_people_see_progress_samples_and_a_plot(make_trainer, tmp_path, capsys, 
     assert (len(stored), stored[0]["note"]) == (16, "n")
     assert [line["eval_reward"] for line in lines(tmp_path / "run/eval_metrics.jsonl")] == [0.25, 0.25]
     assert (tmp_path / "run" / plot).read_bytes().startswith(b"\x89PNG")
+
+
+def test_samples_print_on_an_ascii_terminal(make_trainer, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    monkeypatch.setattr(sys, "stdout", terminal)
+    make_trainer(rows=[{"prompt": "café"}] * 4).train()
+    assert b"'caf\\xe9'" in terminal.buffer.getvalue()
 
 
 def test_tensorboard_reads_back_the_rewards(make_trainer, tmp_path):

@@ -68,6 +68,7 @@ def test_greedy_equals_generate(make_model, make_policy, device, share_prompts):
 @pytest.mark.parametrize("share_prompts", [True, False])
 def test_prompts_are_read_once_and_finished_rows_leave(make_model, make_policy, share_prompts):
     policy, shapes = make_policy(make_model(), share_prompts=share_prompts), []
+    LocalRollout(policy, STOP_OFTEN).generate(PROMPTS, 1, seed=0)  # the first rollout tries the model's cache
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
     lengths = [len(ids) for ids in ids_of(LocalRollout(policy, STOP_OFTEN).generate(PROMPTS, 8, seed=0))]
     assert shapes[0].numel() == (8 if share_prompts else 12)

@@ -10,6 +10,7 @@ from peft import LoraConfig
 
 from ..config import GRPOConfig
 from ..data.prompts import excerpt
+from ..report.reporter import say
 from ..trainer import GRPOTrainer
 from .demo_task import questions, right_word
 
@@ -65,6 +66,6 @@ def _examine(trainer: GRPOTrainer, rows: Sequence[dict[str, Any]], when: str) ->
         f"({statistics.fmean(reward > 0 for reward in rewards):.0%} name the right word, at any length)"
     )
     for row, answer, reward in list(zip(rows, answers, rewards, strict=True))[:_SHOWN]:
-        print(f"  {'right' if reward == 1 else 'wrong'}  {excerpt(row['prompt'])} -> {excerpt(answer)}")
+        say(f"  {'right' if reward == 1 else 'wrong'}  {excerpt(row['prompt'])} -> {excerpt(answer)}")
     print(flush=True)
     return accuracy

@@ -117,6 +117,8 @@ def _find_header(
                 found.append((line, [cell.strip() for cell in cells], delimiter))
             if line > _MOST_TITLE_ROWS or (found and found[-1][2] == delimiter):
                 break
+    if not text.strip():
+        raise InputError(f"{path} has no rows.")
     if not found:
         first_line = text.lstrip().partition("\n")[0][:100]
         raise InputError(

@@ -6,6 +6,7 @@ from typing import Any
 from ..types import InputError, Messages, Prompt, Row
 
 _EXCERPT_LENGTH = 200
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 def prompt_fault(prompt: Any) -> str | None:
@@ -19,7 +20,10 @@ def prompt_fault(prompt: Any) -> str | None:
     for number, message in enumerate(prompt, 1):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             return f"message {number} needs a `role` and a `content`"
-        content = message.get("content")
+        role, content = message["role"], message.get("content")
+        # Chat templates print such a role as it is, or drop the message.
+        if role not in _ROLES and role.strip().lower() in _ROLES:
+            return f"message {number} has the role {role!r}, which chat templates know as {role.strip().lower()!r}"
         if isinstance(content, list):
             if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
                 return f"message {number} holds more than text, and only text is supported"

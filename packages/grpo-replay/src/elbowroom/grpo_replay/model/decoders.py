@@ -62,8 +62,8 @@ class SharedPromptDecoder:
 class ModelCacheDecoder:
     """Copies the model's own cache of each prompt to its rows. A model with no `Cache` rereads everything."""
 
-    def __init__(self, model: Any, head: OutputHead, prompts: Sequence[TokenIds], count: int) -> None:
-        self._model, self._head, self._count = model, head, count
+    def __init__(self, model: Any, head: OutputHead, prompts: Sequence[TokenIds], count: int, cached: bool) -> None:
+        self._model, self._head, self._count, self._cached = model, head, count, cached
         self._tokens = padded([prompt[::-1] for prompt in prompts], torch.long, model.device).flip(1)
         self._mask = None  # only where there is padding: some models take no mask when they decode
         if len(set(map(len, prompts))) > 1:
@@ -71,7 +71,7 @@ class ModelCacheDecoder:
         self._cache: dict[str, Cache] = {}  # under the name that this model gives it
 
     def start(self) -> Tensor:
-        logits = self._forward(use_cache=True)
+        logits = self._forward(use_cache=self._cached)
         self.keep(torch.arange(len(self._tokens), device=self._tokens.device).repeat_interleave(self._count))
         return logits
 
@@ -94,6 +94,6 @@ class ModelCacheDecoder:
             inputs["attention_mask"] = self._mask
             inputs["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, unread]
         _, output = self._head.run(self._model, lambda hidden: hidden[:, -1:], **inputs)
-        self._cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
+        self._cache = {name: value for name, value in output.items() if use_cache and isinstance(value, Cache)}
         logits: Tensor = output.logits[:, -1]
         return logits

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,13 +12,14 @@ from torch import Tensor
 from ..config import GRPOConfig
 from ..logprobs import chunked_logprobs
 from ..types import Group, InputError, completions_of
-from .architecture import takes_left_padding, unwrapped
+from .architecture import unwrapped
 from .attention import own_attention
 from .decoders import Decoder, ModelCacheDecoder, SharedPromptDecoder
 from .hardware import Hardware
 from .head import OutputHead
 from .linear import fast_linear_layers
 from .overrides import in_mode, training_without_dropout
+from .own_cache import CacheUse, find_cache_use
 from .packing import TokenIds, packed_layout, padded, padded_layout
 from .sharing import PromptSharing
 
@@ -80,11 +81,12 @@ class Policy:
     ) -> Iterator[Iterator[tuple[list[int], Decoder]]]:
         """Decoders that cover the prompts between them, each with the indices of its own."""
         shared = self._sharing.allows(longest_sequence)
-        together = shared or takes_left_padding(self.model)
+        together = shared or self._cache_use.left_padded
         batches: dict[int, list[int]] = {}
         for index, prompt in enumerate(prompts):
             batches.setdefault(0 if together else len(prompt), []).append(index)
-        decoder = partial(SharedPromptDecoder if shared else ModelCacheDecoder, self.model, self.head)
+        kind = SharedPromptDecoder if shared else partial(ModelCacheDecoder, cached=self._cache_use.cached)
+        decoder = partial(kind, self.model, self.head)
         # Inference mode saves a tenth of a CPU token's time. Autocast may not cache weights in it, and models
         # with attention of their own may keep tensors from it for training.
         no_grad = torch.inference_mode if shared and not self.hardware.mixed_dtype else torch.no_grad
@@ -100,6 +102,11 @@ class Policy:
         enable(options)
         if options["use_reentrant"]:
             base.enable_input_require_grads()
+
+    @cached_property
+    def _cache_use(self) -> CacheUse:
+        with self._running(training=False), torch.no_grad(), self.hardware.autocast():
+            return find_cache_use(self.model, self.head)
 
     @contextmanager
     def _running(self, training: bool, shared: bool = False) -> Iterator[None]:

@@ -11,11 +11,9 @@ from .attention import CannotShare, own_attention
 from .decoders import SharedPromptDecoder
 from .head import OutputHead
 from .packing import Layout, TokenGroup, packed_layout, padded_layout
+from .trial import logits_agree, trial_tokens
 
 logger = logging.getLogger(__name__)
-
-# Error in the logits, relative to their spread, that rounding explains. A broken layout gives about 1.
-_TOLERANCE = {False: 0.003, True: 0.15}  # by whether the arithmetic is narrower than float32
 
 
 class PromptSharing:
@@ -43,8 +41,8 @@ class PromptSharing:
 
     @torch.no_grad()
     def _try(self, model: Any, head: OutputHead) -> str | None:
-        """Score and decode a few tokens both ways. Configs do not tell all that a layer does."""
-        tokens = [(7 + 13 * index) % head.out_features for index in range(14)]
+        """Score and decode a few tokens both ways."""
+        tokens = trial_tokens(head, 14)
         prompts = tokens[:3], tokens[3:5]
         groups: list[TokenGroup] = [(prompts[0], [tokens[5:7], tokens[7:10]]), (prompts[1], [tokens[10:14]])]
 
@@ -67,12 +65,8 @@ class PromptSharing:
         except Exception as error:  # whatever a model's own code makes of an attention that it does not know
             return f"it fails with our attention ({type(error).__name__}: {error})"
 
-        narrow = model.dtype.itemsize < 4 or torch.is_autocast_enabled(model.device.type)
-        narrow = narrow or (model.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32")
-        for ours, theirs in ((packed, plain), (decoded, plain[[1, 6]])):
-            spread = (theirs - theirs.mean(1, keepdim=True)).norm()
-            if not (ours.log_softmax(1, torch.float32) - theirs.log_softmax(1)).norm() <= _TOLERANCE[narrow] * spread:
-                return "its outputs change when they are packed together"
+        if not (logits_agree(model, packed, plain) and logits_agree(model, decoded, plain[[1, 6]])):
+            return "its outputs change when they are packed together"
         return None
 
 

@@ -20,6 +20,12 @@ _PRINTED_METRICS = ("reward", "reward_std", "loss", "kl", "entropy", "grad_norm"
 _BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix} [{elapsed}, {remaining} left]"
 
 
+def say(text: str) -> None:
+    """Print above the progress bar. A model may write characters that the terminal's encoding lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), sys.stdout)
+
+
 class Reporter:
     """Lives for one run. `state` is the trainer's."""
 
@@ -72,7 +78,7 @@ class Reporter:
             if (value := logs.get(name)) is not None
         ]
         if shown:
-            tqdm.write("\n".join([f"step {step}: {', '.join(shown)}", *self._sample_lines(completions)]), sys.stdout)
+            say("\n".join([f"step {step}: {', '.join(shown)}", *self._sample_lines(completions)]))
 
     def close(self) -> None:
         self._bar.close()
