@@ -135,3 +135,28 @@ def test_a_short_demo_teaches_the_real_model(capsys):
     assert f"{before:.0%} before, {after:.0%} after" in capsys.readouterr().out
     assert all(0 <= step["reward"] <= 1 for step in saved("metrics.jsonl"))
     assert Path("out/adapter_model.safetensors").exists()
+
+
+def test_a_yaml_file_after_a_list_flag_with_nested_numbers(model_folder):
+    Path("run.yaml").write_text(
+        "scale_rewards: false\nlr_scheduler_type: cosine_with_min_lr\nlr_scheduler_kwargs: {min_lr: 1e-7}\n"
+    )
+    lora = "--lora-target-modules q_proj,v_proj"
+    assert run(f"--model {model_folder} --dataset sums.csv {QUICK} {lora} --reward exact_match run.yaml") == 0
+    options = json.loads(Path("out/grpo_config.json").read_text())
+    assert (options["scale_rewards"], options["lr_scheduler_kwargs"]) == ("none", {"min_lr": 1e-7})
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--lora-target-modules qproj", "qproj"),
+        ("--reward broken.py:f", "broken.py, line 2"),
+        ("--dataset long.csv", "long.csv, line 3: The prompt"),
+    ],
+)
+def test_mistakes_that_show_late_are_messages_too(model_folder, capsys, flags, message):
+    Path("broken.py").write_text("table = {}\ntable['a']\n")
+    Path("long.csv").write_text(f"prompt,answer\na,1\n{'b' * 300},2\n")
+    assert run(f"--model {model_folder} --dataset sums.csv --reward exact_match {QUICK} {flags}") == 2
+    assert message in capsys.readouterr().err

@@ -8,7 +8,7 @@ import numpy
 import pytest
 from transformers import HfArgumentParser, IntervalStrategy
 
-from elbowroom.grpo_replay import GRPOConfig
+from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
 
 
 @pytest.mark.parametrize(
@@ -75,3 +75,25 @@ def test_scripts_can_extend_it_and_parse_it_with_transformers():
 def test_the_command_line_starts_without_torch():
     script = "import sys, elbowroom.grpo_replay.cli.main; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_options_that_are_assigned_later_are_checked_and_take_effect(make_model, tokenizer, digit_reward):
+    config = GRPOConfig(use_cpu=True, gradient_checkpointing=False)
+    config.gradient_checkpointing, config.report_to, config.per_device_train_batch_size = True, "none", 16
+    config.note_of_my_own = "kept"
+    trainer = GRPOTrainer(make_model(), digit_reward, config, processing_class=tokenizer)
+    assert trainer.model.model.layers[0].gradient_checkpointing
+    assert (config.generation_batch_size, config.report_to) == (16, [])
+    assert dataclasses.replace(config, per_device_train_batch_size=8).generation_batch_size == 8
+
+    for name in ("warmup_ratio", "learning_rte"):
+        with pytest.raises(ValueError, match=f"no option `{name}`"):
+            setattr(config, name, 0.5)
+    config.num_generations = 32
+    with pytest.raises(ValueError, match="must be divisible by `num_generations`"):
+        GRPOTrainer(make_model(), digit_reward, config, processing_class=tokenizer)
+
+
+def test_transformers_parser_reads_a_mapping_as_json():
+    (config,) = HfArgumentParser(GRPOConfig).parse_args_into_dataclasses(["--model_init_kwargs", '{"dtype": "auto"}'])
+    assert config.model_init_kwargs == {"dtype": "auto"}

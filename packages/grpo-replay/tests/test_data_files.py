@@ -72,6 +72,11 @@ def test_chats_in_every_format(tmp_path):
     )
 
 
+def test_joined_files_repeat_their_header_in_any_form(tmp_path):
+    text = 'prompt,answer\na,1\n\ufeff"prompt",answer\nb,2\nPrompt,Answer\nc,3\n'
+    assert [row["prompt"] for row in load(tmp_path, "data.csv", text)] == ["a", "b", "c"]
+
+
 def test_a_very_long_cell(tmp_path):
     assert load(tmp_path, "data.csv", "prompt\n" + "x" * 200_000) == [{"prompt": "x" * 200_000}]
 
@@ -107,6 +112,8 @@ def test_folders_and_the_hub(tmp_path, monkeypatch):
         ("d.csv", "prompt,answer\na\n", "line 2: 1 cells"),
         ("d.csv", 'prompt\na\n"b\nc\n', "line 3: the quotes do not pair up"),
         ("d.csv", "question,answer\na,1\n", "line 1: there is no `prompt` column"),
+        ("d.csv", "question,answer\na,1\nb,Messages\nc,2\n", "line 1: there is no `prompt` column"),
+        ("d.jsonl", '{"prompt": "a"}\n{"prompt": "b \\ud83d"}', "line 2: the prompt has half of a character"),
         ("d.csv", "prompt\na\ncafé\n".encode("cp1252"), "line 3: this is not UTF-8"),
     ],
 )

@@ -71,3 +71,20 @@ def test_shapes_that_would_broadcast_are_refused():
         policy_loss(logps, old[:, :1], advantages, mask, GRPOConfig())
     with pytest.raises(ValueError, match="needs `ref_logps`"):
         policy_loss(logps, old, advantages, mask, GRPOConfig(beta=0.1))
+
+
+@pytest.mark.parametrize(
+    ("options", "log_ratios", "slope"),
+    [
+        ({}, [3.0, 3.0], 2.0),
+        ({"importance_sampling_level": "sequence"}, [2.0, -2.0], 1.0),
+        ({"importance_sampling_level": "sequence"}, [6.0, -2.0], 2.0),
+        ({"loss_type": "sapo"}, [3.0, 3.0], 0.0),
+        ({"delta": 4.0}, [3.0, 3.0], 0.0),
+    ],
+)
+def test_a_replayed_ratio_is_cut_off_only_where_nothing_else_bounds_it(options, log_ratios, slope):
+    logps = torch.tensor([log_ratios], requires_grad=True)
+    operands = torch.zeros(1, 2), torch.tensor([-1.0]), torch.ones(1, 2)
+    policy_loss(logps, *operands, GRPOConfig(**options), replayed=torch.tensor([True])).loss.backward()
+    assert logps.grad.sum().item() == pytest.approx(slope, abs=1e-5)

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import math
 import threading
 from functools import partial
@@ -159,3 +160,42 @@ def test_a_reward_model_scores_prompt_and_completion(make_trainer, make_model, t
     log = first_log(make_trainer, [str(tmp_path / "judge"), one_at_a_time])
     for figure in ("mean", "std"):
         assert log[f"rewards/judge/{figure}"] == pytest.approx(log[f"rewards/one_at_a_time/{figure}"], abs=1e-5)
+
+
+def test_a_reward_may_edit_what_it_is_given(make_trainer):
+    def takes_three(numbers, prompts, **_):
+        rewards = []
+        for own, prompt in zip(numbers, prompts, strict=True):
+            rewards.append(float(3 in own and len(prompt) == 1))
+            own.clear()
+            prompt.append({"role": "assistant", "content": "a"})
+        return rewards
+
+    rows = [{"prompt": [{"role": "user", "content": "a"}], "numbers": [1, 3]} for _ in range(2)]
+    trainer = make_trainer(reward=takes_three, rows=rows)
+    trainer.train()
+    assert [entry["reward"] for entry in trainer.state.log_history[:2]] == [1, 1]
+    assert rows[0] == {"prompt": [{"role": "user", "content": "a"}], "numbers": [1, 3]}
+
+
+def test_a_decorated_reward_is_called_by_its_wrappers_signature(make_trainer):
+    def correct(text, gold):
+        return float(gold == "b")
+
+    @functools.wraps(correct)
+    def for_batches(completions, completion, **others):
+        others["log_metric"]("seen", 2)
+        return list(map(correct, completions, completion))
+
+    trainer = make_trainer(reward=for_batches, rows=[{"prompt": "a", "completion": "b"}] * 2)
+    trainer.train()
+    assert (trainer.state.log_history[0]["reward"], trainer.state.log_history[0]["seen"]) == (1, 2)
+
+
+def test_answers_from_a_table_with_gaps():
+    assert exact_match(["2", "2.0", "nan", "2"], answer=[2.0, 2.0, math.nan, 2.5]) == [1, 1, None, 0]
+
+
+def test_a_pattern_that_lost_its_backslash_is_refused():
+    with pytest.raises(ValueError, match="raw string"):
+        regex_format(["yes"], pattern="\byes\b")

@@ -123,3 +123,12 @@ def test_every_declared_stop_token_finishes_a_completion(make_trainer, make_mode
     stops = {1, 9, 2} if chat else {1, 9}  # the template closes a turn with 2
     assert {ids[-1] for ids in seen if len(ids) < 12} == stops
     assert trainer.state.log_history[0]["completions/clipped_ratio"] == sum(i[-1] not in stops for i in seen) / 128
+
+
+def test_a_change_of_position_embeddings_is_said_once(make_model, make_policy, caplog):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    model = make_model("phi3", original_max_position_embeddings=16, rope_parameters=rope)
+    engine = LocalRollout(make_policy(model), dataclasses.replace(STOP_OFTEN, max_tokens=2))
+    for length, warnings in ((5, 0), (20, 1), (20, 1)):
+        engine.generate([[9] * length], 2, seed=0)
+        assert caplog.text.count("changes its position embeddings") == warnings

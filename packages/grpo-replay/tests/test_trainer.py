@@ -287,3 +287,29 @@ def test_what_cannot_train_is_refused(make_trainer, make_model, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match="several processes"):
         make_trainer()
+
+
+def test_an_adapter_is_not_saved_on_top_of_an_earlier_model(make_trainer, model_folder, tmp_path):
+    for peft_config in (None, LORA):
+        trainer = make_trainer(model_folder, peft_config=peft_config)
+        trainer.train()
+        trainer.save_model()
+    ids = torch.tensor([[4, 5, 6]])
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "run")
+    torch.testing.assert_close(loaded(ids).logits, trainer.model(ids).logits)
+    assert (tmp_path / "run/earlier-model/model.safetensors").exists()
+
+
+def test_what_scripts_call_after_training(make_trainer, tmp_path, capsys):
+    trainer = make_trainer(logging_steps=10)
+    metrics = trainer.train().metrics
+    assert "+1='" in capsys.readouterr().out  # a sample, though no step was logged
+    trainer.accelerator.print("done")
+    trainer.log_metrics("train", metrics)
+    trainer.save_metrics("train", metrics)
+    trainer.save_metrics("eval", {"eval_reward": 1})
+    trainer.create_model_card(dataset_name="someone/sums")
+    trainer.end()
+    assert capsys.readouterr().out.startswith("done\ntrain metrics:\n  train_loss")
+    assert json.loads((tmp_path / "run/all_results.json").read_text()) == metrics | {"eval_reward": 1}
+    assert 'datasets: "someone/sums"' in (tmp_path / "run/README.md").read_text()

@@ -1,6 +1,7 @@
 """Options of TRL 1.20's `GRPOConfig` that we lack. Each is refused by name, unless it asks for nothing."""
 
 from collections.abc import Iterable
+from difflib import get_close_matches
 from typing import Any
 
 from .option_checks import close_match_hint
@@ -87,6 +88,11 @@ _RETIRED = {
     "no_cuda": "Use `use_cpu`.",
     "warmup_ratio": "Give the ratio as `warmup_steps`.",
 }
+
+
+def is_meant_as_option(name: str, known: Iterable[str]) -> bool:
+    """Scripts also keep values of their own on a config."""
+    return name in HARMLESS_VALUES or name in _RETIRED or bool(get_close_matches(name, list(known), cutoff=0.9))
 
 
 def refuse_unless_harmless(name: str, value: Any, known: Iterable[str]) -> None:

@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+import logging
 import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 
-from .absent_options import HARMLESS_VALUES, refuse_unless_harmless
-from .option_checks import check_options, option, options_of, switch
+from .absent_options import HARMLESS_VALUES, is_meant_as_option, refuse_unless_harmless
+from .option_checks import option, options_of, switch
 from .types import InputError
 
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo")
@@ -29,6 +31,20 @@ _GENERATION_OVERRIDES = {
     "max_new_tokens": "max_completion_length",
 }
 _GENERATION_EXTRAS = ("do_sample", "eos_token_id", "min_new_tokens", "pad_token_id", "suppress_tokens")
+_TWINS = {
+    f"{one}_{suffix}": f"{other}_{suffix}"
+    for one, other in (("gradient", "activation"), ("activation", "gradient"))
+    for suffix in ("checkpointing", "checkpointing_kwargs")
+}
+
+if TYPE_CHECKING:
+    _MappingOrNone = dict[str, Any] | None
+else:  # given as JSON text too. transformers' argument parser takes a flag's type from the second member
+    _MappingOrNone = dict[str, Any] | str | None
+
+
+class _Derived(int):
+    """Worked out from other options, so it follows them through assignment and `dataclasses.replace`."""
 
 
 def scaling_name(scale_rewards: str | bool) -> str:
@@ -56,7 +72,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     _: KW_ONLY
 
     # Model and hardware
-    model_init_kwargs: dict[str, Any] | None = option(None, "Keywords for `from_pretrained`.")
+    model_init_kwargs: _MappingOrNone = option(None, "Keywords for `from_pretrained`.")
     trust_remote_code: bool = option(False, "Let a model's repository run its own code.")
     disable_dropout: bool = option(False, "Train with all dropout off.")
     use_cpu: bool = option(False, "Train on the CPU even where there is a GPU.")
@@ -66,11 +82,9 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     activation_checkpointing: bool | None = switch(
         "Recompute activations in backward. Unset: only once a step has run out of GPU memory."
     )
-    activation_checkpointing_kwargs: dict[str, Any] | None = option(None, "Keywords for torch's checkpoint.")
+    activation_checkpointing_kwargs: _MappingOrNone = option(None, "Keywords for torch's checkpoint.")
     gradient_checkpointing: bool | None = switch("Older name of activation_checkpointing.")
-    gradient_checkpointing_kwargs: dict[str, Any] | None = option(
-        None, "Older name of activation_checkpointing_kwargs."
-    )
+    gradient_checkpointing_kwargs: _MappingOrNone = option(None, "Older name of activation_checkpointing_kwargs.")
     share_prompts: bool = option(True, "Compute a group's prompt once, not once for each completion.")
     seed: int = option(42, "Seed for adapters, data order, sampling and replay.", at_least=0)
 
@@ -88,7 +102,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     shuffle_dataset: bool = option(True, "Take prompts in a new random order each epoch.")
     data_seed: int | None = option(None, "Seed for the data order. Unset: seed.", at_least=0)
     remove_unused_columns: bool = option(False, "Give rewards no column but the prompt.")
-    chat_template_kwargs: dict[str, Any] | None = option(None, "Keywords for `apply_chat_template`.")
+    chat_template_kwargs: _MappingOrNone = option(None, "Keywords for `apply_chat_template`.")
 
     # Sampling
     max_completion_length: int | None = option(
@@ -99,7 +113,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     top_k: int | None = option(0, "Sample from this many likeliest tokens. 0: all.", at_least=0)
     min_p: float | None = option(None, "Least probability, relative to the top token.", at_least=0, at_most=1)
     repetition_penalty: float = option(1.0, "Above 1, makes tokens seen so far less likely.", above=0)
-    generation_kwargs: dict[str, Any] | None = option(
+    generation_kwargs: _MappingOrNone = option(
         None, f"Any of {', '.join([*_GENERATION_OVERRIDES, *_GENERATION_EXTRAS])}."
     )
 
@@ -137,7 +151,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     # Optimiser
     learning_rate: float = option(1e-6, "Peak learning rate.", at_least=0)
     lr_scheduler_type: str = option("linear", "Learning-rate schedule.", choices=_SCHEDULES)
-    lr_scheduler_kwargs: dict[str, Any] | None = option(None, "Keywords for transformers' schedule.")
+    lr_scheduler_kwargs: _MappingOrNone = option(None, "Keywords for transformers' schedule.")
     warmup_steps: float = option(0, "Warm-up steps; below 1, a share of the run.", at_least=0)
     optim: str = option("adamw_torch_fused", "The optimiser.", choices=_OPTIMIZERS)
     weight_decay: float = option(0.0, "Weight decay, for all but biases and norms.", at_least=0)
@@ -173,9 +187,11 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     save_total_limit: int | None = option(None, "Keep only this many of the run's checkpoints.", at_least=0)
 
     def __post_init__(self) -> None:
+        """The trainer runs this again, for options that were assigned since."""
+        vars(self).update({name: None for name, value in vars(self).items() if isinstance(value, _Derived)})
         self._parse_json_options()
         self.scale_rewards = scaling_name(self.scale_rewards)
-        check_options(self, OPTIONS)
+        vars(self).update({name: declared.checked(getattr(self, name)) for name, declared in OPTIONS.items()})
         self._apply_generation_kwargs()
         self._settle_aliases()
         self._settle_batch_sizes()
@@ -183,15 +199,34 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         self._check_combinations()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in HARMLESS_VALUES and name not in self.__dataclass_fields__:
-            refuse_unless_harmless(name, value, ())
+        if name not in self.__dataclass_fields__ and is_meant_as_option(name, OPTIONS):
+            refuse_unless_harmless(name, value, OPTIONS)
+        if name in _TWINS and name in vars(self):  # and so not in `__init__`
+            vars(self)[_TWINS[name]] = value
         super().__setattr__(name, value)
+
+    def get_process_log_level(self) -> int:
+        return logging.WARNING
+
+    def main_process_first(self, local: bool = True, desc: str = "") -> AbstractContextManager[None]:
+        return nullcontext()
+
+    @property
+    def device(self) -> Any:
+        from .model.hardware import choose_hardware
+
+        return choose_hardware(self).device
+
+    @property
+    def n_gpu(self) -> int:
+        return int(self.device.type == "cuda")
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
             """Callbacks that were written for transformers read options that we lack, and these."""
             readable = {"world_size": (1,), "process_index": (0,), "local_process_index": (0,), **HARMLESS_VALUES}
+            readable |= {"should_log": (True,), "should_save": (True,)}
             if name not in readable:
                 raise AttributeError(f"GRPOConfig has no option `{name}`.")
             return readable[name][0]
@@ -208,9 +243,11 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         for name, declared in OPTIONS.items():
             if dict in declared.kinds and isinstance(text := getattr(self, name), str):
                 try:
-                    setattr(self, name, json.loads(text))
+                    vars(self)[name] = json.loads(text)
                 except json.JSONDecodeError as error:
                     raise InputError(f"`{name}` must be a mapping, or one in JSON: {error}.") from None
+                if isinstance(getattr(self, name), str):
+                    raise InputError(f"`{name}` must be a mapping, or one in JSON, not {text}.")
 
     def _apply_generation_kwargs(self) -> None:
         for key, value in (self.generation_kwargs or {}).items():
@@ -250,7 +287,8 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
                 f"({self.num_generations}). Unless set, it is `per_device_train_batch_size` times "
                 "`gradient_accumulation_steps`."
             )
-        self.generation_batch_size, self.steps_per_generation = total, total // batch
+        self.generation_batch_size = self.generation_batch_size or _Derived(total)
+        self.steps_per_generation = self.steps_per_generation or _Derived(total // batch)
 
     def _settle_trackers(self) -> None:
         names = [self.report_to] if isinstance(self.report_to, str) else self.report_to or []

@@ -20,8 +20,6 @@ logger = logging.getLogger(__name__)
 
 # A CPU's matrix products reach full speed at a few hundred rows, so a longer pass only holds more memory.
 _ENOUGH_CPU_TOKENS = 512
-# A replayed token's ratio is cut off here. The clip alone leaves it unbounded where the advantage is negative.
-_LARGEST_REPLAY_RATIO = 2.0
 
 
 class Learner:
@@ -93,6 +91,7 @@ class Learner:
             ref_logps=ref_logps,
             step_completions=tally.completions,
             step_tokens=tally.tokens,
+            replayed=torch.tensor([g.replayed for g in groups for _ in g.completions], device=device),
         )
         loss, entropy = result.loss, scores.entropy.sum() / tally.tokens
         if config.entropy_coef:
@@ -110,11 +109,11 @@ def _old_logps(groups: Sequence[Group], present: Tensor, version: int) -> Tensor
     """The log-probabilities of the policy that sampled. If that is this one, the ratio is exactly 1."""
     if all(group.policy_version == version for group in groups):
         return present
-    flags = [[g.policy_version == version, g.replayed] for g in groups for _ in g.completions]
-    is_fresh, is_replayed = torch.tensor(flags, device=present.device).split(1, dim=1)
+    is_fresh = torch.tensor(
+        [[g.policy_version == version] for g in groups for _ in g.completions], device=present.device
+    )
     recorded = padded([c.sampling_logps for c in completions_of(groups)], torch.float32, present.device)
-    truncated = torch.maximum(recorded, present - math.log(_LARGEST_REPLAY_RATIO))
-    return torch.where(is_fresh, present, torch.where(is_replayed, truncated, recorded))
+    return torch.where(is_fresh, present, recorded)
 
 
 class _Tally:

@@ -1,5 +1,6 @@
 """The policy losses. Tensors are [completions, tokens] unless noted, padded on the right."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from .config import GRPOConfig
+
+_LARGEST_REPLAY_RATIO = 2.0
 
 
 class PolicyLoss(NamedTuple):
@@ -44,6 +47,7 @@ def policy_loss(
     ref_logps: Tensor | None = None,
     step_completions: int | None = None,
     step_tokens: int | None = None,
+    replayed: Tensor | None = None,
 ) -> PolicyLoss:
     """The loss that `config` describes, with its KL term where `config.beta` is not 0.
 
@@ -52,6 +56,8 @@ def policy_loss(
 
     Where the tensors are one piece of a step, give the whole step's count of completions (masked ones too)
     and of unmasked tokens. The pieces' losses then add up to the step's, however it was cut.
+
+    `replayed` is [completions], of bools. Where nothing else bounds such a completion's ratio, it is cut off at 2.
     """
     _check_shapes(logps, advantages, old_logps=old_logps, mask=mask, ref_logps=ref_logps)
     mask = mask.bool()
@@ -63,6 +69,10 @@ def policy_loss(
         log_ratio = token_log_ratio.sum(1, keepdim=True) / lengths.clamp(min=1)
 
     objective, divisor = _LOSSES[config.loss_type]
+    if replayed is not None:
+        token_log_ratio = _cut_off(token_log_ratio, replayed)
+        if objective is _clipped_ratio and config.delta is None:
+            log_ratio = _cut_off(log_ratio, replayed & (advantages < 0))
     gain, clipped_low, clipped_high = objective(log_ratio.exp(), advantages[:, None], logps, config)
     token_losses, kl = -gain, torch.zeros_like(logps)
     if config.beta:
@@ -81,6 +91,12 @@ def policy_loss(
     )
     loss = (token_losses * mask / divisor(counts)).sum()
     return PolicyLoss(loss, kl.detach(), clipped_low & mask, clipped_high & mask)
+
+
+def _cut_off(log_ratio: Tensor, rows: Tensor) -> Tensor:
+    """The value is capped, and the gradient still passes."""
+    excess = (log_ratio.detach() - math.log(_LARGEST_REPLAY_RATIO)).clamp(min=0)
+    return log_ratio - excess * rows[:, None]
 
 
 def _check_shapes(logps: Tensor, advantages: Tensor, **alike: Tensor | None) -> None:

@@ -32,6 +32,9 @@ def save_model(model: Any, tokenizer: Any, config: GRPOConfig, folder: Path) -> 
             written.add(file.replace(target))
     if not isinstance(model, peft.PeftModel):
         _retire_earlier_weights(folder, written)
+    elif Path(model.name_or_path or "/").resolve() != folder.resolve() and (folder / "config.json").exists():
+        # transformers would put the adapter on that model, and not on its own base.
+        _set_aside(folder, "model", (*_MODEL_WEIGHTS, "config.json", "generation_config.json"))
 
 
 def _retire_earlier_weights(folder: Path, written: set[Path]) -> None:
@@ -40,11 +43,15 @@ def _retire_earlier_weights(folder: Path, written: set[Path]) -> None:
         for stale in set(folder.glob(pattern)) - written:
             stale.unlink()
     if (folder / "adapter_config.json").exists():
-        aside = unused_path(folder / "earlier-adapter")
-        aside.mkdir()
-        for file in folder.glob("adapter_*"):
-            file.replace(aside / file.name)
-        logger.warning("%s held an adapter, which is now in %s.", folder, aside)
+        _set_aside(folder, "adapter", ("adapter_*",))
+
+
+def _set_aside(folder: Path, what: str, patterns: tuple[str, ...]) -> None:
+    aside = unused_path(folder / f"earlier-{what}")
+    aside.mkdir()
+    for file in [file for pattern in patterns for file in folder.glob(pattern)]:
+        file.replace(aside / file.name)
+    logger.warning("%s held an earlier %s, which is now in %s.", folder, what, aside)
 
 
 def unused_path(path: Path) -> Path:

@@ -35,13 +35,14 @@ from .rewards.scorer import Scorer
 from .rollout.local import LocalRollout
 from .rollout.sampling import Sampling
 from .saving import Checkpoints, save_model
+from .script_helpers import ScriptHelpers
 from .source import GroupSource
 from .types import Group, InputError, Metrics
 
 Reward = Callable[..., Any] | nn.Module | str
 
 
-class GRPOTrainer:
+class GRPOTrainer(ScriptHelpers):
     """Trains a causal language model with GRPO. The arguments are those of TRL's trainer, in the same order.
 
     `model` is a hub name, a folder or a model. A reward function takes `prompts`, `completions`,
@@ -266,13 +267,10 @@ class GRPOTrainer:
             raise TypeError(
                 f"`args` must be elbowroom's GRPOConfig, not {type(args).__module__}.{type(args).__name__}."
             )
+        GRPOConfig.__post_init__(args)
         if self.eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
             raise InputError("`eval_strategy` or `eval_on_start` is set, but there is no `eval_dataset`.")
         tracker_names(args)
-
-    @property
-    def _output_dir(self) -> Path:
-        return Path(str(self.args.output_dir))
 
 
 def _named_parts(dataset: Any, name: str) -> list[tuple[str, Any]]:

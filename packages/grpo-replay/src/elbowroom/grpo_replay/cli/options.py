@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType
@@ -10,7 +11,7 @@ from typing import Any
 import yaml
 
 from ..absent_options import HARMLESS_VALUES, refuse_unless_harmless
-from ..config import OPTIONS, GRPOConfig
+from ..config import OPTIONS, GRPOConfig, scaling_name
 from ..data.formats import read_text
 from ..option_checks import check_options, option, options_of
 from ..types import InputError
@@ -60,6 +61,15 @@ _REQUIRED = ("model", "dataset", "reward")
 _SWITCH_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
+class _Loader(yaml.SafeLoader):
+    """Takes 1e-5 for a number, as YAML 1.2 does."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config_file", nargs="?", metavar="FILE.yaml", help="Options by name. Flags override them.")
     parser.add_argument("--config", metavar="FILE.yaml", help="The same.")
@@ -101,6 +111,9 @@ def refuse_flag(flag: str) -> None:
 
 def settle_options(flags: dict[str, Any]) -> tuple[Job, GRPOConfig]:
     files = [name for name in (flags.pop("config_file"), flags.pop("config")) if name]
+    for items in flags.values():  # a flag that takes a list also takes a file that follows it
+        if isinstance(items, list) and len(items) > 1 and items[-1].lower().endswith((".yaml", ".yml")):
+            files.append(items.pop())
     if len(files) > 1:
         raise InputError(f"Give one YAML file, not {' and '.join(files)}.")
     values = _read_yaml(Path(files[0])) if files else {}
@@ -117,7 +130,7 @@ def settle_options(flags: dict[str, Any]) -> tuple[Job, GRPOConfig]:
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
         text = read_text(path)
-        document, values = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
+        document, values = yaml.compose(text, yaml.SafeLoader), yaml.load(text, _Loader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
@@ -155,9 +168,13 @@ def _from_text(name: str, value: Any) -> Any:
     kinds = _ALL_OPTIONS[name].kinds
     if list in kinds and value is not None:
         items = value if isinstance(value, list) else [value]
+        if name == "lora_target_modules":
+            return [part.strip() for item in items for part in str(item).split(",") if part.strip()]
         return [_number(item) for item in items] if name == "reward_weights" else items
     if not isinstance(value, str):
         return value
+    if name == "scale_rewards":
+        return scaling_name(value)
     if bool in kinds and value.lower() in _SWITCH_WORDS:
         return _SWITCH_WORDS[value.lower()]
     if NoneType in kinds and str not in kinds and value.lower() in ("none", "null"):

@@ -8,6 +8,7 @@ import importlib
 import inspect
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -19,6 +20,7 @@ from typing import Any
 from .. import rewards
 from ..data.loading import PlacedRow
 from ..option_checks import close_match_hint
+from ..rewards.functions import own_signature
 from ..types import InputError
 
 _CALL = re.compile(r"(?P<name>.*?\w)\((?P<options>\s*(?:\w+\s*=.*)?)\)", re.DOTALL)
@@ -33,7 +35,7 @@ def load_reward(spec: Any, rows: Sequence[PlacedRow]) -> Callable[..., Any] | st
         return _built_in(name, options, rows)
     function = _imported(name)
     try:
-        inspect.signature(function).bind_partial(**options)
+        own_signature(function).bind_partial(**options)
     except TypeError as error:
         raise InputError(f"The reward `{name}` cannot take {list(options)}: {error}.") from None
     return partial(function, **options)
@@ -87,7 +89,9 @@ def _imported(name: str) -> Callable[..., Any]:
     try:
         module = _module_from_file(Path(source).expanduser().resolve()) if source.endswith(".py") else _module(source)
     except Exception as error:
-        raise InputError(f"Could not import {source} for the reward `{name}`: {error!r}") from error
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        where = f", at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
+        raise InputError(f"Could not import {source} for the reward `{name}`: {error!r}{where}") from error
     function: Callable[..., Any] | None = getattr(module, attribute, None)
     if not callable(function):
         raise InputError(f"{source} has no function `{attribute}`.{close_match_hint(attribute, vars(module))}")

@@ -6,7 +6,6 @@ from typing import Any
 
 from ..config import GRPOConfig
 from ..data.loading import RowShape, load_rows
-from ..rewards.functions import RewardError
 from ..types import InputError
 from .options import Job
 from .reward_specs import load_reward
@@ -26,18 +25,23 @@ def train(job: Job, config: GRPOConfig) -> None:
 
     loading = {"revision": job.model_revision, "dtype": job.dtype, "attn_implementation": job.attn_implementation}
     config.model_init_kwargs = (config.model_init_kwargs or {}) | {k: v for k, v in loading.items() if v}
-    trainer = GRPOTrainer(
-        str(model) if model.is_dir() else job.model_name_or_path,
-        rewards,
-        config,
-        train_rows,
-        eval_rows,
-        peft_config=_lora_config(job) if job.use_peft else None,
-        quantization_config=_four_bit_config(config) if job.load_in_4bit else None,
-    )
+    try:
+        trainer = GRPOTrainer(
+            str(model) if model.is_dir() else job.model_name_or_path,
+            rewards,
+            config,
+            train_rows,
+            eval_rows,
+            peft_config=_lora_config(job) if job.use_peft else None,
+            quantization_config=_four_bit_config(config) if job.load_in_4bit else None,
+        )
+    except InputError:
+        raise
+    except (ValueError, TypeError, ImportError) as error:  # how transformers and peft refuse an option
+        raise InputError(f"The model could not be set up: {error}") from error
     try:
         trainer.train()
-    except (RewardError, InputError, KeyboardInterrupt):
+    except (Exception, KeyboardInterrupt):
         if trainer.state.global_step:
             trainer.save_model(output_dir / "interrupted")
             print(f"The model after {trainer.state.global_step} steps is in {output_dir / 'interrupted'}.")

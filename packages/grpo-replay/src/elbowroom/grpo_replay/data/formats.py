@@ -96,7 +96,7 @@ def _table_records(path: Path, prompt_columns: Collection[str]) -> Records:
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             hint = f" Put quotes around text that holds a {delimiter!r}." if len(cells) > width else ""
             raise InputError(f"{path}, line {line}: {len(cells)} cells, where the header has {width}.{hint}")
-        if [cell.strip() for cell in cells[:width]] != header[:width]:  # joined files repeat it
+        if list(map(_as_name, cells[:width])) != list(map(_as_name, header[:width])):  # joined files repeat it
             yield (
                 f"{path}, line {line}",
                 {name: cell or None for name, cell in zip(header, cells, strict=False) if name},
@@ -112,11 +112,19 @@ def _find_header(
         delimiters = declared[1]
     found = []
     for delimiter in delimiters:
+        above: list[int] = []  # how many cells each row above has filled
+        previous_line = 0
         for line, cells in _rows(path, text, delimiter, strict=False):
-            if any(cell.strip().lower() in prompt_columns for cell in cells):
+            filled = sum(bool(cell.strip()) for cell in cells)
+            # A title is narrower than the table, or set off by a blank line. Other rows are the table itself.
+            under_title = above == [1] or max(above, default=0) < filled or line > previous_line + 1
+            if under_title and any(_as_name(cell) in prompt_columns for cell in cells):
                 found.append((line, [cell.strip() for cell in cells], delimiter))
-            if line > _MOST_TITLE_ROWS or (found and found[-1][2] == delimiter):
                 break
+            if line > _MOST_TITLE_ROWS:
+                break
+            above.append(filled)
+            previous_line = line + sum(cell.count("\n") for cell in cells)
     if not text.strip():
         raise InputError(f"{path} has no rows.")
     if not found:
@@ -130,6 +138,10 @@ def _find_header(
     spaced = f"{delimiter} " in text.split("\n", start)[start - 1]
     below = "\n" * start + "".join(text.split("\n", start)[start:])
     return header, _rows(path, below, delimiter, strict=True, skipinitialspace=spaced), delimiter
+
+
+def _as_name(cell: str) -> str:
+    return cell.strip().lstrip("\ufeff").strip('"').lower()
 
 
 def _rows(path: Path, text: str, delimiter: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:

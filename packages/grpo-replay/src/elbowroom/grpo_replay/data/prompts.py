@@ -1,11 +1,14 @@
 """Between rows and tokens: checking prompts, encoding them, and decoding completions for rewards."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..types import InputError, Messages, Prompt, Row
 
 _EXCERPT_LENGTH = 200
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -13,6 +16,10 @@ def prompt_fault(prompt: Any) -> str | None:
     """What is wrong with a prompt, if anything."""
     if prompt is None or (isinstance(prompt, str | list) and not prompt):
         return "the prompt is empty"
+    if _HALF_CHARACTER.search(
+        prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str)
+    ):
+        return "the prompt has half of a character, as when an emoji is cut in two"
     if isinstance(prompt, str):
         return None if prompt.strip() else "the prompt is empty"
     if not isinstance(prompt, list):
@@ -72,11 +79,12 @@ class PromptCodec:
             ids = self._tokenizer(text, add_special_tokens=False)["input_ids"]
         else:
             raise InputError("The prompts are chat messages, but the tokenizer has no chat template.")
+        where = f"{row.where}: " if hasattr(row, "where") else ""
         if not ids:
-            raise InputError(f"The prompt {excerpt(prompt)} has no tokens.")
+            raise InputError(f"{where}The prompt {excerpt(prompt)} has no tokens.")
         if self._context is not None and len(ids) >= self._context:
             raise InputError(
-                f"The prompt {excerpt(prompt)} has {len(ids)} tokens, which leaves no room in the model's "
+                f"{where}The prompt {excerpt(prompt)} has {len(ids)} tokens, which leaves no room in the model's "
                 f"context of {self._context}."
             )
         return Prompt(row, tuple(ids))

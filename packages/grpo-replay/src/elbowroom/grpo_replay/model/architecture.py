@@ -28,6 +28,15 @@ def context_length(model: Any) -> int | None:
     return max(length, int(stretched))
 
 
+def rotary_switch_length(model: Any) -> int | None:
+    """Past this many tokens in a batch, LongRoPE and dynamic scaling change the embedding of every position."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("longrope", "dynamic"):
+        return None
+    return int(rope.get("original_max_position_embeddings") or config.max_position_embeddings)
+
+
 def attention_window(model: Any) -> int | None:
     """The longest sequence in which every token sees all before it. None if there is no such limit."""
     config = model.config.get_text_config()

@@ -55,7 +55,7 @@ def prepare_model(
 
     if peft_config is not None:
         if isinstance(model, peft.PeftModel):
-            raise InputError("The model has an adapter already. Drop `peft_config` to train it, or merge it.")
+            raise InputError("The model has an adapter already. Train that, with no `peft_config` or LoRA options.")
         model = peft.get_peft_model(model, copy.deepcopy(peft_config))
     if isinstance(model, peft.PeftModel) and model.active_peft_config.is_prompt_learning:
         raise InputError("Prompt-learning adapters are not supported. Use LoRA, or another weight adapter.")

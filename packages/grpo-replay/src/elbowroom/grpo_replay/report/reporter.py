@@ -38,6 +38,7 @@ class Reporter:
         self._rollout_metrics: Metrics = {}
         self._latest: Experience | None = None
         self._learning_rate = math.nan
+        self._has_logged_rewards = False
 
     def add_rollout(self, experience: Experience, replay_metrics: Metrics) -> None:
         self._state.num_input_tokens_seen += experience.tokens
@@ -63,6 +64,7 @@ class Reporter:
     def log(self, logs: Mapping[str, Any]) -> None:
         step = self._state.global_step
         completions = self._completions() if "reward" in logs else []
+        self._has_logged_rewards |= "reward" in logs
         stored = completions if self._config.log_completions else []
         if any(name.startswith("eval_") for name in logs):
             self._files.append(EVAL_METRICS, [logs])
@@ -81,6 +83,8 @@ class Reporter:
             say("\n".join([f"step {step}: {', '.join(shown)}", *self._sample_lines(completions)]))
 
     def close(self) -> None:
+        if not self._has_logged_rewards and (lines := self._sample_lines(self._completions())):
+            say("\n".join(lines))  # the run was shorter than `logging_steps`
         self._bar.close()
         for tracker in self._trackers:
             tracker.close()

@@ -1,5 +1,6 @@
 """Reward functions in TRL's convention. Each gives 0 to 1, and None for a row that has no answer."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -26,7 +27,10 @@ def exact_match(
         return str(text).strip().casefold() if ignore_case else str(text).strip()
 
     def score(text: str, answer: Any) -> float:
-        return float(normal(text) in map(normal, answer if isinstance(answer, list) else [answer]))
+        accepted = answer if isinstance(answer, list) else [answer]
+        # A table with a gap in a column of whole numbers holds them as floats.
+        whole = [int(each) for each in accepted if isinstance(each, float) and each.is_integer()]
+        return float(normal(text) in map(normal, accepted + whole))
 
     answers = _answers(columns, column)
     return [None if a is None else score(text_of(c), a) for c, a in zip(completions, answers, strict=True)]
@@ -53,6 +57,8 @@ def numeric_answer(
 
 def regex_format(completions: Sequence[Any], *, pattern: str, **_: Any) -> list[float]:
     """1 where the whole completion, without white space around it, matches. `.` matches a newline too."""
+    if control := re.search(r"[\x00-\x08]", pattern):  # what "\b" and "\1" become without an r
+        raise ValueError(f'`pattern` has the control character {control[0]!r}. Write it as a raw string: r"...".')
     compiled = re.compile(pattern, re.DOTALL)
     return [float(compiled.fullmatch(text_of(completion).strip()) is not None) for completion in completions]
 
@@ -67,7 +73,11 @@ def length(completion_ids: Sequence[Sequence[int]], *, target: int, **_: Any) ->
 def _answers(columns: Mapping[str, Any], column: str) -> list[Any]:
     if column not in columns:
         raise ValueError(f"The data has no column `{column}`. Name the one with the answers as `column`.")
-    return [None if isinstance(answer, str) and not answer.strip() else answer for answer in columns[column]]
+    return [None if _is_blank(answer) else answer for answer in columns[column]]
+
+
+def _is_blank(answer: Any) -> bool:
+    return math.isnan(answer) if isinstance(answer, float) else isinstance(answer, str) and not answer.strip()
 
 
 def _expected_number(answer: Any) -> Fraction:

@@ -1,5 +1,6 @@
 """Calling one reward function in TRL's convention, and naming it with its prompt when it misbehaves."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -29,7 +30,7 @@ class RewardFunction:
         self.name: str = getattr(inner, "__name__", type(inner).__name__)
         self.is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
         self._loop = loop
-        parameters = inspect.signature(function).parameters.values()
+        parameters = own_signature(function).parameters.values()
         self._takes_everything = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
 
@@ -58,7 +59,7 @@ class RewardFunction:
         return [self._checked(value, lists, index) for index, value in enumerate(values)]
 
     def _call(self, lists: Mapping[str, list[Any]], run: Mapping[str, Any]) -> Any:
-        arguments = {**{name: list(values) for name, values in lists.items()}, **run}
+        arguments = {**{name: _own_copy(values) for name, values in lists.items()}, **run}
         if not self._takes_everything:
             arguments = {p.name: arguments[p.name] for p in self._named if p.name in arguments}
         if isinstance(self._function, partial):  # a column must not replace an option that was bound
@@ -91,6 +92,25 @@ class RewardFunction:
                 "A reward is a finite number, or None where the function does not apply."
             )
         return number
+
+
+def own_signature(function: Callable[..., Any]) -> inspect.Signature:
+    """A decorator's wrapper is what gets called, so its parameters count, unless it only passes them on."""
+    try:
+        own = inspect.signature(function, follow_wrapped=False)
+    except ValueError:
+        return inspect.signature(function)
+    passes_on = [p.kind.name for p in own.parameters.values()] == ["VAR_POSITIONAL", "VAR_KEYWORD"]
+    return inspect.signature(function) if passes_on else own
+
+
+def _own_copy(value: Any) -> Any:
+    """A group's completions share one row, and a reward may edit what it is given."""
+    if isinstance(value, dict):
+        return {key: _own_copy(item) for key, item in value.items()} if type(value) is dict else copy.deepcopy(value)
+    if type(value) is list:
+        return [_own_copy(item) for item in value]
+    return copy.deepcopy(value) if isinstance(value, set | list | tuple) or hasattr(value, "__array__") else value
 
 
 def _at(lists: Mapping[str, list[Any]], index: int) -> str:

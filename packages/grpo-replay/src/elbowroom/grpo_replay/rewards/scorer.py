@@ -11,7 +11,7 @@ from ..types import InputError, Row
 from .background_loop import BackgroundLoop
 from .functions import COMPLETION_ARGUMENTS, RUN_ARGUMENTS, RewardFunction
 
-_NOT_COLUMNS = {"prompt", "completion", *COMPLETION_ARGUMENTS, *RUN_ARGUMENTS}
+_NOT_COLUMNS = {"prompt", *COMPLETION_ARGUMENTS, *RUN_ARGUMENTS}
 
 
 @dataclass

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..model.architecture import context_length
+from ..model.architecture import context_length, rotary_switch_length
 from ..model.decoders import Decoder
 from ..model.policy import Policy
 from ..types import Completion, InputError
@@ -37,6 +37,7 @@ class LocalRollout:
         self.sampling = sampling
         self._context = context_length(policy.model)
         self._said_context_is_short = False
+        self._rotary_switch = rotary_switch_length(policy.model)  # None once it has been said
         if sampling.max_tokens is None and self._context is None:
             raise InputError("This model has no context limit, so `max_completion_length` must be set.")
 
@@ -49,7 +50,18 @@ class LocalRollout:
         with self._policy.decoding(prompts, count, longest) as decoders:
             for indices, decoder in decoders:
                 self._fill([row for index in indices for row in groups[index]], decoder, count)
+        self._note_rotary_switch(max(len(row.prompt) + len(row.token_ids) for rows in groups for row in rows))
         return [[row.completion() for row in rows] for rows in groups]
+
+    def _note_rotary_switch(self, longest: int) -> None:
+        if self._rotary_switch is not None and longest > self._rotary_switch:
+            logger.warning(
+                "This model changes its position embeddings in batches of over %d tokens, so it now samples and "
+                "scores with different ones. Ratios are then off wherever completions are used again: with "
+                "`num_iterations`, replay, or several steps for a generation. Keep sequences shorter to use those.",
+                self._rotary_switch,
+            )
+            self._rotary_switch = None
 
     def _room_after(self, prompt: Sequence[int]) -> int:
         wanted = self.sampling.max_tokens
