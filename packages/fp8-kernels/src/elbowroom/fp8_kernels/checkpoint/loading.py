@@ -1,0 +1,146 @@
+"""Loading a model with FP8 weights, a tensor at a time."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ..layout import WIDE_DTYPES, Block, check_dtype, checked_block, naming
+from ..model.quantizer import mark_fp8
+from ..model.selection import chosen_slots, possible_slots
+from ..quantized import MODEL_BLOCK, Quantized
+from .rearrange import rearranged
+from .routing import Route, empty_model, find_routes
+from .weights import StoredWeights
+
+logger = logging.getLogger(__name__)
+
+_CPU_FEATURES = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "fp16_arith")}
+
+
+def load_fp8_model(
+    name_or_path: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | int = "cpu",
+    block_size: Sequence[int] | None = None,
+    skip: Sequence[str] = (),
+    model_class: Any = None,
+    attn_implementation: str | None = None,
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+) -> Any:
+    """A transformers model in eval mode, from an FP8 checkpoint, or from an ordinary one that is quantized on the way.
+
+    `dtype` is that of everything that stays wide: by default the checkpoint's, or float32 on a CPU with no
+    instructions for that. `block_size` and `skip` are as in `quantize_model`, for an ordinary checkpoint.
+    `model_class` defaults to the one that the config names.
+    """
+    hub_options = {"revision": revision, "token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
+    stored, device = StoredWeights(name_or_path, **hub_options), torch.device(device)
+    if stored.layout is not None and (block_size is not None or skip):
+        raise ValueError(f"{name_or_path} is FP8 already ({stored.layout}), so `block_size` and `skip` do not apply.")
+    block = stored.layout.block_to_save if stored.layout else checked_block(block_size or MODEL_BLOCK)
+    outline = empty_model(stored.files, model_class, trust_remote_code)
+    dtype = _compute_dtype(dtype, outline.config.dtype, device)
+    slots = possible_slots(outline) if stored.layout else chosen_slots(outline, skip)
+    routes, conversions = find_routes(outline, stored.names)
+
+    wide: dict[str, Tensor] = {}
+    weights: dict[str, Quantized] = {}
+    for route in tqdm(routes, "Loading FP8 weights", disable=not transformers.logging.is_progress_bar_enabled()):
+        fits = all(target in slots for target in route.targets)
+        if fits and (stored.layout is None or all(map(stored.is_fp8, route.sources))):
+            weights |= _read_fp8(stored, route, block, device)
+        else:
+            wide |= _read_wide(stored, route, dtype)
+    if not weights:
+        raise ValueError(f"{name_or_path} has no linear layer or experts that can be held in FP8.")
+    if widened := [name for name in wide if stored.is_fp8(name)]:
+        logger.warning("%d FP8 tensors are held wide, as no FP8 layer can take them: %s, ...", len(widened), widened[0])
+
+    model = _assemble(outline, stored, wide, weights, dtype, attn_implementation).to(device)
+    model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
+    model._weight_conversions = conversions
+    mark_fp8(model, block)
+    return model
+
+
+def _read_fp8(stored: StoredWeights, route: Route, block: Block, device: torch.device) -> dict[str, Quantized]:
+    sources = {}
+    for name in route.sources:
+        weight = stored.read(name)
+        with naming(name):
+            sources[name] = (
+                weight.to(device) if isinstance(weight, Quantized) else Quantized.of(weight.to(device), block)
+            )
+    with naming(route.target):
+        try:
+            weights = rearranged(sources, route.convert, [route.converter])
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise ValueError(f"the checkpoint's {len(sources)} tensors for it do not fit together: {error}") from error
+    for name, weight in weights.items():
+        if weight.codes.shape != (shape := route.model.get_parameter(name).shape):
+            raise ValueError(f"{name}: the checkpoint gives it {list(weight.codes.shape)}, the config {list(shape)}.")
+    return weights
+
+
+def _read_wide(stored: StoredWeights, route: Route, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    for name in route.sources:
+        weight = stored.read(name)
+        yield name, weight.dequantized(dtype) if isinstance(weight, Quantized) else weight
+
+
+def _assemble(
+    outline: Any,
+    stored: StoredWeights,
+    wide: dict[str, Tensor],
+    weights: dict[str, Quantized],
+    dtype: torch.dtype,
+    attn_implementation: str | None,
+) -> Any:
+    """transformers loads the wide tensors, and sets up ties and buffers. For the rest it gets one repeated zero."""
+    stand_ins = {name: torch.zeros((), dtype=dtype).expand(weight.codes.shape) for name, weight in weights.items()}
+    generation = None
+    if (stored.files.folder / "generation_config.json").is_file():
+        generation = transformers.GenerationConfig.from_pretrained(stored.files.folder)
+    model, report = type(outline).from_pretrained(
+        None,
+        config=outline.config,
+        state_dict=wide | stand_ins,
+        dtype=dtype,
+        generation_config=generation,
+        attn_implementation=attn_implementation,
+        output_loading_info=True,
+    )
+    # Only a head that the checkpoint's own class lacks may start afresh.
+    has_new_head = type(model).__name__ not in (outline.config.architectures or [type(model).__name__])
+    body = f"{model.base_model_prefix}." if has_new_head and model.base_model is not model else ""
+    if missing := sorted(name for name in report["missing_keys"] if name.startswith(body)):
+        raise ValueError(f"{missing[0]}: it is missing from {stored.files.folder}, with {len(missing) - 1} others.")
+    slots = possible_slots(model)
+    for name, weight in weights.items():
+        slots[name].fill(weight)
+    return model
+
+
+def _compute_dtype(wanted: torch.dtype | str | None, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
+    if wanted not in (None, "auto"):
+        dtype = getattr(torch, wanted, wanted) if isinstance(wanted, str) else wanted
+        check_dtype("dtype", dtype, WIDE_DTYPES)  # type: ignore[arg-type]
+        return dtype  # type: ignore[return-value]
+    dtype = stored if stored in WIDE_DTYPES else torch.float32
+    if device.type == "cpu" and dtype in _CPU_FEATURES:
+        features = torch.cpu.get_capabilities()
+        return dtype if any(features.get(name) for name in _CPU_FEATURES[dtype]) else torch.float32
+    return dtype

@@ -1,0 +1,56 @@
+"""An FP8 model's tensors, as the block layout stores them."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from ..layers.storage import fp8_weights
+from ..layout import Block, float_scales
+from ..quantized import SCALE_SUFFIX, Quantized
+from .rearrange import rearranged
+
+
+def stored_form(model: Any, block: Block, conversions: list[Any] | None) -> tuple[dict[str, Tensor], Block]:
+    """Under the names of the model's original checkpoint, and with the one block size that a config can state."""
+    original = copy.copy(model)  # shares every module
+    original._weight_conversions = conversions
+    if conversions is None:
+        conversions = get_model_conversion_mapping(model)
+
+    wide = model.state_dict()
+    by_parent: dict[str, dict[str, Quantized]] = {}  # only siblings are ever joined
+    for path, module, name in fp8_weights(model):
+        by_parent.setdefault(".".join(path.split(".")[:-2]), {})[path] = module.quantized(name)
+        del wide[path], wide[path + SCALE_SUFFIX]
+    weights: dict[str, Quantized] = {}
+    for siblings in by_parent.values():
+        weights |= rearranged(siblings, lambda tensors: revert_weight_conversion(original, tensors), conversions)
+
+    block = _common_block(block, list(weights.values()))
+    exponents = all(weight.grid.dtype == torch.uint8 for weight in weights.values())
+    # Ties are known by the model's own names, so they go before the renaming.
+    tensors = revert_weight_conversion(original, remove_tied_weights_from_state_dict(wide, model))
+    for name, weight in weights.items():
+        grid = weight.reblocked(block).grid.detach()
+        tensors[name] = weight.codes.detach()
+        tensors[name + SCALE_SUFFIX] = grid if exponents else float_scales(grid)
+    return tensors, block
+
+
+def _common_block(block: Block, weights: list[Quantized]) -> Block:
+    """The largest that divides `block` and every weight's own. Scales are repeated to fit it."""
+    rows, columns = (
+        math.gcd(block[dim], *(w.block[dim] for w in weights if w.block[dim] < w.codes.shape[dim])) for dim in (-2, -1)
+    )
+    if (rows, columns) == (1, 1) != block:
+        raise ValueError(
+            "This model's checkpoints store some weights transposed, or its layers have blocks with no common size, "
+            "so saving would take a scale for every weight. Quantize it with `load_fp8_model`, or in square blocks."
+        )
+    return rows, columns

@@ -1,0 +1,73 @@
+"""Fitting peft's wrappers to the FP8 module inside them. Only those wrappers change, and peft does not."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .experts import FP8Experts, LowRank
+from .storage import FP8Module, is_fp8
+
+
+def prepare_wrapper(wrapper: Any) -> None:
+    if "merge" in vars(wrapper) or not hasattr(wrapper, "merge") or not hasattr(wrapper, "get_base_layer"):
+        return
+    wrapper.merge = partial(_merge_wide, wrapper)
+    base = wrapper.get_base_layer()
+    if getattr(wrapper, "parameter_name", None) not in base.block_sizes:
+        return
+    # It adapts a parameter, not a module. peft would add its update to the codes, and has cast it to their dtype.
+    if not isinstance(base, FP8Experts):
+        raise ValueError("Name an FP8 linear layer in `target_modules`, not its weight in `target_parameters`.")
+    wrapper.get_param = partial(_wide_stand_in, wrapper)
+    wrapper.forward = partial(_forward_experts, wrapper)
+    for factor in [*wrapper.lora_A.values(), *wrapper.lora_B.values()]:
+        if is_fp8(factor.weight):
+            factor.to(base.compute_dtype)
+
+
+def _merge_wide(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    """Add in float32 and round once. FP8 would lose most of an update, and so would bfloat16 rounded twice."""
+    base, name = wrapper.get_base_layer(), getattr(wrapper, "parameter_name", "weight")
+    if not _holds(base, name):
+        type(wrapper).merge(wrapper, *args, **kwargs)
+        return
+    dtype = base.compute_dtype
+    base.widen(name, torch.promote_types(dtype, torch.float32))
+    try:
+        type(wrapper).merge(wrapper, *args, **kwargs)
+    finally:
+        weight = getattr(base, name)
+        weight.data = weight.data.to(dtype)
+
+
+def _holds(base: nn.Module, name: str) -> bool:
+    return isinstance(base, FP8Module) and name in base.block_sizes
+
+
+def _wide_stand_in(wrapper: Any) -> Tensor:
+    """The shape, dtype and device that peft should take the weight to have, in no memory."""
+    base = wrapper.get_base_layer()
+    weight: Tensor = getattr(base, wrapper.parameter_name)
+    if _holds(base, wrapper.parameter_name):
+        return weight.new_zeros((), dtype=base.compute_dtype).expand(weight.shape)
+    return weight
+
+
+def _forward_experts(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """Hand the experts the factors, so that no wide stack is made."""
+    name = wrapper.parameter_name
+    if not _holds(wrapper.get_base_layer(), name) or wrapper.disable_adapters or kwargs.get("adapter_names"):
+        return type(wrapper).forward(wrapper, *args, **kwargs)
+    updates = [_low_rank(wrapper, adapter) for adapter in wrapper.active_adapters if adapter in wrapper.lora_A]
+    kwargs["fp8_updates"] = {**kwargs.get("fp8_updates", {}), name: updates}
+    return wrapper.base_layer(*args, **kwargs)
+
+
+def _low_rank(wrapper: Any, adapter: str) -> LowRank:
+    # peft keeps A as [experts * rank, inputs], and B as [outputs, rank * experts].
+    down = wrapper.lora_A[adapter].weight.unflatten(0, (wrapper.num_experts, -1))
+    up = wrapper.lora_B[adapter].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
+    left, right = (up, down) if wrapper._did_swap_in_out_features else (down.mT, up.mT)
+    return LowRank(left, right, wrapper.scaling[adapter])

@@ -1,0 +1,150 @@
+"""Putting the fused functions on a model, and taking them off."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .coverage import FusedForward, gated_mlp_form, is_lora_linear, is_plain, projection_of, takes
+from .functions import gated_mlp, project
+from .projection import Projection
+
+_QKV = ("q_proj", "k_proj", "v_proj")
+
+
+class LoraFusion:
+    """What `fuse_lora` changed, by module name. As a context manager, it removes that on exit."""
+
+    def __init__(self) -> None:
+        self.linears: list[str] = []
+        self.attentions: list[str] = []
+        self.mlps: list[str] = []
+        self._forwards: list[_Linear | _MLP] = []
+        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+
+    def remove(self) -> None:
+        for forward in self._forwards:
+            if vars(forward.module).get("forward") is forward:
+                del vars(forward.module)["forward"]
+        for hook in self._hooks:
+            hook.remove()
+        self._forwards, self._hooks = [], []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def __repr__(self) -> str:
+        return f"LoraFusion({len(self.linears)} linears, {len(self.attentions)} attentions, {len(self.mlps)} MLPs)"
+
+    def _take_over(self, forward: "_Linear | _MLP") -> None:
+        vars(forward.module)["forward"] = forward
+        self._forwards.append(forward)
+
+
+def fuse_lora(model: nn.Module) -> LoraFusion:
+    """Fuse the forward and backward of a peft model's LoRA layers, QKV projections, and SwiGLU and GeGLU MLPs.
+
+    Base weights may be FP8 or wide. At each call, what is not covered runs as it did before.
+    """
+    modules = dict(model.named_modules())
+    if any(isinstance(vars(module).get("forward"), FusedForward) for module in modules.values()):
+        raise ValueError("The model is fused already. Call `remove()` on what `fuse_lora` returned first.")
+    if not any(map(is_lora_linear, modules.values())):
+        raise ValueError("The model has no LoRA linear layer. Call `fuse_lora` after `peft.get_peft_model`.")
+
+    fusion = LoraFusion()
+    groups: dict[nn.Module, _SharedInput] = {}
+    for name, module in modules.items():  # parents come first
+        if "forward" in vars(module):
+            continue
+        if is_lora_linear(module):
+            fusion._take_over(_Linear(module, groups.get(module)))
+            fusion.linears.append(name)
+        elif any(map(is_lora_linear, module.children())) and (form := gated_mlp_form(module)):
+            fusion._take_over(_MLP(module, *form))
+            fusion.mlps.append(name)
+        elif len(layers := _adapted_qkv(module)) > 1:
+            group = _SharedInput(layers)
+            groups |= dict.fromkeys(layers, group)
+            fusion._hooks.append(module.register_forward_pre_hook(group.open))
+            fusion._hooks.append(module.register_forward_hook(group.close, always_call=True))
+            fusion.attentions.append(name)
+    return fusion
+
+
+def _adapted_qkv(module: nn.Module) -> list[nn.Module]:
+    if getattr(module, "is_cross_attention", False):
+        return []
+    layers = [module._modules.get(name) for name in _QKV]
+    return [layer for layer in layers if layer is not None and is_lora_linear(layer)]
+
+
+def _projections(layers: Sequence[nn.Module]) -> list[Projection] | None:
+    """For layers that will not be called themselves."""
+    projections = [projection for layer in layers if is_plain(layer) and (projection := projection_of(layer))]
+    return projections if len(projections) == len(layers) else None
+
+
+class _SharedInput:
+    """During one forward of an attention module: the first of its layers to be called computes all of them."""
+
+    def __init__(self, layers: list[nn.Module]) -> None:
+        self._layers = layers
+        # By thread: the input, its version and the outputs not yet taken. None until a layer is called.
+        self._passes: dict[int, tuple[Tensor, int, dict[nn.Module, Tensor]] | None] = {}
+
+    def open(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._passes[threading.get_ident()] = None
+
+    def close(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._passes.pop(threading.get_ident(), None)
+
+    def output_of(self, layer: nn.Module, x: Tensor) -> Tensor | None:
+        thread = threading.get_ident()
+        if thread not in self._passes:
+            return None
+        version = 0 if x.is_inference() else x._version
+        if (current := self._passes[thread]) is None:
+            projections = _projections(self._layers)
+            covered = projections is not None and all(takes(projection, x) for projection in projections)
+            outputs = dict(zip(self._layers, project(x, projections), strict=True)) if projections and covered else {}
+            current = self._passes[thread] = x, version, outputs
+        return current[2].pop(layer, None) if current[0] is x and current[1] == version else None
+
+
+class _Linear(FusedForward):
+    def __init__(self, module: nn.Module, group: _SharedInput | None) -> None:
+        self.module, self._group = module, group
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _is_simple_call(args, kwargs):
+            if self._group is not None and (out := self._group.output_of(self.module, args[0])) is not None:
+                return out
+            if (projection := projection_of(self.module)) and takes(projection, args[0]):
+                return project(args[0], [projection])[0]
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+
+class _MLP(FusedForward):
+    def __init__(self, module: nn.Module, names: tuple[str, str, str], activation: str) -> None:
+        self.module, self._names, self._activation = module, names, activation
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _is_simple_call(args, kwargs) and all(map(is_plain, self.module.children())):
+            projections = _projections([getattr(self.module, name) for name in self._names])
+            if projections and takes(projections[0], args[0]):
+                gate, up, down = projections
+                return gated_mlp(args[0], gate, up, down, self._activation)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+
+def _is_simple_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """The compiler fuses for itself."""
+    return not torch.compiler.is_compiling() and len(args) == 1 and not kwargs and isinstance(args[0], Tensor)

@@ -1,0 +1,44 @@
+"""Reading a projection's tensors out of peft's wrapper."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..layers.storage import is_fp8
+
+
+def get_lora_parameters(proj: Any) -> tuple[Tensor, Tensor | None, Any, Tensor | None, Tensor | None, float | None]:
+    """`(W, bias, quant_state, A, B, scaling)`, where the adapter adds `scaling * x @ A.T @ B.T`.
+
+    `quant_state` is the layer's `weight_scale_inv` for an FP8 weight, bitsandbytes' state for one of its weights,
+    and otherwise None. The last three are None if no adapter is active. Several active ones come as one of their
+    joint rank. An adapter that these six cannot express, such as DoRA, raises.
+    """
+    base = getattr(proj, "base_layer", proj)
+    weight = base.weight
+    if is_fp8(weight):
+        quant_state = getattr(base, "weight_scale_inv", None)
+        if quant_state is None:
+            raise ValueError(f"{type(base).__name__} has an FP8 `weight`, and its `weight_scale_inv` is missing.")
+    else:
+        quant_state = getattr(weight, "quant_state", None)
+    frozen = weight, getattr(base, "bias", None), quant_state
+
+    names = active_adapters(proj)
+    if not names:
+        return *frozen, None, None, None
+    for name in names:
+        if name in getattr(proj, "lora_variant", ()) or isinstance(getattr(proj.lora_B[name], "bias", None), Tensor):
+            raise ValueError(f"The adapter {name!r} is a LoRA variant or has a bias, so it is more than `B @ A`.")
+    if len(names) == 1:
+        return *frozen, proj.lora_A[names[0]].weight, proj.lora_B[names[0]].weight, proj.scaling[names[0]]
+    down = torch.cat([proj.lora_A[name].weight for name in names])
+    return *frozen, down, torch.cat([proj.lora_B[name].weight * proj.scaling[name] for name in names], 1), 1.0
+
+
+def active_adapters(proj: Any) -> list[str]:
+    """Those that add to this layer's output."""
+    if getattr(proj, "disable_adapters", False) or getattr(proj, "merged", False) or not hasattr(proj, "lora_A"):
+        return []
+    return [name for name in proj.active_adapters if name in proj.lora_A]

@@ -1,0 +1,127 @@
+"""The `torch.ops.elbowroom_fp8` operators: what autograd and `torch.compile` see. Their input is checked already.
+
+A weight's `data` is FP8, or its bytes, with the FP8 dtype beside it: `opcheck` cannot compare FP8 tensors.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from .backends import backend_for
+from .layout import Block, grid_shape
+
+_library = torch.library.Library("elbowroom_fp8", "DEF")
+_WEIGHT = "Tensor data, ScalarType fp8, Tensor grid, SymInt[] block"
+
+
+def _operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Not `custom_op`, which imports the compiler at its first call, and costs more at every call."""
+
+    def register(function: Callable[..., Any]) -> Any:
+        @wraps(function)
+        def without_autocast(first: Tensor, *others: Any) -> Any:
+            device = first.device.type
+            if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+                return function(first, *others)
+            with torch.autocast(device, enabled=False):
+                return function(first, *others)
+
+        name = _library.define(function.__name__.lstrip("_") + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _library.impl(name, without_autocast, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"elbowroom_fp8::{name}", fake, lib=_library)
+        return getattr(torch.ops.elbowroom_fp8, name).default
+
+    return register
+
+
+def _empty_quantized(weight: Tensor, block: Sequence[int]) -> tuple[Tensor, Tensor]:
+    data = weight.new_empty(weight.shape, dtype=torch.uint8)
+    return data, weight.new_empty(grid_shape(weight.shape, block), dtype=torch.float32)
+
+
+@_operator("(Tensor weight, SymInt[] block) -> (Tensor, Tensor)", _empty_quantized)
+def quantize(weight: Tensor, block: Sequence[int]) -> tuple[Tensor, Tensor]:
+    data, grid = _empty_quantized(weight, block)
+    for matrix, own_codes, own_grid in _matrices(weight, data.view(torch.float8_e4m3fn), grid):
+        backend_for(weight.device).quantize(matrix, _within(matrix, block), own_codes, own_grid)
+    if not grid.isfinite().all():
+        raise ValueError("`weight` has values that are NaN, infinite or beyond float32, so it cannot be quantized.")
+    return data, grid
+
+
+def _empty_dequantized(data: Tensor, fp8: Any, grid: Any, block: Any, dtype: torch.dtype) -> Tensor:
+    return data.new_empty(data.shape, dtype=dtype)
+
+
+@_operator(f"({_WEIGHT}, ScalarType dtype) -> Tensor", _empty_dequantized)
+def dequantize(data: Tensor, fp8: torch.dtype, grid: Tensor, block: Sequence[int], dtype: torch.dtype) -> Tensor:
+    out = _empty_dequantized(data, fp8, grid, block, dtype)
+    for matrix, own_grid, own_out in _matrices(data.view(fp8), grid, out):
+        backend_for(data.device).dequantize(matrix, own_grid, _within(matrix, block), own_out)
+    return out
+
+
+def _empty_product(x: Tensor, data: Tensor, fp8: Any, grid: Any, block: Any, transpose: bool, *_: Any) -> Tensor:
+    return x.new_empty(x.shape[0], data.shape[0 if transpose else 1])
+
+
+def _matmul(
+    x: Tensor,
+    data: Tensor,
+    fp8: torch.dtype,
+    grid: Tensor,
+    block: Sequence[int],
+    transpose: bool,
+    bias: Tensor | None,
+    fp8_input: bool,
+) -> Tensor:
+    if not x.numel() or not data.numel():
+        out = _empty_product(x, data, fp8, grid, block, transpose).zero_()
+        return out if bias is None else out.add_(bias)
+    backend, operands = backend_for(x.device), (x, data.view(fp8), grid, bias, _within(data, block))
+    return backend.fp8_matmul(*operands) if fp8_input else backend.matmul(*operands, transpose)
+
+
+matmul = _operator(f"(Tensor x, {_WEIGHT}, bool transpose, Tensor? bias, bool fp8_input) -> Tensor", _empty_product)(
+    _matmul
+)
+
+
+def eager_matmul(x: Tensor, data: Tensor, *others: Any) -> Tensor:
+    """`matmul`. Where nothing records or traces it, it skips the dispatcher, which doubles a small call's time."""
+    is_watched = torch.compiler.is_compiling() or torch.is_grad_enabled() or is_in_torch_dispatch_mode()
+    is_plain = type(x) is Tensor and type(data) in (Tensor, nn.Parameter) and (x.is_cpu or x.is_cuda)
+    direct = not is_watched and is_plain and not torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
+    out: Tensor = (_matmul if direct and not torch.jit.is_tracing() else matmul)(x, data, *others)
+    return out
+
+
+def _keep_weight(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    _, data, ctx.fp8, grid, ctx.block, ctx.transpose, bias, _ = inputs
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.save_for_backward(data, grid)
+
+
+def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    data, grid = ctx.saved_tensors
+    weight = data, ctx.fp8, grid, ctx.block
+    for_x = matmul(grad, *weight, not ctx.transpose, None, False) if ctx.needs_input_grad[0] else None
+    for_bias = grad.sum(0, dtype=ctx.bias_dtype) if ctx.bias_dtype and ctx.needs_input_grad[6] else None
+    return for_x, None, None, None, None, None, for_bias, None
+
+
+torch.library.register_autograd(matmul, _matmul_backward, setup_context=_keep_weight, lib=_library)
+
+
+def _matrices(first: Tensor, *others: Tensor) -> Iterable[Sequence[Tensor]]:
+    if not first.numel():
+        return ()
+    return zip(first, *others, strict=True) if first.ndim == 3 else [(first, *others)]
+
+
+def _within(matrix: Tensor, block: Sequence[int]) -> Block:
+    return min(block[0], matrix.shape[0]), min(block[1], matrix.shape[1])
