@@ -13,6 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from elbowroom.fp8_kernels import dequantize_model, load_fp8_model, quantize_model
+from elbowroom.fp8_kernels.checkpoint.weights import StoredWeights
 
 E4M3, ALL = torch.float8_e4m3fn, 10**6
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -263,3 +264,31 @@ for folder in sys.argv[1:]:
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path / "small", tmp_path / "large"], text=True)
     before, after = (int(kilobytes) * 1024 for kilobytes in output.split())
     assert after - before < 0.5 * (tmp_path / "large/model.safetensors").stat().st_size
+
+
+def test_saving_honours_a_given_state_dict_over_an_earlier_model(make_model, tmp_path):
+    make_model().save_pretrained(tmp_path)
+    model = quantize_model(make_model())
+    given = model.state_dict() | {"model.norm.weight": torch.full((64,), 2.0)}
+    model.save_pretrained(tmp_path, state_dict=given, max_shard_size="50KB")
+    torch.testing.assert_close(load(tmp_path).state_dict(), given, atol=0, rtol=0)
+
+
+def test_a_parameter_that_is_named_like_an_unused_scale_is_read(write_layout):
+    folder, _, _ = write_layout("block")
+    rewrite(folder, {"model.altup.correct_output_scale": torch.ones(2), "model.attn.k_scale": torch.ones(1)})
+    assert [name for name in StoredWeights(folder).names if "_scale" in name] == ["model.altup.correct_output_scale"]
+
+
+def test_stacked_experts_are_saved_with_a_warning(make_model, tmp_path, caplog):
+    for kind, is_warned in (("mixtral", False), ("gpt_oss", True)):
+        quantize_model(make_model(kind)).save_pretrained(tmp_path / kind)
+        assert ("may drop their scales" in caplog.text) == is_warned
+
+
+def test_settings_of_the_config(make_model, tmp_path):
+    make_model().save_pretrained(tmp_path)
+    judge = load(tmp_path, model_class=transformers.AutoModelForSequenceClassification, num_labels=1)
+    assert judge.score.out_features == 1
+    with pytest.raises(TypeError, match="`device_map` is neither"):
+        load(tmp_path, device_map="auto")

@@ -34,11 +34,13 @@ def test_quantize_writes_what_loading_would_make(make_model, logits, tmp_path, m
 
 def test_quantize_records_its_options_and_keeps_the_tokenizer(source, tmp_path):
     (tmp_path / "fp8").mkdir()
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/tools.jinja").write_text("a")
     assert run("quantize", source, tmp_path / "fp8", "--block-size", "128x64", "--skip", "down_proj") == 0
     config = json.loads((tmp_path / "fp8/config.json").read_text())["quantization_config"]
     assert config["weight_block_size"] == [128, 64]
     assert config["modules_to_not_convert"] == [*(f"model.layers.{n}.mlp.down_proj" for n in (0, 1)), "lm_head"]
-    assert {path.name for path in (tmp_path / "fp8").iterdir()} == {path.name for path in source.iterdir()}
+    assert {path.name for path in (tmp_path / "fp8").rglob("*")} == {path.name for path in source.rglob("*")}
 
 
 @pytest.mark.parametrize("steps", range(4))
@@ -95,3 +97,17 @@ def test_mistakes_are_messages(source, tmp_path, capsys):
         assert run(*arguments) == 2
         assert message in capsys.readouterr().err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["fp8", "source"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"intermediate_size": 128}, "the checkpoint gives it [64, 208], the config [64, 128]"),
+        ({"attention_bias": True}, "k_proj.bias: it is missing"),
+        ({"hidden_size": "x"}, "config.json is not valid"),
+    ],
+)
+def test_a_source_that_does_not_fit_its_config(source, tmp_path, capsys, settings, message):
+    (source / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | settings))
+    assert run("quantize", source, tmp_path / "fp8") == 2
+    assert message in capsys.readouterr().err

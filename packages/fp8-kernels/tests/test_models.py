@@ -148,3 +148,11 @@ def test_a_model_generates_and_compiles(make_model, wide_twin, logits, device):
     assert torch.equal(*(each.generate(prompt, max_new_tokens=8, do_sample=False) for each in (model, twin)))
     torch.compiler.reset()
     torch.testing.assert_close(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(twin))
+
+
+def test_a_model_that_shares_the_config_is_not_marked(make_model):
+    model = make_model()
+    other = type(model)(model.config)
+    quantize_model(model)
+    assert not hasattr(other.config, "quantization_config")
+    assert model.model.layers[0].self_attn.config is model.config

@@ -94,3 +94,15 @@ def test_get_lora_parameters_gives_scales_only_for_fp8(add_lora):
         get_lora_parameters(SimpleNamespace(weight=FP8Linear(2, 2).weight))
     with pytest.raises(ValueError, match="more than `B @ A`"):
         get_lora_parameters(add_lora(nn.Sequential(nn.Linear(4, 4)), use_dora=True).base_model.model[0])
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights="orthogonal"), "rounded this adapter"),
+        (peft.HRAConfig(target_modules=["q_proj"]), "HRALinear is not supported"),
+    ],
+)
+def test_adapters_that_would_be_wrong_are_refused(make_model, config, message):
+    with pytest.raises(ValueError, match=message):
+        peft.get_peft_model(quantize_model(make_model()), config)

@@ -75,7 +75,7 @@ def compiled(request, monkeypatch, tmp_path):
     found = {}
 
     def compile_only(kernel, programs, *arguments, **options):
-        binary = kernel.warmup(*arguments, grid=(programs,), **options)
+        binary = kernel.warmup(*arguments, grid=(programs,), enable_fp_fusion=True, **options)
         found[binary.hash] = kernel, binary
 
     monkeypatch.setattr(launch, "_launch", compile_only)

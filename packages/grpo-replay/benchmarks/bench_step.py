@@ -24,9 +24,9 @@ PROMPTS, PROMPT_TOKENS, GENERATIONS, COMPLETION_TOKENS = 2, 128, 8, 32
 # The module, the batches that a step is cut into, and other options. TRL is fastest whole, and leanest in pieces.
 SETTINGS = {
     "elbowroom": ("elbowroom.grpo_replay", 2, {}),
-    "trl-1-batch": ("trl", 1, {"activation_checkpointing": False}),
-    "trl-2-batches": ("trl", 2, {"activation_checkpointing": False}),
-    "trl-2-batches-checkpointing": ("trl", 2, {"activation_checkpointing": True}),
+    "trl-1-batch": ("trl", 1, {"gradient_checkpointing": False}),
+    "trl-2-batches": ("trl", 2, {"gradient_checkpointing": False}),
+    "trl-2-batches-checkpointing": ("trl", 2, {"gradient_checkpointing": True}),
 }
 SPEED_TARGET, MEMORY_TARGET = 4.0, 0.45
 
@@ -52,6 +52,8 @@ def measure(setting, options):
 
     module_name, batches, extra = SETTINGS[setting]
     library = import_module(module_name)
+    if hasattr(library.GRPOConfig, "activation_checkpointing"):  # its name from transformers 5.27 on
+        extra = {name.replace("gradient", "activation"): value for name, value in extra.items()}
     on_gpu = options.device == "cuda"
     ends = []
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import re
 import sys
 from collections.abc import Sequence
@@ -64,7 +65,7 @@ def _inspect(options: argparse.Namespace) -> None:
     print(f"Size: {sizes[0]}" + ("." if stored.layout else f", and {sizes[1]} once quantized."))
     print(f"FP8: {len(fp8)} of {len(entries)} tensors, in {_megabytes(sum(entry.fp8_bytes for entry in fp8))}.")
     if fp8:
-        worst = max(fp8, key=lambda entry: entry.error or 0)
+        worst = max(fp8, key=lambda entry: (math.isnan(entry.error or 0), entry.error or 0))
         print(f"Largest error: {worst.error:.2%} of the weight's norm, in {worst.name}.")
     if is_estimate:
         print("Errors are estimates from the codes. Give --original to measure them.")

@@ -69,7 +69,10 @@ def product(
     if bias is not None:
         _check_operand("bias", bias, codes, bias.shape == (outputs,))
     if codes.requires_grad and torch.is_grad_enabled():
-        raise ValueError("`W` requires a gradient, but FP8 weights are frozen. Train an adapter, or dequantize them.")
+        raise ValueError(
+            f"`W` of {list(codes.shape)} requires a gradient, but FP8 weights are frozen. To train a layer itself, as "
+            "peft's `modules_to_save` does, leave it wide with `skip`."
+        )
 
     rows = autocast(x).flatten(0, -2) if x.ndim > 1 else autocast(x)[None]
     out = operators.eager_matmul(rows, codes, codes.dtype, grid, block, transpose, bias, quantize_input)

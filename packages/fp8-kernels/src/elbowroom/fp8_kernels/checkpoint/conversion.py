@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -17,8 +19,9 @@ from ..model.quantizer import wide_module_names
 from ..model.selection import chosen_slots
 from ..quantized import SCALE_SUFFIX, Quantized
 from .config import block_layout_config
-from .files import COMPANIONS, CONFIG, INDEX_SUFFIX, SINGLE_FILE
-from .routing import empty_model, find_routes
+from .files import CHAT_TEMPLATES, COMPANIONS, CONFIG, INDEX_SUFFIX, SINGLE_FILE
+from .routing import Route, empty_model, find_routes, refuse_missing
+from .saving import warn_of_stacks
 from .weights import StoredWeights
 
 SHARD_BYTES = 2**30
@@ -33,11 +36,29 @@ def tensors_to_quantize(
     every_route = find_routes(outline, stored.names)[0]
     routes = [route for route in every_route if all(target in slots for target in route.targets)]
     targets = {target for route in routes for target in route.targets}
-    if missing := sorted(set(slots) - {target for route in every_route for target in route.targets}):
-        raise ValueError(f"{missing[0]}: it is missing from {stored.files.folder}, with {len(missing) - 1} others.")
+    _check_is_whole(stored, outline, every_route)
     if not routes:
         raise ValueError(f"{stored.files.folder} has no linear layer or experts that can be quantized.")
     return {name for route in routes for name in route.sources}, wide_module_names(outline, targets)
+
+
+def _check_is_whole(stored: StoredWeights, outline: Any, routes: list[Route]) -> None:
+    """By names and shapes alone, before any work."""
+    expected, found = outline.state_dict(), set()
+    for route in (route for route in routes if route.target in expected):
+        try:
+            made = route.convert({name: stored.files.outline(name) for name in route.sources})
+        except RuntimeError as error:
+            raise ValueError(f"{route.target}: the checkpoint's tensors for it do not fit together: {error}") from error
+        for name, tensor in made.items():
+            if tensor.shape != expected[name].shape:
+                shapes = list(tensor.shape), list(expected[name].shape)
+                raise ValueError(f"{name}: the checkpoint gives it {shapes[0]}, the config {shapes[1]}.")
+        found |= set(made)
+    for ties in outline.all_tied_weights_keys.items():
+        found |= set(ties) if found & set(ties) else set()
+    optional = outline._keys_to_ignore_on_load_missing or ()
+    refuse_missing([n for n in expected if n not in found and not any(re.search(p, n) for p in optional)], stored.files)
 
 
 def convert_checkpoint(
@@ -50,6 +71,7 @@ def convert_checkpoint(
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise FileExistsError(f"{destination} exists already. Give a new or empty folder.")
     chosen, wide_modules = tensors_to_quantize(stored, skip, trust_remote_code)
+    warn_of_stacks({name: stored.files.outline(name).to(torch.float8_e4m3fn) for name in chosen})
 
     destination.parent.mkdir(parents=True, exist_ok=True)
     # An existing folder may be a mount point or the working directory, so it is filled and not replaced.
@@ -60,6 +82,8 @@ def convert_checkpoint(
         for path in {path for pattern in COMPANIONS for path in stored.files.folder.glob(pattern)}:
             if path.is_file() and path.name != CONFIG and not path.name.endswith(INDEX_SUFFIX):
                 shutil.copyfile(path, staging / path.name)
+        if (stored.files.folder / CHAT_TEMPLATES).is_dir():
+            shutil.copytree(stored.files.folder / CHAT_TEMPLATES, destination / CHAT_TEMPLATES)
         destination.mkdir(exist_ok=True)
         files = list(staging.iterdir())
         try:
@@ -71,6 +95,7 @@ def convert_checkpoint(
         except BaseException:
             for name in (CONFIG, *(path.name for path in files)):
                 (destination / name).unlink(missing_ok=True)
+            shutil.rmtree(destination / CHAT_TEMPLATES, ignore_errors=True)
             raise
 
 
@@ -98,7 +123,11 @@ def _shards(stored: StoredWeights, chosen: set[str], block: Block) -> Iterator[d
 def _write_shards(folder: Path, shards: Iterator[dict[str, Tensor]]) -> None:
     contents, size = [], 0
     for number, shard in enumerate(shards, 1):
-        save_file(shard, folder / str(number), {"format": "pt"})
+        path = folder / str(number)
+        path.touch()
+        usual_mode = path.stat().st_mode  # safetensors makes its files private
+        save_file(shard, path, {"format": "pt"})
+        path.chmod(usual_mode)
         contents.append(list(shard))
         size += sum(tensor.nbytes for tensor in shard.values())
     places: dict[str, str] = {}

@@ -3,10 +3,11 @@
 import json
 import os
 import pickle
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,14 +17,22 @@ CONFIG = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
 COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.md", "LICENSE*", "NOTICE*")
+CHAT_TEMPLATES = "additional_chat_templates"  # a folder
 _WEIGHT_FILES = (SINGLE_FILE, "pytorch_model.bin")
+
+
+class _Reader(NamedTuple):
+    shape: Sequence[int]
+    read: Callable[[], Tensor]
 
 
 class Files:
     def __init__(self, name_or_path: str | os.PathLike[str], **hub_options: Any) -> None:
         self.folder = _local_folder(os.fspath(name_or_path), hub_options)
+        if not (self.folder / CONFIG).exists() and (self.folder / "adapter_config.json").exists():
+            raise ValueError(f"{name_or_path} is an adapter. Load its base model, then `PeftModel.from_pretrained`.")
         self.config = read_json(self.folder / CONFIG)
-        self._readers: dict[str, Callable[[], Tensor]] = {}
+        self._readers: dict[str, _Reader] = {}
         listed = _weight_files(self.folder)
         if listed is None:
             raise FileNotFoundError(f"{self.folder} has no {' or '.join(_WEIGHT_FILES)}, whole or in shards.")
@@ -41,7 +50,11 @@ class Files:
         return name in self._readers
 
     def read(self, name: str) -> Tensor:
-        return self._readers[name]()
+        return self._readers[name].read()
+
+    def outline(self, name: str) -> Tensor:
+        """Its shape, with no values."""
+        return torch.empty(self._readers[name].shape, device="meta")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -64,7 +77,8 @@ def _local_folder(name: str, hub_options: dict[str, Any]) -> Path:
         raise FileNotFoundError(f"There is no folder {name}. Give a model's folder, or its name on the hub.")
     from huggingface_hub import snapshot_download
 
-    download = partial(snapshot_download, name, ignore_patterns="*/*", **hub_options)
+    # Of the folders, only that of chat templates.
+    download = partial(snapshot_download, name, ignore_patterns=["[!a]*/*", "a[!d]*/*"], **hub_options)
     try:
         folder = Path(download(allow_patterns=[*COMPANIONS, SINGLE_FILE, "model*-of-*.safetensors"]))
         listed = _weight_files(folder)
@@ -93,15 +107,18 @@ def _weight_files(folder: Path) -> dict[str, list[str]] | None:
     return None
 
 
-def _open(path: Path) -> dict[str, Callable[[], Tensor]]:
+def _open(path: Path) -> dict[str, _Reader]:
     if not path.is_file():
         raise FileNotFoundError(f"The shard {path} is missing.")
     try:
         if path.suffix == ".safetensors":
             # Not mapped: pages that have been read would count as this process's memory until the end.
             file = safe_open(path, "pt", backend="pread")
-            return {name: partial(file.get_tensor, name) for name in file.offset_keys()}
-        tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
-        return {name: tensor.clone for name, tensor in tensors.items()}
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, AttributeError) as error:
+            return {
+                name: _Reader(file.get_slice(name).get_shape(), partial(file.get_tensor, name))
+                for name in file.offset_keys()
+            }
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {name: _Reader(tensor.shape, tensor.clone) for name, tensor in tensors.items()}
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, AttributeError, EOFError, OSError) as error:
         raise ValueError(f"{path} cannot be read as plain tensors: {error}") from None

@@ -15,7 +15,7 @@ from ..model.quantizer import mark_fp8
 from ..model.selection import chosen_slots, possible_slots
 from ..quantized import MODEL_BLOCK, Quantized
 from .rearrange import rearranged
-from .routing import Route, empty_model, find_routes
+from .routing import Route, empty_model, find_routes, refuse_missing
 from .weights import StoredWeights
 
 logger = logging.getLogger(__name__)
@@ -37,19 +37,20 @@ def load_fp8_model(
     token: str | bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     local_files_only: bool = False,
+    **settings: Any,
 ) -> Any:
     """A transformers model in eval mode, from an FP8 checkpoint, or from an ordinary one that is quantized on the way.
 
     `dtype` is that of everything that stays wide: by default the checkpoint's, or float32 on a CPU with no
     instructions for that. `block_size` and `skip` are as in `quantize_model`, for an ordinary checkpoint.
-    `model_class` defaults to the one that the config names.
+    `model_class` defaults to the one that the config names. `settings` override the config, as `num_labels=1` does.
     """
     hub_options = {"revision": revision, "token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
     stored, device = StoredWeights(name_or_path, **hub_options), torch.device(device)
     if stored.layout is not None and (block_size is not None or skip):
         raise ValueError(f"{name_or_path} is FP8 already ({stored.layout}), so `block_size` and `skip` do not apply.")
     block = stored.layout.block_to_save if stored.layout else checked_block(block_size or MODEL_BLOCK)
-    outline = empty_model(stored.files, model_class, trust_remote_code)
+    outline = empty_model(stored.files, model_class, trust_remote_code, **settings)
     dtype = _compute_dtype(dtype, outline.config.dtype, device)
     slots = possible_slots(outline) if stored.layout else chosen_slots(outline, skip)
     routes, conversions = find_routes(outline, stored.names)
@@ -126,8 +127,7 @@ def _assemble(
     # Only a head that the checkpoint's own class lacks may start afresh.
     has_new_head = type(model).__name__ not in (outline.config.architectures or [type(model).__name__])
     body = f"{model.base_model_prefix}." if has_new_head and model.base_model is not model else ""
-    if missing := sorted(name for name in report["missing_keys"] if name.startswith(body)):
-        raise ValueError(f"{missing[0]}: it is missing from {stored.files.folder}, with {len(missing) - 1} others.")
+    refuse_missing((name for name in report["missing_keys"] if name.startswith(body)), stored.files)
     slots = possible_slots(model)
     for name, weight in weights.items():
         slots[name].fill(weight)

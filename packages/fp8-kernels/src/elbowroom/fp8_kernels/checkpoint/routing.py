@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from .files import Files
+from .files import CONFIG, Files
 
 
 @dataclass
@@ -39,7 +40,14 @@ class Route:
 
 def empty_model(files: Files, model_class: Any = None, trust_remote_code: bool = False, **options: Any) -> Any:
     """On the meta device, and with no `quantization_config`. By default, of the class that the config names."""
-    config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+    try:
+        config, unknown = transformers.AutoConfig.from_pretrained(
+            files.folder, trust_remote_code=trust_remote_code, return_unused_kwargs=True, **options
+        )
+    except StrictDataclassError as error:
+        raise ValueError(f"{files.folder / CONFIG} is not valid: {error}") from error
+    if unknown := sorted(set(unknown) & set(options)):
+        raise TypeError(f"`{unknown[0]}` is neither an option of `load_fp8_model` nor a setting of the model's config.")
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
     if model_class is None:
@@ -48,8 +56,14 @@ def empty_model(files: Files, model_class: Any = None, trust_remote_code: bool =
         model_class = named if is_own else transformers.AutoModelForCausalLM
     with torch.device("meta"):
         if hasattr(model_class, "from_config"):
-            return model_class.from_config(config, trust_remote_code=trust_remote_code, **options)
-        return model_class._from_config(config, **options)
+            return model_class.from_config(config, trust_remote_code=trust_remote_code)
+        return model_class._from_config(config)
+
+
+def refuse_missing(names: Iterable[str], files: Files) -> None:
+    if missing := sorted(names):
+        others = f", as are {len(missing) - 1} more" if missing[1:] else ""
+        raise ValueError(f"{missing[0]}: it is missing from {files.folder}{others}.")
 
 
 def find_routes(model: Any, names: Iterable[str]) -> tuple[list[Route], list[Any]]:

@@ -1,7 +1,9 @@
 """An FP8 model's tensors, as the block layout stores them."""
 
 import copy
+import logging
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,24 +12,31 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from ..layers.storage import fp8_weights
-from ..layout import Block, float_scales
+from ..layers.storage import fp8_weights, is_fp8
+from ..layout import Block, float_scales, naming, settle_layout
 from ..quantized import SCALE_SUFFIX, Quantized
 from .rearrange import rearranged
 
+logger = logging.getLogger(__name__)
 
-def stored_form(model: Any, block: Block, conversions: list[Any] | None) -> tuple[dict[str, Tensor], Block]:
+
+def stored_form(
+    model: Any, block: Block, conversions: list[Any] | None, given: dict[str, Tensor] | None
+) -> tuple[dict[str, Tensor], Block]:
     """Under the names of the model's original checkpoint, and with the one block size that a config can state."""
     original = copy.copy(model)  # shares every module
     original._weight_conversions = conversions
     if conversions is None:
         conversions = get_model_conversion_mapping(model)
 
-    wide = model.state_dict()
+    wide = dict(model.state_dict() if given is None else given)
     by_parent: dict[str, dict[str, Quantized]] = {}  # only siblings are ever joined
     for path, module, name in fp8_weights(model):
-        by_parent.setdefault(".".join(path.split(".")[:-2]), {})[path] = module.quantized(name)
-        del wide[path], wide[path + SCALE_SUFFIX]
+        if path in wide:
+            with naming(path):
+                codes, scales = wide.pop(path), wide.pop(path + SCALE_SUFFIX, None)
+                weight = Quantized(codes, *settle_layout(codes, scales, module.block_sizes[name]))
+            by_parent.setdefault(".".join(path.split(".")[:-2]), {})[path] = weight
     weights: dict[str, Quantized] = {}
     for siblings in by_parent.values():
         weights |= rearranged(siblings, lambda tensors: revert_weight_conversion(original, tensors), conversions)
@@ -41,6 +50,14 @@ def stored_form(model: Any, block: Block, conversions: list[Any] | None) -> tupl
         tensors[name] = weight.codes.detach()
         tensors[name + SCALE_SUFFIX] = grid if exponents else float_scales(grid)
     return tensors, block
+
+
+def warn_of_stacks(tensors: Mapping[str, Tensor]) -> None:
+    if any(tensor.ndim == 3 and is_fp8(tensor) for tensor in tensors.values()):
+        logger.warning(
+            "This checkpoint has stacked experts in FP8. Read it with `load_fp8_model`: plain transformers may drop "
+            "their scales, and report them only as unexpected keys. To avoid that, `skip` the experts."
+        )
 
 
 def _common_block(block: Block, weights: list[Quantized]) -> Block:

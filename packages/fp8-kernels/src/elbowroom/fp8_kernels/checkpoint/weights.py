@@ -25,7 +25,8 @@ class StoredWeights:
         self._scales = {name: scale for name in self.files.names if (scale := self._scale_name(name))}
         parts = {*self._scales.values(), *(f"{name}_zero_point" for name in self._scales)}
         if self.layout is not None:
-            parts |= {name for name in self.files.names if name.endswith(_UNUSED_PARTS)}
+            parts |= {name for name in self.files.names if name.rpartition(".")[2] in _UNUSED_PARTS}
+            parts |= {name for name in self.files.names if name.endswith("proj_activation_scale")}  # of stacked experts
         self.names = [name for name in self.files.names if name not in parts]
         if self.layout is None and self._scales:
             raise ValueError(

@@ -15,6 +15,7 @@ def prepare_wrapper(wrapper: Any) -> None:
         return
     wrapper.merge = partial(_merge_wide, wrapper)
     base = wrapper.get_base_layer()
+    check_adapter(wrapper)
     if getattr(wrapper, "parameter_name", None) not in base.block_sizes:
         return
     # It adapts a parameter, not a module. peft would add its update to the codes, and has cast it to their dtype.
@@ -25,6 +26,23 @@ def prepare_wrapper(wrapper: Any) -> None:
     for factor in [*wrapper.lora_A.values(), *wrapper.lora_B.values()]:
         if is_fp8(factor.weight):
             factor.to(base.compute_dtype)
+
+
+def check_adapter(wrapper: Any) -> None:
+    """Other kinds of adapter, and some starts of LoRA, take the codes for weights, or their dtype for a usable one."""
+    if not type(wrapper).__module__.startswith("peft.tuners.lora."):
+        raise ValueError(f"{type(wrapper).__name__} is not supported on FP8 weights. Use LoRA, or `skip` the layer.")
+    if hasattr(wrapper, "parameter_name"):
+        return
+    for name, up in getattr(wrapper, "lora_B", {}).items():
+        factors = up.weight.detach(), wrapper.lora_A[name].weight.detach()
+        if not up.weight.is_meta and all(
+            f.any() and torch.equal(f, f.to(torch.float8_e4m3fn).to(f.dtype)) for f in factors
+        ):
+            raise ValueError(
+                "peft has rounded this adapter's start to FP8, as it does for `init_lora_weights='orthogonal'`. "
+                "Use another start, or add the adapter before `quantize_model`."
+            )
 
 
 def _merge_wide(wrapper: Any, *args: Any, **kwargs: Any) -> None:

@@ -6,8 +6,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from ..layers.adapters import prepare_wrapper
-from ..layers.storage import FP8Module, fp8_weights
+from ..layers.adapters import check_adapter, prepare_wrapper
+from ..layers.storage import fp8_weights
 from ..layout import WIDE_DTYPES, check_dtype, checked_block, naming
 from ..quantized import MODEL_BLOCK, Quantized
 from .selection import chosen_slots, pretrained_model
@@ -29,15 +29,19 @@ def quantize_model(model: Model, *, block_size: Sequence[int] = MODEL_BLOCK, ski
         check_not_foreign(pretrained)
     if not slots and not is_fp8_already:
         raise ValueError(f"{type(model).__name__} has no linear layer or experts that can be quantized.")
+    wrappers = [module for module in model.modules() if hasattr(type(module), "get_base_layer")]
+    bases = {slot.module for slot in slots.values()}
+    wrappers = [wrapper for wrapper in wrappers if wrapper.get_base_layer() in bases]  # type: ignore[operator]
+    for wrapper in wrappers:
+        check_adapter(wrapper)
     for name, slot in slots.items():
         with naming(name):
             _check_weight(getattr(slot.module, slot.name))
 
     for slot in slots.values():
         slot.fill(Quantized.of(getattr(slot.module, slot.name), block))
-    for module in model.modules():
-        if hasattr(type(module), "get_base_layer") and isinstance(module.get_base_layer(), FP8Module):  # type: ignore[operator]
-            prepare_wrapper(module)
+    for wrapper in wrappers:
+        prepare_wrapper(wrapper)
     if pretrained is not None:
         from .quantizer import mark_fp8
 

@@ -1,6 +1,8 @@
 """Telling transformers that a model is FP8, so that it saves, trains and refuses the right things."""
 
+import copy
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +11,8 @@ from transformers import FineGrainedFP8Config
 from transformers.quantizers.base import HfQuantizer
 
 from ..checkpoint.config import block_layout_config
-from ..checkpoint.saving import stored_form
+from ..checkpoint.files import INDEX_SUFFIX, SINGLE_FILE
+from ..checkpoint.saving import stored_form, warn_of_stacks
 from ..layers.storage import fp8_weights
 from ..layout import Block
 from .selection import is_matrix_module
@@ -22,6 +25,7 @@ class FP8Quantizer(HfQuantizer):
         super().__init__(FineGrainedFP8Config(weight_block_size=block))
         self.block = block
         self.conversions = conversions  # between the checkpoint's tensors and the model's. None: the usual ones
+        self.given_tensors: dict[str, Tensor] | None = None  # during a save
 
     @property
     def is_trainable(self) -> bool:
@@ -35,10 +39,11 @@ class FP8Quantizer(HfQuantizer):
         if not any(fp8_weights(model)):  # merging has widened them all
             unmark_fp8(model)
         elif not getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter is saved
-            tensors, block = stored_form(model, self.block, self.conversions)
+            tensors, block = stored_form(model, self.block, self.conversions, self.given_tensors)
+            warn_of_stacks(tensors)
             _describe(model, block)
             return tensors, {}
-        return None, {}
+        return self.given_tensors, {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         from .convert import dequantize_model
@@ -62,6 +67,8 @@ def mark_fp8(model: Any, block: Block) -> None:
     model.is_quantized, model.quantization_method = True, model.hf_quantizer.quantization_config.quant_method
     for cast in _SAFE_CASTS:
         setattr(model, cast, partial(getattr(nn.Module, cast), model))
+    model.save_pretrained = partial(_save_pretrained, model)
+    _unshare_configs(model)
     for config in _configs(model):
         config._is_quantized = True  # or flash attention would cast its input to a weight's dtype
     _describe(model, block)
@@ -71,7 +78,7 @@ def unmark_fp8(model: Any) -> None:
     if not isinstance(getattr(model, "hf_quantizer", None), FP8Quantizer):
         return
     model._weight_conversions = model.hf_quantizer.conversions
-    for name in ("hf_quantizer", "is_quantized", "quantization_method", *_SAFE_CASTS):
+    for name in ("hf_quantizer", "is_quantized", "quantization_method", "save_pretrained", *_SAFE_CASTS):
         vars(model).pop(name, None)
     for config in _configs(model):
         vars(config).pop("_is_quantized", None)
@@ -82,6 +89,33 @@ def wide_module_names(model: nn.Module, fp8_names: set[str]) -> list[str]:
     """The modules that another loader would take for FP8 unless told."""
     owners = {name.rpartition(".")[0] for name in fp8_names}
     return [path for path, module in model.named_modules() if is_matrix_module(module) and path not in owners]
+
+
+def _save_pretrained(model: Any, save_directory: Any, *args: Any, **options: Any) -> Any:
+    """transformers drops a caller's `state_dict` once there is a quantizer, so that is handed over here."""
+    quantizer = model.hf_quantizer
+    quantizer.given_tensors = args[1] if len(args) > 1 else options.get("state_dict")
+    single, started = Path(save_directory, SINGLE_FILE), _identity(Path(save_directory, SINGLE_FILE + INDEX_SUFFIX))
+    try:
+        result = type(model).save_pretrained(model, save_directory, *args, **options)
+    finally:
+        quantizer.given_tensors = None
+    if _identity(Path(save_directory, SINGLE_FILE + INDEX_SUFFIX)) != started:
+        single.unlink(missing_ok=True)  # an earlier save's, which would load in the place of the new shards
+    return result
+
+
+def _identity(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None
+
+
+def _unshare_configs(model: Any) -> None:
+    """Another model may have been built from the same config object."""
+    copies: dict[int, Any] = {}
+    copy.deepcopy(model.config, copies)
+    for module in model.modules():
+        if (config := vars(module).get("config")) is not None:
+            module.config = copies.get(id(config), config)
 
 
 def _describe(model: Any, block: Block) -> None:

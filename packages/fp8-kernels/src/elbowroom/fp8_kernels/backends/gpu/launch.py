@@ -102,7 +102,7 @@ def gated_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> t
 def _launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **options: int) -> None:
     # Triton launches on the current device, whichever one the tensors are on.
     with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
-        kernel[(programs,)](first, *arguments, **options)
+        kernel[(programs,)](first, *arguments, enable_fp_fusion=True, **options)
 
 
 @cache
