@@ -1,0 +1,6 @@
+"""Exact gradients with activations off the device, at almost no cost in time."""
+
+from .hooks import NoOpManager, OffloadActivations
+from .models import get_act_offloading_ctx_manager
+
+__all__ = ["NoOpManager", "OffloadActivations", "get_act_offloading_ctx_manager"]
