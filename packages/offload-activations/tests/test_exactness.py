@@ -109,6 +109,7 @@ def test_any_dtype_comes_back_with_its_strides_and_alignment(eager, device, dtyp
     (got,) = round_trip(eager, lambda: [memory.clone().view(dtype).as_strided(shape, strides, offset)])
     assert eager.stats.offloaded_tensors == 1
     assert (got.dtype, got.device, got.stride()) == (dtype, expected.device, strides)
+    assert got.storage_offset() == offset
     assert got.data_ptr() % 64 == expected.data_ptr() % 64
     assert torch.equal(*(tensor.contiguous().view(torch.uint8) for tensor in (got, expected)))
 
@@ -240,3 +241,11 @@ def test_a_gpu_that_lags_far_behind_on_a_stream_of_the_users(tmp_path, chain, sa
                 loss = chain(x, 24)
             _ = busy @ busy
             same(torch.autograd.grad(loss, x), expected)
+
+
+def test_a_frozen_weight_whose_data_is_swapped_before_backward(eager):
+    weight, x = torch.nn.Parameter(torch.ones(1000), requires_grad=False), torch.ones(1000, requires_grad=True)
+    with eager:
+        loss = (x * weight).sum()
+    weight.data = torch.full((1000,), 2.0)
+    assert torch.autograd.grad(loss, x)[0].unique().tolist() == [2]

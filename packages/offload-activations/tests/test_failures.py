@@ -3,6 +3,7 @@
 import errno
 import os
 import pickle
+import signal
 
 import pytest
 import torch
@@ -107,3 +108,20 @@ def test_a_manager_pickles(manager, chain, x):
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=f"`{next(iter(options))}` must be"):
         OffloadActivations(**options)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_inside_the_context_has_a_file_of_its_own(eager, chain, same):
+    x = torch.randn(1000, requires_grad=True)
+    with eager:
+        loss = chain(x)
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            try:
+                del loss  # its space in the file is now free, as the child sees it
+                chain(x * 3, 16)
+            finally:
+                os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    same(torch.autograd.grad(loss, x), torch.autograd.grad(chain(x), x))

@@ -18,6 +18,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from elbowroom.offload_activations import NoOpManager, OffloadActivations
+from elbowroom.offload_activations.saved import SavedStorage
 from elbowroom.offload_activations.tiers import file as scratch
 from elbowroom.offload_activations.tiers import place
 
@@ -245,3 +246,14 @@ def test_a_ram_backed_folder_is_named_and_not_chosen(chain, monkeypatch):
         chain(leaf())
     monkeypatch.setattr(place.tempfile, "gettempdir", lambda: "/dev/shm")
     assert place.is_ram_backed(Path("/var/tmp")) or place.default_folder() == Path("/var/tmp")
+
+
+def test_work_for_each_tensor_does_not_grow_with_the_graph(monkeypatch):
+    looks, is_alone = [], SavedStorage.is_alone
+    monkeypatch.setattr(SavedStorage, "is_alone", lambda storage: looks.append(1) or is_alone(storage))
+    outputs = [leaf(2048)]
+    with OffloadActivations():
+        for _ in range(1000):
+            outputs.append(outputs[-1].tanh())
+    outputs[-1].sum().backward()
+    assert len(looks) < 50 * 1000

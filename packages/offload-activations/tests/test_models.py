@@ -134,6 +134,8 @@ def test_hooks_do_not_pile_up_and_the_model_still_pickles(make_model):
     assert [(len(each.lm_head._forward_pre_hooks), len(each.lm_head._forward_hooks)) for each in (model, twin)] == [
         (1, 1)
     ] * 2
+    managers[0].close()
+    assert model.lm_head._forward_pre_hooks
     managers[-1].close()
     assert not model.lm_head._forward_pre_hooks | model.lm_head._forward_hooks
 

@@ -159,17 +159,30 @@ def test_no_order_of_work_breaks_the_tiers_and_every_wait_is_needed(tmp_path):
         assert not all(is_right(seed, tmp_path, wait)[0] for seed in range(200)), wait
 
 
-def test_pinned_memory_that_runs_out_leads_to_disk(tmp_path):
-    def refuse(size):
-        if size > staged._BUFFER:
+@pytest.mark.parametrize("slabs", [0, 1])
+def test_pinned_memory_that_runs_out_leads_to_disk(tmp_path, slabs):
+    def host_memory(size):
+        if next(granted, None) is None:
             raise RuntimeError("CUDA error: out of memory")
         return torch.empty(size, dtype=torch.uint8)
 
-    gpu = SimulatedGpu()
-    gpu.host_memory = refuse
-    copy = gpu_tier(gpu, TierOptions(True, False, tmp_path, 2**30)).store(torch.full((5000,), 7, dtype=torch.uint8), ())
+    gpu, granted = SimulatedGpu(), iter(range(slabs))
+    gpu.host_memory = host_memory
+    tier = gpu_tier(gpu, TierOptions(True, False, tmp_path, 2**15))
+    copy = tier.store(torch.full((5000,), 7, dtype=torch.uint8), ())
     copy.finish()
     assert copy.fetch().finish().tolist() == [7] * 5000
+    assert tier.pool.take(512) == ([(0, 512)] if slabs else None)
+
+
+def test_joined_streams_see_each_others_work(tmp_path):
+    gpu, order = SimulatedGpu(), []
+    tier, (current, other) = gpu_tier(gpu, TierOptions(True, True, tmp_path, 0)), gpu.compute
+    for stream, name in ((other, "written"), (current, "gathered"), (other, "reused")):
+        stream.run(partial(order.append, name))
+        tier.join({other})
+    other.synchronize()
+    assert order == ["written", "gathered", "reused"]
 
 
 @pytest.mark.parametrize("seed", range(5))

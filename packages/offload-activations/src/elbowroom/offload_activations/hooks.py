@@ -43,6 +43,8 @@ class _Offloaded(Kept):
     def unpack(self) -> Tensor:
         assert self._number is not None
         super().unpack()
+        if self._scheduler.process != os.getpid():
+            raise RuntimeError("A graph with offloaded activations cannot run backward in a forked process.")
         return self._scheduler.bring(self._number, torch._C._current_graph_task_id())  # type: ignore[no-any-return]
 
     def __del__(self) -> None:
@@ -98,9 +100,7 @@ class OffloadActivations:
         self._on_close: list[Callable[[], None]] = []
 
     def __enter__(self) -> Self:
-        if self._process != os.getpid():  # a fork has no threads, and must not write to its parent's file
-            self._schedulers, self._process = {}, os.getpid()
-        for scheduler in self._schedulers.values():
+        for scheduler in self._own_schedulers().values():
             scheduler.try_again()
         heads.running.clear()  # Ctrl-C inside a head leaves it marked
         saved_tensors_hooks(_uncompiled(self._pack), _uncompiled(_unpack)).__enter__()
@@ -108,7 +108,7 @@ class OffloadActivations:
 
     def __exit__(self, error_type: type[BaseException] | None = None, *_: object) -> None:
         torch._C._autograd._pop_saved_tensors_default_hooks()
-        for scheduler in list(self._schedulers.values()) if error_type is None else ():
+        for scheduler in list(self._own_schedulers().values()) if error_type is None else ():
             scheduler.make_room(thorough=True)
 
     def close(self) -> None:
@@ -132,12 +132,17 @@ class OffloadActivations:
             self.stats.kept_tensors += 1
             self.stats.kept_bytes += tensor.numel() * tensor.element_size()
             return Kept(tensor)
-        scheduler = self._schedulers.get(tensor.device) or self._schedulers.setdefault(
+        scheduler = self._own_schedulers().get(tensor.device) or self._schedulers.setdefault(
             tensor.device, Scheduler(tier_for(tensor.device, self._options), self._limits, self.stats)
         )
         saved = _Offloaded(tensor, scheduler)
         scheduler.make_room(thorough=False)
         return saved
+
+    def _own_schedulers(self) -> dict[torch.device, Scheduler]:
+        if self._process != os.getpid():  # a fork has no threads, and must not write to its parent's file
+            self._schedulers, self._process = {}, os.getpid()
+        return self._schedulers
 
     def _is_worth_moving(self, tensor: Tensor) -> bool:
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from functools import partial
 from typing import Any
 
 import torch
@@ -47,12 +46,11 @@ def get_act_offloading_ctx_manager(
             "inside `NoOpManager()`, or pass `warn_if_no_head=False`.",
             type(model).__name__,
         )
-    ligers = [module for name, module in model.named_modules() if "liger" in name.rpartition(".")[2].lower()]
+    ligers = [m for name, m in model.named_modules() if "liger" in (name.rpartition(".")[2] + type(m).__name__).lower()]
     for module in ligers if head is None else [head, *ligers]:
         _remove_hooks(module)
-        module.register_forward_pre_hook(_enter_head, prepend=True)
-        module.register_forward_hook(_leave_head, always_call=True)
-        manager._on_close.append(partial(_remove_hooks, module))
+        manager._on_close.append(module.register_forward_pre_hook(_enter_head, prepend=True).remove)
+        manager._on_close.append(module.register_forward_hook(_leave_head, always_call=True).remove)
     return manager
 
 

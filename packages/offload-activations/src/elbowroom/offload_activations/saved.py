@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_ALIGNMENT = 256  # kernels are chosen by an address's alignment, and may then round differently
 _UNITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -17,7 +16,9 @@ class Kept:
 
     def __init__(self, tensor: Tensor) -> None:
         # Detached, or a saved output would own the graph that owns it. It still shares the count of edits.
-        self.tensor = tensor if tensor.requires_grad and tensor.is_leaf else tensor.detach()
+        # A weight is kept itself, as autograd would: some tools assign to its `data` before backward.
+        is_weight = tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
+        self.tensor = tensor if is_weight else tensor.detach()
         self.version = tensor._version
 
     def unpack(self) -> Tensor:
@@ -63,11 +64,11 @@ class _Geometry(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.distinct_shape) * self.itemsize
 
-    def elements(self, memory: Tensor, origin: int) -> Tensor:
-        """Its elements, as integers, in `memory`, whose first byte is the storage's byte `origin`."""
+    def elements(self, memory: Tensor) -> Tensor:
+        """Its elements, as integers, in the storage's bytes."""
         unit = min(self.itemsize, 8)
         parts = self.itemsize // unit
-        words = memory[self.start - origin : self.end - origin].view(_UNITS[unit])
+        words = memory[self.start : self.end].view(_UNITS[unit])
         return words.as_strided((*self.distinct_shape, parts), (*(stride * parts for stride in self.strides), 1))
 
 
@@ -84,7 +85,7 @@ class SavedStorage:
         self._storage: torch.UntypedStorage | None = tensor.untyped_storage()
         self.nbytes = self._storage.nbytes()  # on the device, now or once it is back
         self._layout: dict[int, tuple[_Geometry, bool, bool]] = {}  # with the conjugate and negative bits
-        self._origin = self._end = 0
+        self._end = 0
         self._gathered: list[_Geometry] | None = None
 
     @property
@@ -97,7 +98,7 @@ class SavedStorage:
         return torch._C._storage_Use_Count(self.key) == len(self.tensors) + 1  # and our own reference
 
     def payload(self) -> Tensor:
-        """The bytes to move: the span that the tensors cover, or their elements alone if that is mostly gaps."""
+        """The bytes to move: the storage up to the tensors' end, or their elements alone if that is mostly gaps."""
         assert self._storage is not None
         self._layout = {
             number: (
@@ -108,9 +109,8 @@ class SavedStorage:
             for number, t in self.tensors.items()
         }
         geometries = list(dict.fromkeys(geometry for geometry, _, _ in self._layout.values()))
-        self._origin = min(geometry.start for geometry in geometries) // _ALIGNMENT * _ALIGNMENT
         self._end = max(geometry.end for geometry in geometries)
-        span = torch.empty(0, dtype=torch.uint8, device=self.device).set_(self._storage)[self._origin : self._end]
+        span = torch.empty(0, dtype=torch.uint8, device=self.device).set_(self._storage)[: self._end]
         self._gathered = None
         if 2 * sum(geometry.nbytes for geometry in geometries) > span.numel():
             return span
@@ -124,10 +124,10 @@ class SavedStorage:
         """Assigning to `data` keeps a tensor's count of edits."""
         for tensor in self.tensors.values():
             tensor.data = tensor.new_empty(0)
-        self._storage, self.nbytes = None, self._end - self._origin
+        self._storage, self.nbytes = None, self._end
 
     def refill(self, payload: Tensor) -> None:
-        """Every tensor gets its shape and strides back, and they share one storage again."""
+        """Every tensor gets its shape, strides and offset back. `payload` starts where its storage does."""
         span = payload
         if self._gathered is not None:
             span = payload.new_empty(self.nbytes)
@@ -136,13 +136,12 @@ class SavedStorage:
         self._storage = span.untyped_storage()
         for number, tensor in self.tensors.items():
             (start, shape, strides, itemsize), is_conjugate, is_negative = self._layout[number]
-            offset = (int(span.storage_offset()) + start - self._origin) // itemsize
-            restored = tensor.new_empty(0).set_(self._storage, offset, shape, strides)
+            restored = tensor.new_empty(0).set_(self._storage, start // itemsize, shape, strides)
             restored = restored.conj() if is_conjugate else restored
             tensor.data = torch._neg_view(restored) if is_negative else restored
 
     def _pairs(self, gathered: Tensor, span: Tensor) -> list[tuple[Tensor, Tensor]]:
         assert self._gathered is not None
         pieces = gathered.split([geometry.nbytes for geometry in self._gathered])
-        spread = [geometry.elements(span, self._origin) for geometry in self._gathered]
+        spread = [geometry.elements(span) for geometry in self._gathered]
         return [(piece.view(own.dtype).view(own.shape), own) for piece, own in zip(pieces, spread, strict=True)]

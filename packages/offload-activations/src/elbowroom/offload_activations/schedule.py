@@ -2,20 +2,21 @@
 
 import bisect
 import itertools
+import os
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from threading import Lock
 from typing import Any
 
+from .ledger import Entry, Queue, Shared
 from .saved import SavedStorage
 from .stats import Stats
-from .tiers.interface import Arrival, Parked, Stored, Tier
+from .tiers.interface import Parked, Tier
 
-_YOUNG = 32  # a storage that others hold is looked at after each of this many savings, and then after every 32nd
 _SAME_NODE = 4  # one node's tensors are unpacked in the order of their saving, against the general run
 _LOOK_AHEAD = 256  # saved tensors
 
@@ -26,26 +27,8 @@ class Limits:
     always_allowed: int  # this many of the nearest storages may be on the device, even past the budget
     smallest: int  # bytes that are worth moving
 
-    def room(self, nearest: Iterable["Entry"]) -> int:
+    def room(self, nearest: Iterable[Entry]) -> int:
         return max(self.budget, sum(entry.size for entry in itertools.islice(nearest, self.always_allowed)))
-
-
-@dataclass(eq=False)
-class Entry:
-    """A storage is shared with others, resident, or away. A resident one may have a copy, or be on its way back."""
-
-    content: SavedStorage
-    kept_bytes: int  # what it adds to the stats' kept bytes, until it first leaves
-    last_saved: int = 0
-    streams: set[Any] = field(default_factory=set)  # on which it was in use
-    copy: Stored | None = None
-    copy_bytes: int = 0
-    arrival: Arrival | None = None
-    is_away: bool = False
-
-    @property
-    def size(self) -> int:
-        return self.content.nbytes
 
 
 class Scheduler:
@@ -57,9 +40,10 @@ class Scheduler:
         self._entries: dict[int, Entry] = {}  # by the number of each live saved tensor
         self._numbers: list[int] = []  # those numbers, in order
         self._unpacked_in: dict[int, int] = {}  # the backward pass that last took each
-        self._shared: dict[int, Entry] = {}  # by storage
-        self._resident: dict[Entry, int] = {}  # oldest first, with the bytes that each counts for
-        self._resident_bytes = 0
+        self._shared, self._resident = Shared(), Queue()
+        self._uncopied = Queue()  # the resident ones whose copy has not been started
+        self._away = 0
+        self.process = os.getpid()
         self._has_failed = False
         self._lock = Lock()
         self._dead: deque[int] = deque()
@@ -70,13 +54,14 @@ class Scheduler:
             entry = self._shared.get(key)
             if entry is None:
                 content = SavedStorage(tensor)
-                entry = self._shared[key] = Entry(content, min(tensor.nbytes, content.nbytes))
+                entry = Entry(content, min(tensor.nbytes, content.nbytes))
                 self._stats.kept_bytes += entry.kept_bytes
                 self._stats.kept_tensors += 1
             else:
                 self._stats.deduplicated_bytes += tensor.nbytes
                 self._stats.deduplicated_tensors += 1
-            number = entry.last_saved = self._count = self._count + 1
+            self._shared.note(entry)
+            number = self._count = self._count + 1
             entry.content.tensors[number], self._entries[number] = tensor, entry
             entry.streams.add(self.tier.current_stream())
             self._numbers.append(number)
@@ -85,27 +70,23 @@ class Scheduler:
     def make_room(self, thorough: bool) -> None:
         """After a saving. The oldest are copied once half the room is full, and let go of only when it all is."""
         with self._locked():
-            if not self._claim(thorough or self._count % _YOUNG == 0) and not thorough:
+            if not self._claim(thorough) and not thorough:
                 return
             room = self._limits.room(reversed(self._resident))
-            newer = self._resident_bytes
-            for entry, size in list(self._resident.items()) if newer > room // 2 else ():
-                if newer <= room // 2:
-                    break
+            for entry in self._uncopied.excess(room // 2):
                 self._start_copy(entry)
-                newer -= size
-            self._evict(list(self._resident), room)
+            self._evict(room)
             self._note_peak()
 
     def bring(self, number: int, backward_pass: int) -> Any:
         """Give this saved tensor back, and start on those that backward needs next."""
         with self._locked():
-            self._claim(True)
+            self._claim(False)
             self._unpacked_in[number], entry = backward_pass, self._entries[number]
             is_missing = entry.is_away and entry.arrival is None
             # Planning is the cost here, so it waits until an eighth of the budget has been used up.
-            is_stocked = self._limits.budget * 7 // 8 < self._resident_bytes <= self._limits.budget
-            if is_missing or not is_stocked:
+            budget, resident = self._limits.budget, self._resident.nbytes
+            if is_missing or resident > budget or (self._away and resident <= budget * 7 // 8):
                 self._read_ahead(number, backward_pass)
             self._note_peak()
             self._hand_over(entry)
@@ -121,20 +102,19 @@ class Scheduler:
 
     def _claim(self, thorough: bool) -> bool:
         """Storages that everyone else has let go of now count against the budget. Says if there were any."""
-        before = len(self._shared)
-        for key, entry in list(self._shared.items()):
-            if (thorough or self._count - entry.last_saved < _YOUNG) and entry.content.is_alone():
-                del self._shared[key]
-                self._count_in(entry)
-        return len(self._shared) < before
+        lone = self._shared.take_lone(thorough)
+        for entry in lone:
+            self._resident.add(entry)
+            self._uncopied.add(entry)
+        return bool(lone)
 
     def _read_ahead(self, number: int, backward_pass: int) -> None:
         wanted, room = self._needed_next(number, backward_pass)
         absent = [entry for entry in wanted if entry not in self._resident]
-        self._evict([entry for entry in self._resident if entry not in wanted], room - sum(e.size for e in absent))
+        self._evict(room - sum(entry.size for entry in absent), wanted)
         for entry in absent:
             is_due = entry is self._entries[number]
-            if is_due or self._resident_bytes + entry.size <= room:
+            if is_due or self._resident.nbytes + entry.size <= room:
                 self._start_return(entry, is_due)
 
     def _needed_next(self, number: int, backward_pass: int) -> tuple[dict[Entry, None], int]:
@@ -155,20 +135,21 @@ class Scheduler:
         return wanted, max(total, self._limits.budget)
 
     def _start_copy(self, entry: Entry) -> None:
+        self._uncopied.discard(entry)
         if entry.copy is not None or self._has_failed:
             return
         try:
+            self.tier.join(entry.streams)  # gathering runs on the current stream
             payload = entry.content.payload()
             entry.copy_bytes = payload.numel()
             is_small = entry.copy_bytes < self._limits.smallest  # a small view: its storage can go, and it can stay
             entry.copy = Parked(payload.clone()) if is_small else self.tier.store(payload, entry.streams)
+            self.tier.join(entry.streams)
         except OSError as error:
             self._give_up(error)
 
-    def _evict(self, candidates: list[Entry], room: int) -> None:
-        for entry in candidates:
-            if self._resident_bytes <= room:
-                return
+    def _evict(self, room: int, spared: Container[Entry] = ()) -> None:
+        for entry in () if self._has_failed else self._resident.excess(room, spared):
             if entry.arrival is not None:  # fetched for a branch that backward did not take
                 entry.arrival.abandon()
                 entry.arrival = None
@@ -185,7 +166,7 @@ class Scheduler:
                 self._give_up(error)
                 continue
             entry.content.vacate()
-            entry.is_away = True
+            entry.is_away, self._away = True, self._away + 1
             self._count_out(entry)
             self._note_offloaded(entry)
 
@@ -197,7 +178,7 @@ class Scheduler:
             if must:
                 raise
         else:
-            self._count_in(entry)
+            self._resident.add(entry)
 
     def _hand_over(self, entry: Entry) -> None:
         """Backward shares the storage from now on, and may edit it. So the copy goes."""
@@ -214,11 +195,12 @@ class Scheduler:
                 raise
             finally:
                 entry.arrival = None
-            entry.is_away = False
+            entry.is_away, self._away = False, self._away - 1
         self._drop_copy(entry)
         self._count_out(entry)
         entry.streams.add(self.tier.current_stream())
-        self._shared[entry.content.key] = entry
+        self.tier.join(entry.streams, next(iter(entry.content.tensors.values())))  # another may have refilled it
+        self._shared.note(entry)
 
     def _give_up(self, error: OSError) -> None:
         if not self._has_failed:
@@ -231,15 +213,12 @@ class Scheduler:
             entry.copy.discard()
             entry.copy = None
 
-    def _count_in(self, entry: Entry) -> None:
-        self._resident[entry] = entry.size
-        self._resident_bytes += entry.size
-
     def _count_out(self, entry: Entry) -> None:
-        self._resident_bytes -= self._resident.pop(entry, 0)
+        self._resident.discard(entry)
+        self._uncopied.discard(entry)
 
     def _note_peak(self) -> None:
-        self._stats.peak_resident_bytes = max(self._stats.peak_resident_bytes, self._resident_bytes)
+        self._stats.peak_resident_bytes = max(self._stats.peak_resident_bytes, self._resident.nbytes)
 
     def _note_offloaded(self, entry: Entry) -> None:
         if isinstance(entry.copy, Parked):
@@ -285,7 +264,9 @@ class Scheduler:
             return
         if entry.arrival is not None:
             entry.arrival.abandon()
-        if not entry.is_away:
-            self._shared.pop(entry.content.key, None)
+        if entry.is_away:
+            self._away -= 1
+        else:
+            self._shared.discard(entry)
         self._drop_copy(entry)
         self._count_out(entry)

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from .extents import Extent, Extents, cut
@@ -47,8 +48,10 @@ class HostRoute:
 
     def reading(self, size: int, lead: int) -> tuple[Tensor, Job]:
         self._heap.note_moved(size)
-        room = self._buffers.take(_whole_pages(lead + size))
-        return room[lead : lead + size], self._job(ScratchFile.read, room.data_ptr())
+        payload = torch.frombuffer(
+            self._buffers.take(_whole_pages(lead + size)), dtype=torch.uint8, count=size, offset=lead
+        )
+        return payload, self._job(ScratchFile.read, payload.data_ptr() - lead)
 
     def hand_over(self, payload: Tensor) -> None:
         """A CPU has no streams."""
@@ -76,6 +79,9 @@ class DiskTier:
 
     def current_stream(self) -> None:
         return None
+
+    def join(self, streams: Collection[Any], tensor: Tensor | None = None) -> None:
+        """As a tier of its own, it serves a CPU, which has no streams."""
 
     def store(self, payload: Tensor, streams: Collection[Any]) -> "_OnDisk":
         return _OnDisk(self, payload, streams)

@@ -34,6 +34,12 @@ class Extents:
     def give_back(self, extents: Iterable[Extent]) -> None:
         self._returned.extend(extents)
 
+    def shorten(self, end: int) -> None:
+        """All that lies past `end` must have been given back."""
+        self._merge_returned()
+        self._free = [(start, min(length, end - start)) for start, length in self._free if start < end]
+        self.end = min(self.end, end)
+
     def _merge_returned(self) -> None:
         if not self._returned:
             return

@@ -8,9 +8,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 _LOOK_EVERY = 2**25  # bytes that move
 _TOLERATED_BYTES, _TOLERATED_SHARE = 2**26, 0.5
 _MOST_SPARE = 2**26  # bytes of buffers that wait to be used again
@@ -66,7 +63,7 @@ class ReadBuffers:
         self._spare: list[mmap.mmap] = []
         self._returned: deque[mmap.mmap] = deque()  # from finalizers, in any thread
 
-    def take(self, size: int) -> Tensor:
+    def take(self, size: int) -> memoryview:
         self._spare += [self._returned.popleft() for _ in range(len(self._returned))]
         fitting = [memory for memory in self._spare if size <= len(memory) <= size * 1.25 + 2 * mmap.PAGESIZE]
         if fitting:
@@ -78,7 +75,7 @@ class ReadBuffers:
         view = memoryview(memory)  # the tensor's storage holds it
         if len(memory) <= _MOST_SPARE:
             weakref.finalize(view, self._returned.append, memory).atexit = False
-        return torch.frombuffer(view, dtype=torch.uint8)
+        return view
 
 
 @cache

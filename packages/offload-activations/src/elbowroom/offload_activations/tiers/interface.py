@@ -27,6 +27,9 @@ class Stored(Protocol):
 class Tier(Protocol):
     def current_stream(self) -> Any: ...
 
+    def join(self, streams: Collection[Any], tensor: Tensor | None = None) -> None:
+        """Make the current stream and these wait for each other. `tensor` is about to be used on the current one."""
+
     def store(self, payload: Tensor, streams: Collection[Any]) -> Stored:
         """Start a copy. Work that is queued on `streams` may still be writing `payload`."""
 

@@ -33,8 +33,9 @@ class HostPool:
                 self._slabs.append(self._gpu.host_memory(self._slab))
         except (MemoryError, RuntimeError):  # the system has no more to give
             assert extents is not None
-            self._capacity = 0
+            self._capacity = len(self._slabs) * self._slab
             self.extents.give_back(extents)
+            self.extents.shorten(self._capacity)
             return None
         return extents
 
@@ -52,6 +53,14 @@ class PinnedTier:
 
     def current_stream(self) -> Any:
         return self.gpu.current_stream()
+
+    def join(self, streams: Collection[Any], tensor: Tensor | None = None) -> None:
+        current = self.current_stream()
+        for stream in (stream for stream in streams if stream != current):
+            current.wait_stream(stream)
+            stream.wait_stream(current)
+            if tensor is not None:
+                self.gpu.note_use(tensor, current)
 
     def store(self, payload: Tensor, streams: Collection[Any]) -> Stored:
         streams = {*streams, self.current_stream()}

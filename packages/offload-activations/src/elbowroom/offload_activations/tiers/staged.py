@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .disk import Job
@@ -58,7 +59,10 @@ class StagedRoute:
 
     def _own(self) -> tuple[Any, Tensor]:
         if not hasattr(self._workers, "own"):
-            room = self._gpu.host_memory(_BUFFER)
+            try:
+                room = self._gpu.host_memory(_BUFFER)
+            except (MemoryError, RuntimeError):  # it cannot be pinned
+                room = torch.empty(_BUFFER, dtype=torch.uint8, device="cpu")
             self._workers.own = self._gpu.new_stream(), room[-room.data_ptr() % PAGE :][: _BUFFER - PAGE]
         own: tuple[Any, Tensor] = self._workers.own
         return own
