@@ -1,4 +1,4 @@
-"""Exact gradients with activations off the device, at almost no cost in time."""
+"""Exact gradients with activations off the device."""
 
 from .hooks import NoOpManager, OffloadActivations
 from .models import get_act_offloading_ctx_manager
