@@ -198,3 +198,14 @@ def test_gated_activations(backend, activation, dtype):
     for ours, exact in zip(got, (out, *torch.autograd.grad(out, leaves, upstream.double())), strict=True):
         assert ours.dtype == dtype
         torch.testing.assert_close(ours.double(), exact.detach(), rtol=max(torch.finfo(dtype).eps, 1e-5), atol=5e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("block", [(1, 32), (128, 128), (2, 5000)])
+def test_few_rows_over_several_steps_of_the_depth(backend, plain_dequantize, rows, block):
+    codes, grid = quantize_fp8(torch.randn(35, 4208, device=backend), block)
+    x, bias = torch.randn(rows, 4208, device=backend).bfloat16(), torch.randn(35, device=backend)
+    weight = plain_dequantize(codes, grid, block)
+    narrow = F.linear(x.float(), weight.bfloat16().float(), bias).bfloat16()
+    got = fp8_linear(x, codes, grid, bias, block_size=block)
+    assert_as_close_as_torch(got, narrow, F.linear(x.float(), weight, bias))

@@ -30,7 +30,7 @@ CHIPS = {
 WIDE_LOAD = r"LDG(STS)?\S*\.128|(global|buffer)_load_dwordx4"
 KERNELS = {
     *(convert.run_maxima, convert.quantize, convert.dequantize),
-    *(products.few_rows, products.both_fp8, gates.forward, gates.backward),
+    *(products.one_row, products.few_rows, products.both_fp8, gates.forward, gates.backward),
 }
 
 
@@ -85,6 +85,7 @@ def compiled(request, monkeypatch, tmp_path):
         launch.quantize(wide, block, codes, grid)
         launch.dequantize(codes, grid, block, wide)
         launch.matmul(wide[:16], codes, grid, wide[0, :256], block, True)
+        launch.matmul(wide[:1], codes, grid, None, block, True)
         launch.fp8_matmul(wide, codes, grid, None, block)
     launch.dequantize(codes.view(torch.float8_e5m2), torch.empty(256, 128, dtype=torch.uint8), (1, 32), wide)
     launch.gated(wide, wide, "gelu_tanh")

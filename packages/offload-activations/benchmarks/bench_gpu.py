@@ -29,9 +29,14 @@ class Bench:
         self._step(contextlib.nullcontext())  # gradients stay allocated from here on, and so out of the peak
 
     def measure(self, manager, steps=None):
-        """Seconds, and the peak past weights and gradients."""
-        results = [self._step(manager) for _ in range(1 + (steps or self._steps))][1:]
-        return statistics.median(seconds for seconds, _ in results), max(peak for _, peak in results)
+        """Seconds, their ratio to a plain step's just before, and the peak past weights and gradients.
+
+        A card slows as it warms, so a baseline from earlier would not do.
+        """
+        self._step(manager)
+        pairs = [(self._step(contextlib.nullcontext())[0], *self._step(manager)) for _ in range(steps or self._steps)]
+        ratio = statistics.median(seconds / plain for plain, seconds, _ in pairs)
+        return statistics.median(seconds for _, seconds, _ in pairs), ratio, max(peak for _, _, peak in pairs)
 
     def _step(self, manager):
         before = torch.cuda.memory_allocated() if self._on_gpu else 0
@@ -59,18 +64,17 @@ def peers(model, device):
 def matched(bench, peak, floor):
     """The largest budget tried at which ours peaks no higher than `peak`. `floor` is its peak with no budget."""
     budget = max(peak - floor, 0)
-    while budget > 2**20 and bench.measure(OffloadActivations(device_budget=budget), 1)[1] > peak:
+    while budget > 2**20 and bench.measure(OffloadActivations(device_budget=budget), 1)[2] > peak:
         budget //= 2
     return budget
 
 
 def compare(bench, device):
     def show(name, manager):
-        seconds, peak = bench.measure(manager)
-        print(f"  {name:32} {seconds * 1e3:8.1f} ms, {seconds / plain:.3f} times, peak {peak / 1e9:.2f} GB", flush=True)
+        seconds, ratio, peak = bench.measure(manager)
+        print(f"  {name:32} {seconds * 1e3:8.1f} ms, {ratio:.3f} times, peak {peak / 1e9:.2f} GB", flush=True)
         return peak
 
-    plain, _ = bench.measure(contextlib.nullcontext())
     show("no offloading", contextlib.nullcontext())
     show("elbowroom", OffloadActivations())
     floor = show("elbowroom, budget 0", OffloadActivations(device_budget=0))

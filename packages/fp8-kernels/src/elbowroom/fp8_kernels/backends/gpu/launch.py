@@ -1,7 +1,7 @@
 """Choosing a GPU kernel and its tiles.
 
-Tiles are fixed, so that nothing is tuned in a user's run. They were chosen from compiled code, for wide loads,
-tensor-core instructions and no spills on sm_80, sm_89, sm_90, sm_100 and gfx942, and not by timing.
+Tiles are fixed, so that nothing is tuned in a user's run. Those for converting and for few rows were the fastest of
+a sweep on an H200, with a 4096 x 4096 weight. The others were chosen from compiled code.
 """
 
 import math
@@ -19,7 +19,8 @@ from . import convert, gates, products
 
 _HEIGHT, _WIDTH = 16, 256  # of a tile that is converted: 32 weights for each thread
 _FEW_ROWS = 16  # the tensor cores' smallest tile
-_FEW_ROWS_OUTPUTS, _FEW_ROWS_STEP = 32, 256  # 4096 outputs then fill the 108 to 148 processors of a large card
+_FEW_ROWS_OUTPUTS, _FEW_ROWS_STEP, _SLICES = 32, 128, 4  # 10.1 us, against 13.1 with no slices
+_ONE_ROW_OUTPUTS, _ONE_ROW_STEP, _ONE_ROW_RUN = 2, 2048, 16  # 7.1 us
 _FP8_ROWS, _FP8_OUTPUTS = 64, 128  # with fewer rows, sm_90 leaves its FP8 tensor cores
 _SMALLEST_FP8_STEP = 32
 _GATE_TILE = 2048
@@ -52,13 +53,22 @@ def matmul(x: Tensor, codes: Tensor, grid: Tensor, bias: Tensor | None, block: B
 
     x, codes = _with_whole_rows(x), _with_whole_rows(codes)
     (outputs, depth), out = codes.shape, x.new_empty(len(x), len(codes))
+    operands = x, _bytes(codes), grid.contiguous(), None if bias is None else bias.contiguous(), out
+    weight_form = codes.stride(0), depth, *_format(codes), *block
+    if len(x) == 1 and _run(block, depth, _ONE_ROW_RUN) == _ONE_ROW_RUN:
+        step = min(_ONE_ROW_STEP, max(1 << (depth - 1).bit_length(), _ONE_ROW_RUN))
+        tile = _ONE_ROW_RUN, _ONE_ROW_OUTPUTS, step
+        _launch(
+            products.one_row, pieces(outputs, _ONE_ROW_OUTPUTS), *operands, outputs, *weight_form, *tile, num_warps=2
+        )
+        return out
     _launch(
         products.few_rows,
         pieces(outputs, _FEW_ROWS_OUTPUTS),
-        *(x, _bytes(codes), grid.contiguous(), None if bias is None else bias.contiguous(), out),
-        *(len(x), outputs, x.stride(0), codes.stride(0), depth),
-        *(*_format(codes), *block, _run(block, depth, _FEW_ROWS_STEP), _FEW_ROWS, _FEW_ROWS_OUTPUTS, _FEW_ROWS_STEP),
-        num_stages=3,
+        *operands,
+        *(len(x), outputs, x.stride(0), *weight_form),
+        *(_run(block, depth, _FEW_ROWS_STEP), _FEW_ROWS, _FEW_ROWS_OUTPUTS, _FEW_ROWS_STEP, _SLICES),
+        num_stages=1 if torch.version.hip else 3,  # gfx942 has 64 KiB of shared memory
     )
     return out
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .codes import decode, load_scales, tile_scales
+from .codes import decode, load_scales
 
 
 @triton.jit
@@ -26,19 +26,60 @@ def few_rows(
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     STEP: tl.constexpr,
+    SLICES: tl.constexpr,
 ) -> None:
-    """Weights are dequantized in registers, to the very values that `dequantize` gives. `x` fits in one tile."""
+    """Weights are dequantized in registers, to the very values that `dequantize` gives. `x` fits in one tile.
+
+    Each warp sums its own slice of the depth, so tiles are [slices, rows, step].
+    """
     m = tl.arange(0, TILE_ROWS).to(tl.int64)
     n = tl.program_id(0).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    sums = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
-    for left in range(0, DEPTH, STEP):
-        k = left + tl.arange(0, STEP)
-        inputs = _load_rows(x, m, k, x_rows, x_stride, DEPTH)
-        stored = _load_rows(codes, n, k, outputs, codes_stride, DEPTH)
-        scales = tile_scales(grid, n, left, outputs, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, RUN, STEP)
-        weights = (decode(stored, E4M3, NATIVE).to(tl.float32) * scales).to(inputs.dtype)
-        sums = tl.dot(inputs, tl.trans(weights), sums)
-    _finish(sums, bias, out, m, n, x_rows, outputs)
+    has_input, has_output = (m < x_rows)[None, :, None], (n < outputs)[None, :, None]
+    grid += (n // BLOCK_ROWS)[None, :, None] * tl.cdiv(DEPTH, BLOCK_COLUMNS)
+    sums = tl.zeros((SLICES, TILE_OUTPUTS, TILE_ROWS), tl.float32)
+    for left in range(0, DEPTH, SLICES * STEP):
+        slices = left + tl.arange(0, SLICES)[:, None, None] * STEP
+        k, runs = slices + tl.arange(0, STEP)[None, None, :], slices + tl.arange(0, STEP // RUN)[None, None, :] * RUN
+        inputs = tl.load(x + m[None, :, None] * x_stride + k, has_input & (k < DEPTH), other=0)
+        stored = tl.load(codes + n[None, :, None] * codes_stride + k, has_output & (k < DEPTH), other=0)
+        scales = load_scales(grid + runs // BLOCK_COLUMNS, has_output & (runs < DEPTH))
+        scales = tl.broadcast_to(scales[:, :, :, None], (SLICES, TILE_OUTPUTS, STEP // RUN, RUN))
+        weights = decode(stored, E4M3, NATIVE).to(tl.float32) * tl.reshape(scales, (SLICES, TILE_OUTPUTS, STEP))
+        sums = tl.dot(weights.to(inputs.dtype), tl.permute(inputs, (0, 2, 1)), sums)
+    _finish(tl.trans(tl.sum(sums, 0)), bias, out, m, n, x_rows, outputs)
+
+
+@triton.jit
+def one_row(
+    x: tl.tensor,
+    codes: tl.tensor,
+    grid: tl.tensor,
+    bias: tl.tensor | None,
+    out: tl.tensor,
+    outputs: tl.tensor,
+    codes_stride: tl.tensor,
+    DEPTH: tl.constexpr,
+    E4M3: tl.constexpr,
+    NATIVE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    RUN: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """With no tensor cores, so programs can be small and many. A thread sums a run in float32, then scales it."""
+    n = tl.program_id(0).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    grid += (n // BLOCK_ROWS)[:, None] * tl.cdiv(DEPTH, BLOCK_COLUMNS)
+    sums = tl.zeros((TILE_OUTPUTS, STEP // RUN), tl.float32)
+    for left in tl.static_range(0, DEPTH, STEP):
+        runs = left + tl.arange(0, STEP // RUN)[None, :] * RUN
+        k = runs[:, :, None] + tl.arange(0, RUN)[None, None, :]
+        stored = tl.load(
+            codes + n[:, None, None] * codes_stride + k, (n < outputs)[:, None, None] & (k < DEPTH), other=0
+        )
+        products = decode(stored, E4M3, NATIVE).to(tl.float32) * tl.load(x + k, k < DEPTH, other=0).to(tl.float32)
+        sums += tl.sum(products, 2) * load_scales(grid + runs // BLOCK_COLUMNS, (n < outputs)[:, None] & (runs < DEPTH))
+    _finish(tl.sum(sums, 1)[None, :], bias, out, tl.arange(0, 1), n, 1, outputs)
 
 
 @triton.jit
