@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -20,7 +19,7 @@ from ..model.selection import chosen_slots
 from ..quantized import SCALE_SUFFIX, Quantized
 from .config import block_layout_config
 from .files import CHAT_TEMPLATES, COMPANIONS, CONFIG, INDEX_SUFFIX, SINGLE_FILE
-from .routing import Route, empty_model, find_routes, refuse_missing
+from .routing import Route, check_shape, empty_model, find_routes, refuse_missing
 from .saving import warn_of_stacks
 from .weights import StoredWeights
 
@@ -51,9 +50,7 @@ def _check_is_whole(stored: StoredWeights, outline: Any, routes: list[Route]) ->
         except RuntimeError as error:
             raise ValueError(f"{route.target}: the checkpoint's tensors for it do not fit together: {error}") from error
         for name, tensor in made.items():
-            if tensor.shape != expected[name].shape:
-                shapes = list(tensor.shape), list(expected[name].shape)
-                raise ValueError(f"{name}: the checkpoint gives it {shapes[0]}, the config {shapes[1]}.")
+            check_shape(name, tensor, expected[name])
         found |= set(made)
     for ties in outline.all_tied_weights_keys.items():
         found |= set(ties) if found & set(ties) else set()
@@ -71,7 +68,7 @@ def convert_checkpoint(
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise FileExistsError(f"{destination} exists already. Give a new or empty folder.")
     chosen, wide_modules = tensors_to_quantize(stored, skip, trust_remote_code)
-    warn_of_stacks({name: stored.files.outline(name).to(torch.float8_e4m3fn) for name in chosen})
+    warn_of_stacks(map(stored.files.outline, chosen))
 
     destination.parent.mkdir(parents=True, exist_ok=True)
     # An existing folder may be a mount point or the working directory, so it is filled and not replaced.

@@ -15,7 +15,7 @@ from ..model.quantizer import mark_fp8
 from ..model.selection import chosen_slots, possible_slots
 from ..quantized import MODEL_BLOCK, Quantized
 from .rearrange import rearranged
-from .routing import Route, empty_model, find_routes, refuse_missing
+from .routing import Route, check_shape, empty_model, find_routes, refuse_missing
 from .weights import StoredWeights
 
 logger = logging.getLogger(__name__)
@@ -91,8 +91,7 @@ def _read_fp8(stored: StoredWeights, route: Route, block: Block, device: torch.d
                 raise
             raise ValueError(f"the checkpoint's {len(sources)} tensors for it do not fit together: {error}") from error
     for name, weight in weights.items():
-        if weight.codes.shape != (shape := route.model.get_parameter(name).shape):
-            raise ValueError(f"{name}: the checkpoint gives it {list(weight.codes.shape)}, the config {list(shape)}.")
+        check_shape(name, weight.codes, route.model.get_parameter(name))
     return weights
 
 

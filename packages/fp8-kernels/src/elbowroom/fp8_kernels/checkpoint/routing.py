@@ -60,6 +60,11 @@ def empty_model(files: Files, model_class: Any = None, trust_remote_code: bool =
         return model_class._from_config(config)
 
 
+def check_shape(name: str, found: Tensor, expected: Tensor) -> None:
+    if found.shape != expected.shape:
+        raise ValueError(f"{name}: the checkpoint gives it {list(found.shape)}, the config {list(expected.shape)}.")
+
+
 def refuse_missing(names: Iterable[str], files: Files) -> None:
     if missing := sorted(names):
         others = f", as are {len(missing) - 1} more" if missing[1:] else ""

@@ -3,7 +3,7 @@
 import copy
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from ..layers.storage import fp8_weights, is_fp8
+from ..layers.storage import fp8_weights
 from ..layout import Block, float_scales, naming, settle_layout
 from ..quantized import SCALE_SUFFIX, Quantized
 from .rearrange import rearranged
@@ -52,8 +52,8 @@ def stored_form(
     return tensors, block
 
 
-def warn_of_stacks(tensors: Mapping[str, Tensor]) -> None:
-    if any(tensor.ndim == 3 and is_fp8(tensor) for tensor in tensors.values()):
+def warn_of_stacks(fp8_tensors: Iterable[Tensor]) -> None:
+    if any(tensor.ndim == 3 for tensor in fp8_tensors):
         logger.warning(
             "This checkpoint has stacked experts in FP8. Read it with `load_fp8_model`: plain transformers may drop "
             "their scales, and report them only as unexpected keys. To avoid that, `skip` the experts."

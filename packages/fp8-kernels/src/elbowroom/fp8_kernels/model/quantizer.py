@@ -13,7 +13,7 @@ from transformers.quantizers.base import HfQuantizer
 from ..checkpoint.config import block_layout_config
 from ..checkpoint.files import INDEX_SUFFIX, SINGLE_FILE
 from ..checkpoint.saving import stored_form, warn_of_stacks
-from ..layers.storage import fp8_weights
+from ..layers.storage import fp8_weights, is_fp8
 from ..layout import Block
 from .selection import is_matrix_module
 
@@ -40,7 +40,7 @@ class FP8Quantizer(HfQuantizer):
             unmark_fp8(model)
         elif not getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter is saved
             tensors, block = stored_form(model, self.block, self.conversions, self.given_tensors)
-            warn_of_stacks(tensors)
+            warn_of_stacks(filter(is_fp8, tensors.values()))
             _describe(model, block)
             return tensors, {}
         return self.given_tensors, {}
