@@ -1,5 +1,7 @@
 """To disk and back, on background threads. A `Route` says how a device's bytes reach the file."""
 
+import ctypes
+import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
@@ -11,13 +13,13 @@ from torch import Tensor
 
 from .extents import Extent, Extents, cut
 from .file import PAGE, ScratchFile
-from .host_memory import HeapTrimmer, ReadBuffers
+from .host_memory import HeapTrimmer, ReadBuffers, huge_page_buffer
 from .place import default_folder
 
 Job = Callable[[ScratchFile, list[Extent]], None]  # runs on a worker, and holds no tensor
 
 _THREADS = 2  # so that the disk always has a request. Each that wakes takes a core from the model for a moment
-_LARGEST_REQUEST = 2**26
+_LARGEST_REQUEST, _STAGE = 2**26, 2**23
 
 
 class Route(Protocol):
@@ -34,35 +36,44 @@ class Route(Protocol):
 
 
 class HostRoute:
-    """With no copy: the whole pages that a tensor lies on are written, and it comes back at the same place in one."""
+    """A tensor comes back at the same place in a page. Its own pages are scattered, so it is written from a copy."""
 
     def __init__(self) -> None:
         self._heap, self._buffers = HeapTrimmer(), ReadBuffers()
+        self._workers = threading.local()
 
     def lead(self, payload: Tensor) -> int:
         return payload.data_ptr() % PAGE
 
     def writing(self, payload: Tensor, streams: Collection[Any]) -> Job:
         self._heap.note_moved(payload.numel())
-        return self._job(ScratchFile.write, payload.data_ptr() - self.lead(payload))
+        address = payload.data_ptr() - self.lead(payload)
+
+        def job(file: ScratchFile, extents: list[Extent]) -> None:
+            if not hasattr(self._workers, "stage"):
+                self._workers.stage = ctypes.c_char.from_buffer(huge_page_buffer(_STAGE))
+            stage = ctypes.addressof(self._workers.stage)
+            for place, start, length in cut(extents, _STAGE):
+                ctypes.memmove(stage, address + place, length)
+                file.write(stage, start, length)
+
+        return job
 
     def reading(self, size: int, lead: int) -> tuple[Tensor, Job]:
         self._heap.note_moved(size)
         payload = torch.frombuffer(
             self._buffers.take(_whole_pages(lead + size)), dtype=torch.uint8, count=size, offset=lead
         )
-        return payload, self._job(ScratchFile.read, payload.data_ptr() - lead)
+        address = payload.data_ptr() - lead
+
+        def job(file: ScratchFile, extents: list[Extent]) -> None:
+            for place, start, length in cut(extents, _LARGEST_REQUEST):
+                file.read(address + place, start, length)
+
+        return payload, job
 
     def hand_over(self, payload: Tensor) -> None:
         """A CPU has no streams."""
-
-    @staticmethod
-    def _job(move: Callable[[ScratchFile, int, int, int], None], address: int) -> Job:
-        def job(file: ScratchFile, extents: list[Extent]) -> None:
-            for place, start, length in cut(extents, _LARGEST_REQUEST):
-                move(file, address + place, start, length)
-
-        return job
 
 
 class DiskTier:

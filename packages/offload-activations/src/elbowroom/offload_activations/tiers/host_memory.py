@@ -1,5 +1,6 @@
 """Making the memory of a CPU tensor that has left really leave the process, and not take fresh pages to come back."""
 
+import contextlib
 import ctypes
 import mmap
 import weakref
@@ -11,6 +12,7 @@ from typing import Any
 _LOOK_EVERY = 2**25  # bytes that move
 _TOLERATED_BYTES, _TOLERATED_SHARE = 2**26, 0.5
 _MOST_SPARE = 2**26  # bytes of buffers that wait to be used again
+_HUGE_PAGE = 2**21
 
 
 class _HeapFigures(ctypes.Structure):
@@ -69,13 +71,27 @@ class ReadBuffers:
         if fitting:
             self._spare.remove(memory := fitting[-1])
         else:
-            memory = mmap.mmap(-1, size + mmap.PAGESIZE, mmap.MAP_PRIVATE)
+            memory = huge_page_buffer(size + mmap.PAGESIZE)
         while sum(map(len, self._spare)) > _MOST_SPARE:
             del self._spare[0]
         view = memoryview(memory)  # the tensor's storage holds it
         if len(memory) <= _MOST_SPARE:
             weakref.finalize(view, self._returned.append, memory).atexit = False
         return view
+
+
+def huge_page_buffer(size: int) -> mmap.mmap:
+    """In huge pages, as far as it fills them. A virtual disk took a fifth of the time for these that it took for
+    scattered small ones.
+    """
+    whole = size // _HUGE_PAGE * _HUGE_PAGE
+    if not whole or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, whole + _HUGE_PAGE, mmap.MAP_PRIVATE)  # Linux aligns a mapping of such a length
+    with contextlib.suppress(OSError):  # a kernel without them
+        memory.resize(size)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 @cache
