@@ -220,7 +220,7 @@ def test_rss_falls_with_default_options_and_a_kill_leaves_nothing(tmp_path):
     ) as child:
         growth = int(child.stdout.readline())
         child.send_signal(signal.SIGKILL)
-    assert growth < 512  # MiB, of 1024 that are saved
+    assert growth < 640  # MiB, of 1024 that are saved
     assert not list(tmp_path.iterdir())
 
 

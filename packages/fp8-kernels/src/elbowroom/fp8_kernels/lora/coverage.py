@@ -55,7 +55,7 @@ def projection_of(layer: Any) -> Projection | None:
 def _frozen_projection(layer: Any) -> Projection | None:
     if (
         type(layer) not in (FP8Linear, nn.Linear)
-        or type(layer.weight) is not nn.Parameter
+        or not (type(layer.weight) is nn.Parameter or getattr(layer.weight, "is_streamed", False))
         or layer.weight.requires_grad
     ):
         return None

@@ -1,0 +1,1 @@
+"""accelerate's offload folder: `index.json`, and a `.dat` file for each tensor."""

@@ -1,0 +1,1 @@
+"""Streaming: which weights stay, when the others come, and how a model gets to use them."""
