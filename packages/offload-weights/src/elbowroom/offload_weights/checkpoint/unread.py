@@ -42,7 +42,7 @@ class Unread(Tensor):
     def read(self) -> Tensor:
         return self._unread[0].read("cpu").view(self.shape)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Unread(size={tuple(self.shape)}, dtype={self.dtype})"
 
 

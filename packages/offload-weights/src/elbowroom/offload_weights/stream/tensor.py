@@ -99,7 +99,7 @@ class StreamedTensor(BoundTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._resident_twin().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"StreamedTensor({self._binding.weight.name}, size={tuple(self.shape)}, dtype={self.dtype})"
 
     def __format__(self, spec: str) -> str:
