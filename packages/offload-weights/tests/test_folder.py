@@ -90,10 +90,10 @@ def test_the_stored_sample_opens(same):
     assert verify_offload_folder(folder) == []
 
 
-def test_tied_tensors_are_stored_once_and_rewritten_apart(tmp_path, same):
+@pytest.mark.parametrize("tool", ["elbowroom.offload_weights", "accelerate.utils"])
+def test_tied_tensors_are_rewritten_apart(tmp_path, same, tool):
     offload_state_dict(tmp_path, sample_tensors())
-    assert (tmp_path / "a.w.dat").samefile(tmp_path / "tied.dat")
-    offload_state_dict(tmp_path, {"tied": torch.ones(1)})
+    pytest.importorskip(tool).offload_state_dict(tmp_path, {"tied": torch.ones(1)})
     same(dict(OffloadedWeightsLoader(save_folder=tmp_path)), sample_tensors() | {"tied": torch.ones(1)})
 
 

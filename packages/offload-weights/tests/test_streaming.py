@@ -409,3 +409,28 @@ def test_a_compiled_model_runs(stream, same):
     expected = torch.autograd.grad(model(x).sum(), x)
     stream(model)
     same(torch.autograd.grad(torch.compile(model, backend="aot_eager")(x).sum(), x), expected)
+
+
+def test_ties_are_stored_once(stream, tmp_path):
+    stream(model := Mixed())
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    for state in (torch.load(tmp_path / "state.pt"), copy.deepcopy(model.state_dict())):
+        assert state["head.weight"].data_ptr() == state["table.weight"].data_ptr()
+    disk_offload(Mixed(), tmp_path)
+    assert (tmp_path / "head.weight.dat").samefile(tmp_path / "table.weight.dat")
+
+
+def test_the_handle_outlives_a_wrapper(stream):
+    stream(nn.Sequential(model := stack()))
+    gc.collect()
+    streaming_handle(model).remove()
+    assert all(type(each) is nn.Parameter for each in model.parameters())
+
+
+def test_statistics_that_are_parameters_update(stream, same):
+    model, x = nn.Sequential(*(nn.BatchNorm1d(512, affine=False) for _ in range(6))), torch.randn(4, 512)
+    for norm in model:
+        norm.running_mean, norm.running_var = nn.Parameter(norm.running_mean), nn.Parameter(norm.running_var)
+    resident = copy.deepcopy(model.requires_grad_(False))
+    stream(model)
+    same([model(x), model.state_dict()], [resident(x), resident.state_dict()])

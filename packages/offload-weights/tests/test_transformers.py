@@ -2,6 +2,8 @@
 
 import copy
 import json
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from elbowroom.offload_weights import load_streamed, streaming_handle
+from elbowroom.offload_weights import load_streamed, stream_weights, streaming_handle
 from elbowroom.offload_weights.checkpoint.unread import Unread
 from elbowroom.offload_weights.tiers import cpu
 from elbowroom.offload_weights.tiers.stores import DiskStore
@@ -198,3 +200,20 @@ def test_transformers_trainer_trains_and_saves_an_adapter(make_model, stream, sa
         options = transformers.TrainingArguments(tmp_path / str(index), max_steps=2, report_to=[], use_cpu=True)
         transformers.Trainer(model, options, train_dataset=[{"input_ids": row, "labels": row} for row in IDS]).train()
     same(*(load_file(tmp_path / index / "checkpoint-2" / "adapter_model.safetensors") for index in "01"))
+
+
+def test_lora_on_stacked_experts(make_model, stream, same):
+    model, resident = (make_model("mixtral", num_local_experts=4) for _ in range(2))
+    stream(model)
+    options = {"target_modules": [], "target_parameters": ["experts.down_proj"], "lora_dropout": 0}
+    same(*(train(adapted(each, **options), "cpu") for each in (model, resident)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_model_from_pretrained_lets_go_of_its_file(make_model, tmp_path):
+    make_model(hidden_size=512, intermediate_size=2048, num_hidden_layers=4).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    expected = model(IDS).logits.detach()
+    stream_weights(model, budget="20MiB")
+    assert str(tmp_path / "model.safetensors") not in Path("/proc/self/maps").read_text()
+    assert model(IDS).logits.equal(expected)

@@ -69,7 +69,7 @@ def disk_offload(
     found = survey(model, sources)
     checked_plan(found, None if budget is None else byte_count("budget", budget))  # before anything is written
     plain = {name: each for names, each in stateful for name in names if not each.is_meta and _is_writable(each)}
-    written = write_tensors(folder, plain)
+    written = write_tensors(folder, plain, link_ties=True)
     for candidate in found.candidates:
         tensor, own = candidate.parameters[0], written.get(candidate.name)
         if own is not None and tensor.is_contiguous():  # a file has no other order, so the rest go to the store

@@ -119,7 +119,7 @@ def _compute_dtype(wanted: torch.dtype | str | None, stored: torch.dtype | None,
         return dtype
     if stored is None or stored not in _DTYPES:
         return torch.float32
-    if device.type == "cpu" and stored in _FAST_ON_CPU:
+    if wanted is None and device.type == "cpu" and stored in _FAST_ON_CPU:
         features = torch.cpu.get_capabilities()
         if not any(features.get(name) for name in _FAST_ON_CPU[stored]):
             logger.info("This CPU has no instructions for %s, so the model computes in float32.", stored)

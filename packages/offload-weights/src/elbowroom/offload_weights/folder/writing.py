@@ -41,12 +41,12 @@ def offload_weight(
 
 
 def offload_state_dict(save_dir: StrPath, state_dict: Mapping[str, Tensor]) -> None:
-    """Write each tensor, and then the index. Tied tensors are stored once, under all their names."""
-    write_tensors(Path(save_dir), state_dict)
+    """Write each tensor to a file of its own, and then the index."""
+    write_tensors(Path(save_dir), state_dict, link_ties=False)
 
 
-def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, Written]:
-    is_lazy = not isinstance(tensors, dict)  # each look may read a file, and its addresses may be used again
+def write_tensors(folder: Path, tensors: Mapping[str, Tensor], link_ties: bool) -> dict[str, Written]:
+    is_lazy = not isinstance(tensors, dict)  # each look may read a file
     for name in tensors:
         file_name(name) if is_lazy else _check(name, tensors[name])
     folder.mkdir(parents=True, exist_ok=True)
@@ -57,7 +57,7 @@ def write_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, Writ
     index = {}
     for name, tensor in tensors.items():
         _check(name, tensor)
-        tie = name if is_lazy else _tie(tensor)
+        tie = id(tensor) if link_ties else name
         written[name] = twins[tie] = _write(folder, name, tensor, twins.get(tie))
         index[name] = Layout.of(tensor).entry()
     save_offload_index(index, folder)
@@ -72,14 +72,6 @@ def _check(name: str, tensor: object) -> None:
         raise ValueError(f"{name} is on the meta device, so it has no values to offload.")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise TypeError(f"{name} is sparse, quantized or nested, so it has no plain byte layout.")
-
-
-def _tie(tensor: Tensor) -> Hashable:
-    try:
-        place = tensor.device, tensor.untyped_storage().data_ptr(), tensor.storage_offset(), tensor.stride()
-    except RuntimeError:  # a subclass with no storage
-        return id(tensor)
-    return place, Layout.of(tensor), tensor.is_conj(), tensor.is_neg()
 
 
 def _write(folder: Path, name: str, tensor: Tensor, twin: Written | None) -> Written:
@@ -103,6 +95,8 @@ def _link(twin: Written, draft: Path) -> bool:
     with contextlib.suppress(OSError):  # not every file system has hard links
         draft.hardlink_to(twin.path)
         if identity(draft) == twin.identity:  # or another writer has replaced it since
+            if os.name == "posix":  # accelerate writes in place, which would change both names
+                draft.chmod(draft.stat().st_mode & 0o555)
             return True
         draft.unlink()
     return False

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from ..files import StrPath
 from ..sizes import byte_count
-from ..tiers.backing import release_freed_memory
+from ..tiers.backing import page_out, release_freed_memory
 from ..tiers.cpu import CpuTier
 from ..tiers.gpu import Gpu, GpuTier
 from ..tiers.interface import Tier
-from ..tiers.source import Source
+from ..tiers.source import ALIGNMENT, Source
 from ..tiers.stores import DiskStore, MemoryStore, Store
 from .binding import flat
 from .plan import Plan, make_plan, room_to_read_ahead, smallest_room
@@ -46,7 +46,7 @@ def stream_weights(
 
 
 def streaming_handle(model: nn.Module) -> "Handle | None":
-    """The handle of a streamed model, or of one inside a wrapper such as peft's."""
+    """The handle of a streamed model, of a part of one, or of one inside a wrapper such as peft's."""
     return next((_handles[module] for module in model.modules() if module in _handles), None)
 
 
@@ -95,7 +95,9 @@ class Handle:
         leaving = [each for index, each in enumerate(found.candidates) if index not in plan.kept]
         resident = found.fixed_bytes + sum(each.item.size for each in kept)
         self.stats = Stats(budget, resident, sum(each.item.size for each in leaving), plan.window, peak_bytes=resident)
-        self._model, self._window = weakref.ref(model), Window(device, store, self.stats)
+        # Every module knows the handle, as a wrapper such as peft's may go while the model inside it stays.
+        self._modules = [weakref.ref(module) for module in model.modules()]
+        self._window = Window(device, store, self.stats)
         self._home = execution_device(None, None) if sources else next(model.parameters(), torch.empty(0)).device
         self._frozen, self._streamed = found.to_freeze, [each for own in leaving for each in own.parameters]
         self.on_remove: list[Callable[[], None]] = []
@@ -111,11 +113,13 @@ class Handle:
             staying = [*([tensor] for tensor in found.fixed), *(candidate.parameters for candidate in kept)]
             for tensors in staying:
                 _settle(tensors, (sources or {}).get(id(tensors[0])), device)
+            for candidate in kept if leaving else ():
+                _part_from_neighbours(candidate.parameters)
         in_order = [weight for weight, each in zip(weights, leaving, strict=True) if not each.item.is_table]
         in_place = all(weight.source.is_usable_in_place for weight in in_order)  # or both ways would take room
         self._window.open(partial(_tier, device, plan.window, in_place), in_order)
         weakref.finalize(self, self._window.close).atexit = False
-        _handles[model] = self
+        _handles.update(dict.fromkeys(model.modules(), self))
         release_freed_memory()
         if self._frozen:
             logger.warning(
@@ -131,7 +135,11 @@ class Handle:
 
     def remove(self) -> None:
         """Bring every weight back into memory, with its edits, on the device that the model was on."""
-        model, waiting = self._model(), [each for each in self._streamed if isinstance(each, StreamedTensor)]
+        modules = [module for each in self._modules if (module := each()) is not None and _handles.get(module) is self]
+        model, waiting = (
+            next(iter(modules), None),
+            [each for each in self._streamed if isinstance(each, StreamedTensor)],
+        )
         # Whoever has frozen the weights since, or added others to train, means these to stay frozen.
         trainable = {id(each) for each in (() if model is None else model.parameters()) if each.requires_grad}
         is_adapted = trainable - set(map(id, self._frozen)) or any(
@@ -150,10 +158,10 @@ class Handle:
         self._frozen, self._streamed = [], []
         while self.on_remove:
             self.on_remove.pop()()
-        if model is not None and _handles.get(model) is self:
-            del _handles[model]
-            if self._home != self._window.device:
-                nn.Module.to(model, self._home)
+        for module in modules:
+            del _handles[module]
+        if model is not None and self._home != self._window.device:
+            nn.Module.to(model, self._home)
 
     def __enter__(self) -> Self:
         return self
@@ -165,6 +173,8 @@ class Handle:
         first, source = candidate.parameters[0], candidate.source
         if source is None or not first.is_contiguous():
             source = self._window.store.put(flat(first if source is None else _read_as(first, source, "cpu")))
+        if type(first) is nn.Parameter and first.is_cpu and not first.untyped_storage().resizable():
+            page_out(first)  # it may lie in a checkpoint's mapping, which other tensors keep alive
         return Weight(self._window, source, candidate.name)
 
 
@@ -187,6 +197,16 @@ def _settle(tensors: list[Tensor], source: Source | None, device: torch.device) 
             first.grad.data = first.grad.to(device)
     elif first.device != device:
         values = flat(first).to(device)
+        for tensor in tensors:
+            tensor.data = values.as_strided(tensor.shape, tensor.stride())
+
+
+def _part_from_neighbours(tensors: list[Tensor]) -> None:
+    """A weight that stays would keep all of a buffer or a mapped file alive, with the weights that have left."""
+    first, storage = tensors[0], tensors[0].untyped_storage()
+    if not storage.resizable() or storage.nbytes() > first.nbytes + ALIGNMENT:
+        lead = first.data_ptr() % ALIGNMENT // first.itemsize
+        values = first.new_empty(lead + first.numel())[lead:].copy_(flat(first))
         for tensor in tensors:
             tensor.data = values.as_strided(tensor.shape, tensor.stride())
 

@@ -13,6 +13,8 @@ from .binding import BoundTensor, is_dense
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _COMPARED_AT_ONCE = 2**20  # elements
+# They update their statistics, and do not say so.
+_BATCH_NORMS = aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default
 
 _Options = dict[str, Any]
 _Handler = Callable[[Any, Any, _Options], Any]
@@ -25,7 +27,7 @@ def handler(func: Any) -> _Handler:
         return _SPECIAL[func]
     if torch.Tag.inplace_view in func.tags:
         return _refuse
-    if func._schema.is_mutable:
+    if func._schema.is_mutable or func in _BATCH_NORMS:
         return _edit
     if func.namespace != "aten":
         return _compute
@@ -146,7 +148,8 @@ def _edit(func: Any, args: Any, kwargs: _Options) -> Any:
     given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
     targets: list[BoundTensor] = []
     for argument in func._schema.arguments:
-        if argument.alias_info is not None and argument.alias_info.is_write:
+        is_statistic = argument.name.startswith("running_") and given.get("training")
+        if is_statistic or (argument.alias_info is not None and argument.alias_info.is_write):
             _replace(given.get(argument.name), targets.append)
     if not targets:
         return (
@@ -176,6 +179,11 @@ def _refuse(func: Any, args: Any, kwargs: _Options) -> Any:
         f"`{func.overloadpacket.__name__}` would change a streamed weight's shape or storage in place, or share it. "
         "Assign to its `data`, or call the handle's `remove()` first."
     )
+
+
+def _set(func: Any, args: Any, kwargs: _Options) -> Any:
+    """Registering a parametrization sets a weight to itself."""
+    return args[0] if args[0] is args[1] else _refuse(func, args, kwargs)
 
 
 def _look_up(func: Any, args: Any, kwargs: _Options) -> Any:
@@ -228,6 +236,7 @@ _SPECIAL: dict[Any, _Handler] = {
     aten.index_select.default: _look_up,
     aten.index.Tensor: _look_up,
     aten.equal.default: _equal,
+    aten.set_.source_Tensor: _set,
     aten.is_pinned.default: lambda *_: False,
     aten.record_stream.default: lambda *_: None,
     aten.is_same_size.default: lambda _, args, __: args[0].shape == args[1].shape,

@@ -6,6 +6,8 @@ into a tensor that are not operations.
 """
 
 import warnings
+import weakref
+from collections.abc import MutableMapping
 from typing import Any, NoReturn, Self
 
 import torch
@@ -17,6 +19,7 @@ from .binding import BoundTensor, flat, is_dense
 from .window import Weight
 
 _BASE: Any = torch._C.TensorBase
+_being_pickled: weakref.WeakValueDictionary[Any, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
 
 class StreamedTensor(BoundTensor):
@@ -93,11 +96,16 @@ class StreamedTensor(BoundTensor):
     def __dlpack__(self, **options: Any) -> Any:
         return self.read().__dlpack__(**options)
 
+    def __copy__(self) -> Any:
+        return self.detach()
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return self._resident_twin()
+        return self._resident_twin(memo.setdefault(id(StreamedTensor), {}), self.device)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._resident_twin().__reduce_ex__(protocol)
+        # A state dict is pickled from the host, as all of it is held at once.
+        device = self.device if vars(self).get("_is_param") else torch.device("cpu")
+        return self._resident_twin(_being_pickled, device).__reduce_ex__(protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"StreamedTensor({self._binding.weight.name}, size={tuple(self.shape)}, dtype={self.dtype})"
@@ -105,8 +113,16 @@ class StreamedTensor(BoundTensor):
     def __format__(self, spec: str) -> str:
         return format(self.read(), spec) if self.ndim == 0 else repr(self)
 
-    def _resident_twin(self) -> Tensor:
-        return nn.Parameter(self.read(), self.requires_grad) if vars(self).get("_is_param") else self.read()
+    def _resident_twin(self, storages: MutableMapping[Any, torch.UntypedStorage], device: torch.device) -> Tensor:
+        """Tied tensors get one storage."""
+        own = self._binding
+        key = own.weight.source, own.weight.dtype, own.first, own.last, device
+        if (storage := storages.get(key)) is None:
+            values = own.weight.source.read(device, own.first, own.last).to(own.weight.dtype)
+            storage = storages[key] = values.untyped_storage()
+        values = torch.empty(0, dtype=own.weight.dtype, device=device).set_(storage)
+        twin = own.view_of(values[len(values) - (own.last - own.first) :], own.first).detach()
+        return nn.Parameter(twin, self.requires_grad) if vars(self).get("_is_param") else twin
 
 
 # `torch.compile` runs what touches a streamed weight eagerly, and must not try to trace the scheduler. Its public

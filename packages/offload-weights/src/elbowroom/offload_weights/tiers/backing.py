@@ -15,6 +15,7 @@ from torch import Tensor
 from ..files import StrPath, identity
 
 HUGE_PAGE = 2**21  # a touch can map this much of a file around it
+_PAGE_OUT = 21  # Linux 5.4
 _POPULATE_READ = 22  # Linux 5.14
 
 
@@ -80,6 +81,13 @@ class MappedFile(Backing):
         first = max(start - (self._address + start) % HUGE_PAGE, 0)
         last = min(end + -(self._address + end) % HUGE_PAGE, self._size)
         _libc().madvise(self._address + first, last - first, mmap.MADV_DONTNEED)
+
+
+def page_out(tensor: Tensor) -> None:
+    """Pages of a file leave the process. The tensor's values stay as they are, whatever memory it is in."""
+    if sys.platform == "linux":
+        lead = tensor.data_ptr() % mmap.PAGESIZE
+        _libc().madvise(tensor.data_ptr() - lead, lead + tensor.nbytes, _PAGE_OUT)
 
 
 def release_freed_memory() -> None:
