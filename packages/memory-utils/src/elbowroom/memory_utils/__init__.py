@@ -1,0 +1,22 @@
+"""Survive running out of memory, without changing the result."""
+
+from .budget.context import memory_budget
+from .microbatch.batcher import MicroBatcher
+from .oom import should_reduce_batch_size
+from .release import clear_device_cache, release_memory
+from .retry import find_executable_batch_size
+from .search import find_max_batch_size
+from .usage.available import available_memory
+from .usage.tracking import track_memory
+
+__all__ = [
+    "MicroBatcher",
+    "available_memory",
+    "clear_device_cache",
+    "find_executable_batch_size",
+    "find_max_batch_size",
+    "memory_budget",
+    "release_memory",
+    "should_reduce_batch_size",
+    "track_memory",
+]

@@ -1,0 +1,1 @@
+"""A limit on memory that raises, where the kernel would kill."""

@@ -1,0 +1,113 @@
+// Stands between PyTorch's CPU allocator and posix_memalign, and refuses what would take the process past a limit.
+// It is C because it runs on any thread, without the interpreter's lock, and must not swallow a Ctrl-C.
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <link.h>
+#include <malloc.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define LARGE (1L << 20)  // bytes. From here on, a look at the process's size costs little beside the tensor's use
+
+static atomic_long limit, credit, calls;  // credit: bytes that may be allocated before the next full look
+static long outside_heap;                 // anonymous memory that is not malloc's, at the start
+static void **slot, *original;            // the allocator's entry for posix_memalign
+static int is_read_only;
+
+static long resident(long *from_files) {
+    char text[128] = {0};
+    long pages = 0, shared = 0;
+    int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);  // anew each time, so that a fork reads its own
+    if (read(file, text, sizeof text - 1) > 0) sscanf(text, "%*d %ld %ld", &pages, &shared);
+    close(file);
+    *from_files = shared * getpagesize();
+    return pages * getpagesize();
+}
+
+static long heap_in_use(void) {
+#if __GLIBC_PREREQ(2, 33)
+    struct mallinfo2 heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd;
+#else
+    return 0;
+#endif
+}
+
+// A tensor is not resident until it is written to, so what malloc has handed out counts too.
+static long used(void) {
+    long from_files, now = resident(&from_files), promised = from_files + outside_heap + heap_in_use();
+    return now > promised ? now : promised;
+}
+
+static int fits(long size) {
+    long from_files;
+    if ((credit -= size) >= 0 && (size < LARGE || resident(&from_files) + size <= limit)) return 1;
+    long room = limit - used() - size;
+    if (room < 0) {
+        malloc_trim(0);
+        room = limit - used() - size;
+    }
+    credit = room > 0 ? room / 2 : 0;
+    return room >= 0;
+}
+
+static int gate(void **result, size_t alignment, size_t size) {
+    calls++;
+    return size <= (size_t)limit && fits(size) ? posix_memalign(result, alignment, size) : ENOMEM;
+}
+
+static void *address(struct dl_phdr_info *library, ElfW(Addr) value) {
+    return (void *)(value < library->dlpi_addr ? library->dlpi_addr + value : value);  // some loaders relocate these
+}
+
+static int find_slot(struct dl_phdr_info *library, size_t size, void *unused) {
+    const char *name = strrchr(library->dlpi_name, '/');
+    if (!name || strcmp(name, "/libc10.so")) return 0;
+    ElfW(Addr) table[DT_NUM] = {0}, sealed_start = 0, sealed_end = 0;
+    for (const ElfW(Phdr) *part = library->dlpi_phdr; part < library->dlpi_phdr + library->dlpi_phnum; part++) {
+        ElfW(Addr) start = library->dlpi_addr + part->p_vaddr;
+        if (part->p_type == PT_GNU_RELRO) sealed_start = start, sealed_end = (start + part->p_memsz) & -getpagesize();
+        if (part->p_type == PT_DYNAMIC)
+            for (ElfW(Dyn) *entry = (void *)start; entry->d_tag; entry++)
+                if (entry->d_tag < DT_NUM) table[entry->d_tag] = entry->d_un.d_val;
+    }
+    ElfW(Rela) *imports = address(library, table[DT_JMPREL]);
+    ElfW(Sym) *symbols = address(library, table[DT_SYMTAB]);
+    const char *names = address(library, table[DT_STRTAB]);
+    for (size_t index = 0; index < table[DT_PLTRELSZ] / sizeof *imports; index++)
+        if (!strcmp(names + symbols[ELF64_R_SYM(imports[index].r_info)].st_name, "posix_memalign"))
+            slot = (void **)(library->dlpi_addr + imports[index].r_offset);
+    is_read_only = sealed_start <= (ElfW(Addr))slot && (ElfW(Addr))slot < sealed_end;
+    return 1;
+}
+
+static int point_slot_at(void *function) {
+    void *page = (void *)((ElfW(Addr))slot & -getpagesize());
+    if (is_read_only && mprotect(page, getpagesize(), PROT_READ | PROT_WRITE)) return 0;
+    __atomic_store_n(slot, function, __ATOMIC_SEQ_CST);
+    if (is_read_only) mprotect(page, getpagesize(), PROT_READ);
+    return 1;
+}
+
+// A negative limit takes the gate away. Returns whether it could be done.
+int set_limit(long bytes) {
+    if (!slot) dl_iterate_phdr(find_slot, NULL);
+    if (!slot) return 0;
+    if (bytes < 0) return *slot != gate || point_slot_at(original);
+    limit = bytes;
+    credit = 0;
+    if (*slot == gate) return 1;
+    long from_files;
+    malloc_trim(0);
+    outside_heap = resident(&from_files);
+    outside_heap -= from_files + heap_in_use();
+    original = *slot;
+    return point_slot_at(gate);
+}
+
+long call_count(void) { return calls; }
