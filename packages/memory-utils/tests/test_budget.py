@@ -1,5 +1,6 @@
 """`memory_budget`, `track_memory` and `available_memory`."""
 
+import mmap
 import os
 import subprocess
 import sys
@@ -99,8 +100,14 @@ def test_peaks_of_a_block_and_its_phases(device, monkeypatch, is_sampled):
     if is_sampled:
         monkeypatch.setattr(gauges.KernelGauge, "read", lambda _: {}["VmHWM"])
 
+    def take(size):
+        """On the host not from malloc, which may keep what is freed."""
+        if device == "cuda":
+            return block(size, device)
+        return torch.frombuffer(mmap.mmap(-1, size * MIB), dtype=torch.uint8).fill_(1)
+
     def spike(size):
-        kept = block(size, device)
+        kept = take(size)
         time.sleep(0.05 * is_sampled)
         del kept
 
@@ -116,7 +123,7 @@ def test_peaks_of_a_block_and_its_phases(device, monkeypatch, is_sampled):
         for size in (100, 50):
             with whole.phase("backward"), track_memory(device):
                 spike(size)
-        kept = block(64, device)
+        kept = take(64)
     del kept
     assert [sizes(whole), sizes(forward), sizes(whole.phases["backward"])] == [[200, 64], [200, 0], [100, 0]]
     lines = str(whole).splitlines()

@@ -70,7 +70,7 @@ def test_random_batches_and_failures(quick, seed):
 
 def test_a_late_failure_in_backward_and_what_lies_outside_the_model(quick):
     def run(backward):
-        model, encoder, scale = network(), network()[:1], nn.Parameter(torch.tensor(2.0))
+        model, encoder, scale = network(), network()[:1], torch.tensor(2.0, requires_grad=True)
         scale.grad, x, calls = torch.tensor(1.0), torch.randn(12, 3, dtype=torch.float64), iter(range(99))
 
         def loss(piece):
@@ -127,6 +127,7 @@ Pair = namedtuple("Pair", "x y")
         lambda x: list(x),
         lambda x: [{"text": str(row)} for row in x],
         lambda x: [x, x[:, 0].long()],
+        lambda x: [{"x": x}, x, tuple(map(str, x))],
         lambda x: Pair(x, x.tolist()),
         lambda x: UserDict(a={"b": (x, None)}, flag=True, name="text", positions=torch.ones(1, 9), t=torch.tensor(1)),
     ],
@@ -144,6 +145,7 @@ def test_pieces_have_the_batchs_structure(build):
     [
         ({"a": torch.ones(4), "b": [1, 2]}, {}, r"batch\['b'\] has 2 rows, and batch\['a'\] has 4"),
         ([torch.ones(4, 2), torch.ones(4, 1)], {}, "its fields or its examples"),
+        ({"a": torch.ones(4), "num_items_in_batch": 9}, {}, "twice"),
         (3, {}, "no tensor or list"),
         (torch.ones(2), {}, "mean loss"),
         (torch.ones(2), {"weight": "tokens"}, '"labels"'),
@@ -215,6 +217,8 @@ def run_rank(rank, folder):
     batcher.backward(tokens(2), lambda _: inner[2 * rank].bias.sum())  # each rank leaves out what the other uses
     assert_close([inner[0].bias.grad.unique().item(), inner[2].bias.grad.unique().item()], [0.5, 0.5])
     assert inner[0].weight.grad is None
+    with pytest.raises(ValueError, match="was not given"):
+        MicroBatcher(inner).backward(tokens(2), limited(model, 99))
     with pytest.raises(ValueError, match="static_graph"):
         MicroBatcher(nn.parallel.DistributedDataParallel(network(), static_graph=True))
     dist.destroy_process_group()

@@ -6,12 +6,13 @@ import inspect
 import math
 import random
 import weakref
+from collections import OrderedDict
 
 import pytest
 import torch
 from torch import nn
 
-from elbowroom.memory_utils import find_executable_batch_size, find_max_batch_size
+from elbowroom.memory_utils import MicroBatcher, find_executable_batch_size, find_max_batch_size
 
 
 class Limited:
@@ -152,9 +153,22 @@ def test_the_gradients_of_a_failed_try_do_not_count(quick, way, earlier):
     assert model[1].bias.grad == 2 + (earlier or 0)
 
 
-def test_an_earlier_gradient_that_a_step_has_used_does_not_come_back(quick):
+def test_an_earlier_gradient_outlasts_a_failed_try_of_a_micro_batcher(quick):
+    model = nn.Linear(1, 1)
+    model.bias.grad = torch.tensor([100.0])
+
+    def step(size, held):
+        MicroBatcher(held["model"]).backward(torch.ones(2), lambda _: held["model"].bias)
+        Limited(1)(size)
+
+    find_executable_batch_size(step, 3)(OrderedDict(model=model))
+    assert model.bias.grad == 101
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_earlier_gradient_that_a_step_has_used_does_not_come_back(quick, fused):
     weight = nn.Parameter(torch.zeros(1))
-    weight.grad, optimiser = torch.ones(1), torch.optim.SGD([weight], 1.0)
+    weight.grad, optimiser = torch.ones(1), torch.optim.SGD([weight], 1.0, fused=fused)
 
     def train(size):
         (weight * 10).backward()
@@ -174,7 +188,7 @@ def test_the_search_is_exact_and_short(quick):
         limit, start, most = (chance.randint(1, 2 ** chance.randint(1, 12)) for _ in range(3))
         assert find_max_batch_size(limited := Limited(limit), start, max_batch_size=most) == min(limit, most)
         assert len(set(limited.sizes)) == len(limited.sizes) <= 2 * math.log2(max(limit, start)) + 2
-    assert find_max_batch_size(lambda size: size <= 100, margin=0.29) == 71
+    assert find_max_batch_size(lambda size: torch.tensor(size) <= 100, margin=0.29) == 71
     with pytest.raises(RuntimeError, match="reached zero") as failure:
         find_max_batch_size(Limited(0))
     assert "CUDA" in str(failure.value.__cause__)

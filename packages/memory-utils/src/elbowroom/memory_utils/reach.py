@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -16,8 +16,14 @@ _WIDTH = 64  # items of a container. A longer one holds data
 
 
 def parameters_in(roots: Iterable[object]) -> list[Tensor]:
-    """Those of modules and optimisers: given, or in containers, attributes, closures and named globals."""
-    found: dict[int, Tensor] = {}
+    tensors = (each for holder in holders_in(roots) for each in _tensors(holder))
+    return list(
+        {id(each): each for each in tensors if each.requires_grad and each.is_leaf and not each.is_inference()}.values()
+    )
+
+
+def holders_in(roots: Iterable[object]) -> Iterator[object]:
+    """Tensors, modules and optimisers: given, or in containers, attributes, closures and named globals."""
     seen: dict[int, object] = {}
     level = list(roots)
     for _ in range(_DEPTH + 1):
@@ -28,10 +34,9 @@ def parameters_in(roots: Iterable[object]) -> list[Tensor]:
                 continue
             seen[id(each)] = each
             if issubclass(kind, Tensor | nn.Module | torch.optim.Optimizer):
-                found.update((id(own), own) for own in _tensors(each) if own.requires_grad and own.is_leaf)
+                yield each
             else:
                 level.extend(_members(each))
-    return list(found.values())
 
 
 def _tensors(holder: Any) -> Iterable[Tensor]:
@@ -52,10 +57,17 @@ def _members(holder: Any) -> Iterator[object]:
         yield from (holder.__self__, holder.__func__)
     elif kind is partial:
         yield from (holder.func, *holder.args, *holder.keywords.values())
-    elif kind in (list, tuple, dict):
-        yield from islice(holder.values() if kind is dict else holder, _WIDTH)
-    elif inspect.getattr_static(holder, "__dict__", None) is not None:
-        yield from list(object.__getattribute__(holder, "__dict__").values())
+    elif issubclass(kind, dict):
+        yield from islice(dict.values(holder), _WIDTH)
+    elif issubclass(kind, list | tuple):
+        yield from islice(holder, _WIDTH)
+    else:
+        slots = [name for own in kind.__mro__ if "__slots__" in vars(own) for name in vars(own)]
+        for name in slots:
+            if type(inspect.getattr_static(kind, name)) is MemberDescriptorType:
+                yield getattr(holder, name, None)
+        with contextlib.suppress(AttributeError):
+            yield from list(object.__getattribute__(holder, "__dict__").values())
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -101,7 +101,7 @@ def _wrap(function: Any, start: int, reduce: Callable[[int], int], floor: int) -
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         _check_call(name, signature, place, args, kwargs)
-        owner = args[0] if is_method and type(args[0]).__weakrefoffset__ else wrapper
+        owner = args[0] if is_method and args and type(args[0]).__weakrefoffset__ else wrapper
         size, earlier = worked.get(owner, start), sys.exception()
         if not size:
             raise _none_found(1)
@@ -166,7 +166,7 @@ def _check_call(name: str, signature: inspect.Signature, place: int, args: tuple
         return
     names = list(signature.parameters)[place:]
     if not names or not _binds(signature, args, kwargs):
-        raise TypeError(f"`{name}{signature}` cannot take a batch size and then these arguments.")
+        return  # the call will say what is wrong, or a decorator inside adds what is missing
     shown = []
     for key, value in signature.bind(*args, **kwargs).arguments.items():
         if key in names[1:]:

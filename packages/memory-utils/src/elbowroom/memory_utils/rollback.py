@@ -1,11 +1,13 @@
 """Taking back the gradients of a try, whose code may also step an optimiser or clear them."""
 
+import weakref
 from collections.abc import Iterable
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
 class Rollback:
@@ -15,11 +17,14 @@ class Rollback:
         self._versions = [(each, each._version) for each in parameters]
         self._earlier: dict[int, Tensor | None] = {}
         self._hooks = []
-        for parameter, version in self._versions:
+        for parameter, _ in self._versions:
             if parameter.grad is None:
                 self._earlier[id(parameter)] = None
             else:
-                self._hooks.append(parameter.register_hook(partial(self._before_adding, parameter, version)))
+                hook = partial(self._before_adding, id(parameter), weakref.ref(parameter.grad))
+                self._hooks.append(parameter.register_hook(hook))
+        if self._hooks:
+            self._hooks.append(register_optimizer_step_post_hook(self._after_step))
 
     def __enter__(self) -> Self:
         return self
@@ -31,14 +36,15 @@ class Rollback:
 
     def undo(self) -> None:
         for parameter, version in self._versions:
-            if parameter._version != version:  # an optimiser has used the earlier gradient up
+            if parameter._version != version:  # a step by hand has used the earlier gradient up
                 parameter.grad = None
             elif id(parameter) in self._earlier:
                 parameter.grad = self._earlier[id(parameter)]
 
-    def _before_adding(self, parameter: Tensor, version: int, _: Tensor) -> None:
-        if parameter._version != version:
-            self._earlier[id(parameter)] = None
-        elif id(parameter) not in self._earlier:
-            with torch.no_grad():
-                self._earlier[id(parameter)] = None if parameter.grad is None else parameter.grad.clone()
+    def _before_adding(self, key: int, original: "weakref.ref[Tensor]", _: Tensor) -> None:
+        """Not by `grad`, which a `MicroBatcher` may have set aside. One that was cleared is gone."""
+        if key not in self._earlier:
+            self._earlier[key] = None if (grad := original()) is None else grad.detach().clone()
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self._earlier.update((id(each), None) for group in optimizer.param_groups for each in group["params"])

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from .oom import drop_locals, is_lack_of_memory
 from .reach import parameters_in
@@ -42,7 +43,9 @@ def _try(probe: Callable[[int], object], size: int) -> bool:
     earlier = sys.exception()
     with Rollback(parameters_in([probe])) as gradients:
         try:
-            return probe(size) is not False
+            result: Any = probe(size)
+            is_boolean = isinstance(result, bool) or str(getattr(result, "dtype", "")).endswith("bool")
+            return not (is_boolean and getattr(result, "ndim", 0) == 0) or bool(result)
         except Exception as error:
             if not is_lack_of_memory(error, earlier):
                 raise

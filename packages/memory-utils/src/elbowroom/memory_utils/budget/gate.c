@@ -15,44 +15,49 @@
 #define LARGE (1L << 20)  // bytes. From here on, a look at the process's size costs little beside the tensor's use
 
 static atomic_long limit, credit, calls;  // credit: bytes that may be allocated before the next full look
-static long outside_heap;                 // anonymous memory that is not malloc's, at the start
+static long first_other, first_mapped;    // at the start: resident and mapped bytes that are not malloc's or a file's
 static void **slot, *original;            // the allocator's entry for posix_memalign
 static int is_read_only;
 
-static long resident(long *from_files) {
+struct process { long resident, from_files, writable; };
+struct heap { long in_use, mapped; };
+
+static struct process process(void) {
     char text[128] = {0};
-    long pages = 0, shared = 0;
+    long resident = 0, shared = 0, data = 0, page = getpagesize();
     int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);  // anew each time, so that a fork reads its own
-    if (read(file, text, sizeof text - 1) > 0) sscanf(text, "%*d %ld %ld", &pages, &shared);
+    if (read(file, text, sizeof text - 1) > 0) sscanf(text, "%*d %ld %ld %*d %*d %ld", &resident, &shared, &data);
     close(file);
-    *from_files = shared * getpagesize();
-    return pages * getpagesize();
+    return (struct process){resident * page, shared * page, data * page};
 }
 
-static long heap_in_use(void) {
+static struct heap heap(void) {
 #if __GLIBC_PREREQ(2, 33)
-    struct mallinfo2 heap = mallinfo2();
-    return heap.uordblks + heap.hblkhd;
+    struct mallinfo2 info = mallinfo2();
+    return (struct heap){info.uordblks + info.hblkhd, info.arena + info.hblkhd};
 #else
-    return 0;
+    return (struct heap){0, 0};
 #endif
 }
 
+static long larger(long one, long other) { return one > other ? one : other; }
+
 // A tensor is not resident until it is written to, so what malloc has handed out counts too.
 static long used(void) {
-    long from_files, now = resident(&from_files), promised = from_files + outside_heap + heap_in_use();
-    return now > promised ? now : promised;
+    struct process now = process();
+    struct heap own = heap();
+    long unmapped = larger(first_mapped - (now.writable - own.mapped), 0);
+    return larger(now.resident, now.from_files + own.in_use + larger(first_other - unmapped, 0));
 }
 
 static int fits(long size) {
-    long from_files;
-    if ((credit -= size) >= 0 && (size < LARGE || resident(&from_files) + size <= limit)) return 1;
+    if ((credit -= size) >= 0 && (size < LARGE || process().resident + size <= limit)) return 1;
     long room = limit - used() - size;
     if (room < 0) {
         malloc_trim(0);
         room = limit - used() - size;
     }
-    credit = room > 0 ? room / 2 : 0;
+    credit = larger(room / 2, 0);
     return room >= 0;
 }
 
@@ -102,10 +107,11 @@ int set_limit(long bytes) {
     limit = bytes;
     credit = 0;
     if (*slot == gate) return 1;
-    long from_files;
     malloc_trim(0);
-    outside_heap = resident(&from_files);
-    outside_heap -= from_files + heap_in_use();
+    struct process now = process();
+    struct heap own = heap();
+    first_other = now.resident - now.from_files - own.in_use;
+    first_mapped = now.writable - own.mapped;
     original = *slot;
     return point_slot_at(gate);
 }

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from ..oom import drop_locals, is_lack_of_memory
 from ..release import clear_device_cache
 from ..sizes import whole_number
-from .gradients import Gradients, parameters_behind
+from .gradients import Gradients, leaves_behind
 from .pieces import Batch
-from .ranks import ranks_of
+from .ranks import ranks_of, refusing_others
 from .size import PieceSize
 from .weights import Weigh, weigher
 
@@ -45,7 +45,6 @@ class MicroBatcher:
             None if max_size is None else whole_number("max_size", max_size, 1),
             None if grow_after is None else whole_number("grow_after", grow_after, 1),
         )
-        self._reached: dict[object, list[Tensor]] = {}  # for each loss function, parameters outside the model
 
     @property
     def size(self) -> int | None:
@@ -58,13 +57,12 @@ class MicroBatcher:
         Under DDP, the batch is that of all ranks together, and each must make the call.
         """
         rows, total = self._measure(batch)
-        trainable = [each for each in self._model.parameters() if each.requires_grad]
-        gradients = Gradients(
-            [*trainable, *self._reached.get(_identity(loss_fn), ()), *(own for _, own in rows.inputs)]
-        )
+        gradients = Gradients()
+        gradients.add(each for each in self._model.parameters() if each.requires_grad)
+        gradients.add(leaves_behind(tensor for pair in rows.inputs for tensor in pair))
         try:
             try:
-                with self._ranks.apart():
+                with self._ranks.apart(), refusing_others(self._model, loss_fn):
                     loss = self._run(rows, loss_fn, gradients, self._ranks.size / total if total else 0.0)
                     if ends := [(tensor, own.grad) for tensor, own in rows.inputs if own.grad is not None]:
                         torch.autograd.backward([tensor for tensor, _ in ends], [grad for _, grad in ends])
@@ -140,16 +138,7 @@ class MicroBatcher:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"the shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise TypeError(f"`loss_fn` must return the piece's mean loss, as a tensor of one element, not {found}.")
-        if (key := _identity(loss_fn)) not in self._reached:
-            known = set(map(id, gradients.leaves))
-            self._reached[key] = [each for each in parameters_behind(loss) if id(each) not in known]
-            gradients.add(self._reached[key])
+        gradients.add(leaves_behind([loss]))
         loss = loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * share
         loss.backward()
         return [loss.detach()]
-
-
-def _identity(function: Any) -> object:
-    """The same for a lambda or a partial that is made anew at each step."""
-    function = getattr(function, "func", function)
-    return getattr(function, "__code__", type(function))

@@ -46,6 +46,8 @@ class Batch:
 
 def _map(data: Any, change: _Change, path: str) -> Any:
     if isinstance(data, Mapping):
+        if "num_items_in_batch" in data:
+            raise ValueError("`num_items_in_batch` would divide each piece's loss twice. Leave it out of the batch.")
         fields = {key: _map(value, change, f"{path}[{key!r}]") for key, value in data.items()}
         if not isinstance(data, MutableMapping):
             return fields
@@ -53,6 +55,8 @@ def _map(data: Any, change: _Change, path: str) -> Any:
         for key, value in fields.items():
             twin[key] = value
         return twin
+    if type(data) is tuple and data and all(isinstance(each, str) for each in data):  # as a `DataLoader` gives texts
+        return change(path, data)
     if isinstance(data, tuple):
         parts = [_map(value, change, f"{path}[{index}]") for index, value in enumerate(data)]
         return data._make(parts) if hasattr(data, "_make") else tuple(parts)
@@ -61,9 +65,11 @@ def _map(data: Any, change: _Change, path: str) -> Any:
 
 def _is_list_of_fields(data: Any) -> bool:
     """A `DataLoader` gives `[inputs, targets]`, which is not a list of two examples."""
-    if not isinstance(data, list) or len(data) < 2 or not all(isinstance(each, Tensor) and each.ndim for each in data):
+    if not isinstance(data, list) or not any(is_tensor := [isinstance(each, Tensor) for each in data]):
         return False
-    if len({len(each) for each in data}) > 1:
+    if not all(is_tensor):
+        return True
+    if not all(each.ndim for each in data) or len({len(each) for each in data}) > 1:
         return False
     if len({(each.dtype, each.ndim) for each in data}) > 1:
         return True

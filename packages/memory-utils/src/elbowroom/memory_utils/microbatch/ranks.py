@@ -1,7 +1,7 @@
 """Under DDP each rank runs its own pieces, with no collective among them. Ranks meet only before and after."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..reach import holders_in
 from .gradients import Gradients
 
 _BUCKET = 2**23  # bytes. Smaller gradients travel together
@@ -120,9 +121,26 @@ def ranks_of(model: nn.Module) -> Alone:
         "SyncBatchNorm": bool(wrappers) and "SyncBatchNorm" in kinds,
         "more than one DDP wrapper": len(wrappers) > 1,
         "DDP's `static_graph`": any(each.static_graph for each in wrappers),
-        "DDP's communication hooks": any(each._comm_hooks for each in wrappers),
+        "DDP's communication hooks": any(each._get_ddp_logging_data().get("comm_hook") for each in wrappers),
     }
     for name, is_used in refused.items():
         if is_used:
             raise ValueError(f"With {name}, ranks talk during each pass, so one cannot shrink its pieces alone.")
     return Replicas(wrappers[0]) if wrappers else Alone()
+
+
+@contextmanager
+def refusing_others(model: nn.Module, loss_fn: object) -> Iterator[None]:
+    """Another DDP wrapper would talk in each piece's backward, and hang if ranks have more pieces or fewer."""
+
+    def refuse(*_: Any) -> None:
+        if torch.is_grad_enabled():
+            raise ValueError(
+                "The loss runs a DDP wrapper that `MicroBatcher` was not given. Give it the wrapped model."
+            )
+
+    with ExitStack() as hooks:
+        for holder in holders_in([loss_fn]) if dist.is_available() and dist.is_initialized() else ():
+            if isinstance(holder, DistributedDataParallel) and not any(each is holder for each in model.modules()):
+                hooks.enter_context(holder.register_forward_pre_hook(refuse))
+        yield

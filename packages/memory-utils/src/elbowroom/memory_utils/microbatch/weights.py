@@ -42,6 +42,9 @@ def _count(labels: Any, skipped: int) -> Any:
 def _predicts_next_token(model: nn.Module) -> bool:
     """Then a row's first label is never predicted."""
     for module in model.modules():
+        adapter: Any = module.active_peft_config if hasattr(type(module), "active_peft_config") else None
+        if adapter and adapter.is_prompt_learning and adapter.peft_type != "PREFIX_TUNING":
+            return False  # its virtual tokens come first
         if hasattr(type(module), "can_generate"):  # the outermost of transformers' models
             own: Any = module
             return bool(own.can_generate() and not own.config.is_encoder_decoder)
