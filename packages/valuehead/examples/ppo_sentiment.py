@@ -1,0 +1,86 @@
+"""PPO teaches distilgpt2 to write positive text. The reward is a sentiment classifier's."""
+
+import argparse
+import random
+
+import torch
+from transformers import AutoTokenizer, pipeline
+
+from elbowroom.valuehead import (
+    AutoModelForCausalLMWithValueHead,
+    clipped_policy_loss,
+    clipped_value_loss,
+    create_reference_model,
+    generalized_advantages,
+    whiten,
+)
+
+OPENINGS = ["The movie was", "I thought the", "This restaurant is", "My day was", "The new phone", "Honestly, it"]
+ROWS, PIECES, EPOCHS, NEW_TOKENS, KL_COST = 32, 2, 2, 12, 0.02
+
+
+def evaluate(model, ids):
+    """For each new token: its log-probability, and the value of the text before it."""
+    logits, _, values = model(ids[:, :-1], logits_to_keep=NEW_TOKENS, use_cache=False)
+    return logits.log_softmax(-1).gather(-1, ids[:, -NEW_TOKENS:, None]).squeeze(-1), values[:, -NEW_TOKENS:]
+
+
+def train(policy, tokenizer, judge, steps):
+    """Yields each step's mean reward, the share of the returns' variance that the values explain, and a text."""
+    reference = create_reference_model(policy, num_shared_layers=2)
+    groups = [{"params": policy.pretrained_model.parameters()}, {"params": policy.v_head.parameters(), "lr": 1e-3}]
+    optimizer = torch.optim.Adam(groups, lr=5e-5)
+    for _ in range(steps):  # the policy stays in eval mode, as dropout would make the first ratio other than 1
+        prompts = tokenizer(random.choices(OPENINGS, k=ROWS), return_tensors="pt").to(policy.device)
+        with torch.no_grad():
+            options = {"do_sample": True, "top_k": 0, "pad_token_id": tokenizer.eos_token_id}
+            ids = policy.generate(**prompts, max_new_tokens=NEW_TOKENS, **options)
+            ids = torch.nn.functional.pad(
+                ids, (0, prompts.input_ids.shape[1] + NEW_TOKENS - ids.shape[1]), value=tokenizer.eos_token_id
+            )
+            is_end = (ids[:, -NEW_TOKENS:] == tokenizer.eos_token_id).long()
+            mask = is_end.cumsum(1) - is_end == 0  # up to the first end, and with it
+            texts = tokenizer.batch_decode(ids, skip_special_tokens=True)
+            scores = judge(texts).to(policy.device)
+            old_logprobs, old_values = evaluate(policy, ids)
+            rewards = -KL_COST * (old_logprobs - evaluate(reference, ids)[0])
+            rewards[range(ROWS), mask.sum(1) - 1] += scores
+            advantages, returns = generalized_advantages(rewards, old_values, mask)
+            advantages = whiten(advantages, mask)
+
+        for rows in (piece for _ in range(EPOCHS) for piece in torch.randperm(ROWS).chunk(PIECES)):
+            logprobs, values = evaluate(policy, ids[rows])
+            loss = clipped_policy_loss(logprobs, old_logprobs[rows], advantages[rows], mask[rows])
+            loss += clipped_value_loss(values, old_values[rows], returns[rows], mask[rows])
+            optimizer.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
+            optimizer.step()
+        yield scores.mean().item(), 1 - ((returns - old_values)[mask].var() / returns[mask].var()).item(), texts[0]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    random.seed(options.seed)
+    torch.manual_seed(options.seed)
+    name, device = "distilbert/distilgpt2", "cuda" if torch.cuda.is_available() else "cpu"
+    start = {"v_head_init_strategy": "normal", "v_head_initializer_range": 1e-4}  # so that values start near 0
+    policy = AutoModelForCausalLMWithValueHead.from_pretrained(name, **start).to(device)
+    classifier = pipeline("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+
+    def judge(texts):
+        """From -1 to 1."""
+        results = classifier(texts, batch_size=ROWS)
+        return torch.tensor([(2 * each["score"] - 1) * (1 if each["label"] == "POSITIVE" else -1) for each in results])
+
+    for step, (reward, explained, text) in enumerate(
+        train(policy, AutoTokenizer.from_pretrained(name), judge, options.steps)
+    ):
+        print(f"step {step + 1:2}  reward {reward:+.2f}  variance explained {explained:+.2f}  {text!r}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""A value-head model's files, in each layout that users have."""
