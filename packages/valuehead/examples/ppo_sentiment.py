@@ -15,8 +15,9 @@ from elbowroom.valuehead import (
     whiten,
 )
 
-OPENINGS = ["The movie was", "I thought the", "This restaurant is", "My day was", "The new phone", "Honestly, it"]
-ROWS, PIECES, EPOCHS, NEW_TOKENS, KL_COST = 32, 2, 2, 12, 0.02
+# Three tokens each, so that none needs padding. Some are harder to turn than others.
+OPENINGS = ["The movie was", "This restaurant is", "My day was", "I really love", "I never liked", "The worst part"]
+ROWS, PIECES, EPOCHS, NEW_TOKENS, KL_COST = 32, 2, 2, 12, 0.05
 
 
 def evaluate(model, ids):
@@ -61,7 +62,7 @@ def train(policy, tokenizer, judge, steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     random.seed(options.seed)
@@ -72,9 +73,10 @@ def main():
     classifier = pipeline("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
 
     def judge(texts):
-        """From -1 to 1."""
+        """The log-odds of being positive, scaled to about -1 to 1."""
         results = classifier(texts, batch_size=ROWS)
-        return torch.tensor([(2 * each["score"] - 1) * (1 if each["label"] == "POSITIVE" else -1) for each in results])
+        odds = torch.tensor([each["score"] if each["label"] == "POSITIVE" else 1 - each["score"] for each in results])
+        return odds.logit(1e-6) / 8
 
     for step, (reward, explained, text) in enumerate(
         train(policy, AutoTokenizer.from_pretrained(name), judge, options.steps)
