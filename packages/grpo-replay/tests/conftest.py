@@ -1,13 +1,17 @@
 """Tiny models built from configs, a character tokenizer, and a trainer over them."""
 
+import gc
 import string
+import threading
 
+import peft
+import psutil
 import pytest
 import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
+from elbowroom.grpo_replay import GRPOConfig, GRPOStrategy
 from elbowroom.grpo_replay.model.hardware import choose_hardware
 from elbowroom.grpo_replay.model.policy import Policy
 from elbowroom.grpo_replay.types import Completion, Group, Prompt
@@ -128,6 +132,7 @@ def make_trainer(make_model, tokenizer, tmp_path):
     """Keywords that are not the trainer's own go to its config."""
 
     def make(model=None, reward=share_of_digits, rows=None, **options):
+        kind = GRPOStrategy.get_trainer_class(async_grpo=options.get("async_grpo", False))
         names = ("eval_dataset", "callbacks", "peft_config", "optimizers", "quantization_config")
         arguments = {name: options.pop(name) for name in names if name in options}
         defaults = {
@@ -141,7 +146,7 @@ def make_trainer(make_model, tokenizer, tmp_path):
             "save_strategy": "no",
             "disable_tqdm": True,
         }
-        return GRPOTrainer(
+        return kind(
             make_model() if model is None else model,
             reward,
             GRPOConfig(**defaults | options),
@@ -151,6 +156,38 @@ def make_trainer(make_model, tokenizer, tmp_path):
         )
 
     return make
+
+
+@pytest.fixture
+def lora():
+    return peft.LoraConfig(task_type="CAUSAL_LM", r=4, target_modules="all-linear")
+
+
+@pytest.fixture
+def weights_of():
+    return lambda trainer: {n: w.detach().clone() for n, w in trainer.model.named_parameters() if w.requires_grad}
+
+
+@pytest.fixture
+def same():
+    return lambda got, expected: torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+@pytest.fixture
+def column():
+    """A metric at each step that has it."""
+    return lambda trainer, name: [entry[name] for entry in trainer.state.log_history if name in entry]
+
+
+@pytest.fixture
+def leaves_nothing_running():
+    def running():
+        gc.collect()
+        return {t for t in threading.enumerate() if t.name.startswith("grpo-")}, set(psutil.Process().children())
+
+    before = running()
+    yield
+    assert running() == before
 
 
 @pytest.fixture(autouse=True)

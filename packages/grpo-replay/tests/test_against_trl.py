@@ -114,8 +114,8 @@ def test_same_completions_give_the_same_weights_and_logs(make_pair, digit_reward
     mine, theirs = make_pair(digit_reward, **options)
     sampled, generate = [], LocalRollout.generate
 
-    def noting(self, prompts, count, seed):
-        groups = generate(self, prompts, count, seed)
+    def noting(self, prompts, count, seed, first):
+        groups = generate(self, prompts, count, seed, first)
         sampled.append([list(completion.token_ids) for group in groups for completion in group])
         return groups
 
@@ -158,7 +158,7 @@ def test_every_trl_option_is_taken_at_its_default_and_ours_have_the_same_default
     defaults = {f.name: f.default_factory() if f.default is dataclasses.MISSING else f.default for f in fields}
     defaults["log_completions"] = None
     shared = defaults.keys() & ours.GRPOConfig.__dataclass_fields__.keys()
-    assert ours.GRPOConfig(**defaults) == ours.GRPOConfig()
+    assert ours.GRPOConfig(**defaults) == ours.GRPOConfig(vllm_mode="colocate", vllm_server_host="0.0.0.0")
     for name in defaults.keys() - shared:
         with pytest.raises(ValueError, match=f"`{name}` is not supported"):
             ours.GRPOConfig(**{name: "something else"})

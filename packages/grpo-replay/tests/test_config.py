@@ -14,7 +14,10 @@ from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"use_vllm": True}, "`use_vllm` is not supported"),
+        ({"use_liger_kernel": True}, "`use_liger_kernel` is not supported"),
+        ({"use_vllm": True, "vllm_mode": "colocate"}, "'colocate' is not supported"),
+        ({"fsdp": "full_shard offload"}, "`fsdp` must be"),
+        ({"fsdp": True, "async_grpo": True}, "`fsdp` cannot be used with `async_grpo`"),
         ({"learning_rat": 1}, "no option `learning_rat`. Did you mean `learning_rate`"),
         ({"warmup_ratio": 0.1}, "`warmup_ratio`.*`warmup_steps`"),
         ({"loss_type": "vespo"}, "`loss_type` must be one of .* not 'vespo'"),

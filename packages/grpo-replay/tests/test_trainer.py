@@ -285,7 +285,7 @@ def test_what_cannot_train_is_refused(make_trainer, make_model, monkeypatch):
     with pytest.raises(ValueError, match="`resume_from_checkpoint`"):
         make_trainer().train(resume_from_checkpoint=True)
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(ValueError, match="several processes"):
+    with pytest.raises(ValueError, match="torchrun"):
         make_trainer()
 
 

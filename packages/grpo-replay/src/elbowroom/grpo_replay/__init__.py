@@ -10,12 +10,16 @@ if TYPE_CHECKING:
     from .advantages import compute_advantages
     from .logprobs import chunked_logprobs
     from .losses import completion_mask, kl_divergence, policy_loss
+    from .strategy import AsyncGRPOTrainer, GRPOStrategy, SequenceParallelGRPOTrainer
     from .trainer import GRPOTrainer
 
 __all__ = [
+    "AsyncGRPOTrainer",
     "GRPOConfig",
+    "GRPOStrategy",
     "GRPOTrainer",
     "ReplayBuffer",
+    "SequenceParallelGRPOTrainer",
     "chunked_logprobs",
     "completion_mask",
     "compute_advantages",
@@ -25,7 +29,10 @@ __all__ = [
 
 # These need torch, which takes seconds to import. The command line checks its input before that.
 _LAZY_MODULES = {
+    "AsyncGRPOTrainer": "strategy",
+    "GRPOStrategy": "strategy",
     "GRPOTrainer": "trainer",
+    "SequenceParallelGRPOTrainer": "strategy",
     "chunked_logprobs": "logprobs",
     "completion_mask": "losses",
     "compute_advantages": "advantages",

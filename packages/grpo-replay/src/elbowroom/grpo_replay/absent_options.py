@@ -12,18 +12,17 @@ _OFF_SWITCHES = """
     ddp_find_unused_parameters ddp_static_graph do_predict enable_jit_checkpoint eval_use_gather_object
     fp16_full_eval full_determinism hub_always_push hub_private_repo ignore_data_skip load_best_model_at_end
     log_unique_prompts prediction_loss_only push_to_hub restore_callback_states_from_checkpoint
-    resume_from_checkpoint save_on_each_node torch_compile use_adaptive_entropy use_cache use_liger_kernel
-    use_transformers_continuous_batching use_transformers_paged use_vllm vllm_enable_sleep_mode
+    save_on_each_node torch_compile use_adaptive_entropy use_cache use_liger_kernel
+    use_transformers_continuous_batching use_transformers_paged vllm_enable_sleep_mode
 """
 _UNSET = """
     accelerator_config cache_implementation dataloader_multiprocessing_context dataloader_prefetch_factor
-    ddp_backend ddp_broadcast_buffers ddp_bucket_cap_mb deepspeed eval_accumulation_steps fsdp fsdp_config
+    ddp_backend ddp_broadcast_buffers ddp_bucket_cap_mb deepspeed eval_accumulation_steps fsdp_config
     hub_model_id hub_revision hub_token label_names liger_kernel_config log_completions_hub_repo
     max_tool_calling_iterations neftune_noise_alpha off_policy_mask_threshold optim_args optim_target_modules
     parallelism_config torch_compile_backend torch_compile_mode torch_empty_cache_steps trackio_bucket_id
     trackio_space_id trackio_static_space_id transformers_continuous_batching_config
-    vllm_importance_sampling_cap vllm_importance_sampling_clip_min vllm_max_model_length vllm_server_base_url
-    vllm_structured_outputs_regex
+    vllm_importance_sampling_cap vllm_max_model_length vllm_structured_outputs_regex
 """
 _EITHER = (False, True)
 
@@ -69,14 +68,7 @@ HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "vespo_lambda_pos": (3.0,),
     "vllm_gpu_memory_utilization": (0.3,),
     "vllm_group_port": (51216,),
-    "vllm_importance_sampling_clip_max": (3.0,),
-    "vllm_importance_sampling_correction": _EITHER,
-    "vllm_importance_sampling_mode": ("sequence_mask",),
-    "vllm_mode": ("colocate",),
     "vllm_model_impl": ("vllm",),
-    "vllm_server_host": ("0.0.0.0",),
-    "vllm_server_port": (8000,),
-    "vllm_server_timeout": (240.0,),
     "vllm_tensor_parallel_size": (1,),
 }
 

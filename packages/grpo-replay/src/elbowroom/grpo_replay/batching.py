@@ -24,6 +24,10 @@ def slices(groups: Sequence[Group], size: int) -> list[list[Group]]:
     return result
 
 
+def packed_tokens(group: Group) -> int:
+    return len(group.prompt.token_ids) + sum(len(c.token_ids) for c in group.completions)
+
+
 def micro_batches(
     groups: Sequence[Group], most_completions: int, enough_tokens: float = math.inf
 ) -> Iterator[list[Group]]:
@@ -34,7 +38,7 @@ def micro_batches(
     batch: list[Group] = []
     completions = tokens = 0
     for (part,) in (piece for group in groups for piece in slices([group], most_completions)):
-        part_tokens = len(part.prompt.token_ids) + sum(len(c.token_ids) for c in part.completions)
+        part_tokens = packed_tokens(part)
         if batch and (completions + len(part.completions) > most_completions or tokens + part_tokens > enough_tokens):
             yield batch
             batch, completions, tokens = [], 0, 0
@@ -55,8 +59,8 @@ class StepBatches:
     ) -> None:
         self._next_generation = next_generation
         self._config = config
-        self._waiting: deque[list[Group]] = deque()
-        self._taken = 0  # batches in this epoch
+        self.waiting: deque[list[Group]] = deque()
+        self.taken = 0  # batches in this epoch
         self._per_epoch = self.steps_per_epoch = None
         if generations_per_epoch is not None:
             assert config.steps_per_generation is not None
@@ -66,17 +70,17 @@ class StepBatches:
     def next_step(self) -> list[Group]:
         groups: list[Group] = []
         for _ in range(self._config.gradient_accumulation_steps):
-            if not self._waiting:
-                batches = slices(self._next_generation(), self._config.per_device_train_batch_size)
-                self._waiting.extend(batches * self._config.num_iterations)
-            for group in self._waiting.popleft():
+            if not self.waiting:
+                batches = slices(self._next_generation(), self._config.global_batch_size())
+                self.waiting.extend(batches * self._config.num_iterations)
+            for group in self.waiting.popleft():
                 last = groups[-1] if groups else None
                 if last and last.prompt is group.prompt and last.replayed == group.replayed:
                     groups[-1] = last.with_completions(last.completions + group.completions)
                 else:
                     groups.append(group)
-            self._taken += 1
-            if self._taken == self._per_epoch:
-                self._taken = 0
+            self.taken += 1
+            if self.taken == self._per_epoch:
+                self.taken = 0
                 break
         return groups

@@ -4,17 +4,23 @@ import dataclasses
 import json
 import logging
 import math
-from contextlib import AbstractContextManager, nullcontext
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 from .absent_options import HARMLESS_VALUES, is_meant_as_option, refuse_unless_harmless
 from .option_checks import option, options_of, switch
+from .parallel.world import local_rank, world
 from .types import InputError
 
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo")
 REWARD_SCALINGS = ("group", "batch", "none")
 AGGREGATIONS = ("sum_then_normalize", "normalize_then_sum")
+ASYNC_AND_SEQUENCE = "`sequence_parallel` and `async_grpo` cannot be used together. Choose one."
+_CORRECTIONS = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 _INTERVALS = ("no", "steps", "epoch")
 _TRACKERS = ("tensorboard", "wandb")
 _OPTIMIZERS = (
@@ -148,6 +154,41 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     reroll_delay: int = option(8, "Steps that an unsolved prompt waits in the queue.", at_least=1)
     solved_reward: float = option(1.0, "A prompt is solved once a completion's reward reaches this.")
 
+    # Async
+    async_grpo: bool = option(False, "Sample and score later batches on a thread, during updates.")
+    max_staleness: int = option(
+        2, "Drop groups that were sampled more than this many steps before their use.", at_least=0
+    )
+    prefetch_depth: int | None = option(
+        None, "Generation batches ordered ahead. Unset: as many as max_staleness lets through.", at_least=0
+    )
+    reward_num_workers: int = option(0, "Processes that run plain reward functions. 0: the trainer's own.", at_least=0)
+    reward_timeout: float | None = option(None, "Seconds after which a worker's or an async reward is None.", above=0)
+    vllm_importance_sampling_correction: bool = option(True, "Weight groups from vLLM or from an older policy.")
+    vllm_importance_sampling_mode: str = option("sequence_mask", "How weights are bounded.", choices=_CORRECTIONS)
+    vllm_importance_sampling_clip_max: float | None = option(3.0, "Their upper bound.", above=0)
+    vllm_importance_sampling_clip_min: float | None = option(None, "Their lower bound.", at_least=0)
+
+    # vLLM
+    use_vllm: bool = option(False, "Sample on a stock vLLM server. It needs LoRA.")
+    vllm_mode: str = option("server", "Only a server is supported.", choices=("server", "colocate"))
+    vllm_server_base_url: str | None = option(None, "The server's address. Unset: from its host and port.")
+    vllm_server_host: str = option("127.0.0.1", "Its host.")
+    vllm_server_port: int = option(8000, "Its port.", at_least=1, at_most=65535)
+    vllm_api_key: str | None = option(None, "Its key, which is never stored. Unset: VLLM_API_KEY.", secret=True)
+    vllm_server_timeout: float = option(240.0, "Seconds to wait for it to start, or to start again.", at_least=0)
+    vllm_request_timeout: float = option(600.0, "Seconds to wait for one answer.", above=0, at_most=1e9)
+    vllm_max_retries: int = option(4, "Times that a failed request is sent again.", at_least=0)
+    vllm_max_concurrency: int = option(64, "Requests under way at once, each for one group.", at_least=1)
+    vllm_lora_dir: str | None = option(None, "Where adapters are written for it. Unset: in output_dir.")
+    vllm_server_lora_dir: str | None = option(None, "That folder as the server sees it, if that differs.")
+    vllm_logprob_tolerance: float = option(0.15, "Mean gap to our log-probabilities that the start allows.", above=0)
+
+    # Several processes
+    fsdp: str | None = option(None, "full_shard: shard weights, gradients and optimiser state with FSDP2.")
+    sequence_parallel: bool = option(False, "Split each sequence among ranks.")
+    sequence_parallel_size: int | None = option(None, "Ranks that split one. Unset: all.", at_least=1)
+
     # Optimiser
     learning_rate: float = option(1e-6, "Peak learning rate.", at_least=0)
     lr_scheduler_type: str = option("linear", "Learning-rate schedule.", choices=_SCHEDULES)
@@ -185,11 +226,13 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     save_strategy: str = option("steps", "When to write checkpoint-N folders.", choices=_INTERVALS)
     save_steps: float = option(500, "Steps between them; below 1, a share of the run.", at_least=0)
     save_total_limit: int | None = option(None, "Keep only this many of the run's checkpoints.", at_least=0)
+    resume_from_checkpoint: str | None = option(None, "A checkpoint to go on from. true: the last in output_dir.")
 
     def __post_init__(self) -> None:
         """The trainer runs this again, for options that were assigned since."""
         vars(self).update({name: None for name, value in vars(self).items() if isinstance(value, _Derived)})
         self._parse_json_options()
+        self._settle_words()
         self.scale_rewards = scaling_name(self.scale_rewards)
         vars(self).update({name: declared.checked(getattr(self, name)) for name, declared in OPTIONS.items()})
         self._apply_generation_kwargs()
@@ -197,6 +240,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         self._settle_batch_sizes()
         self._settle_trackers()
         self._check_combinations()
+        self._check_modes()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dataclass_fields__ and is_meant_as_option(name, OPTIONS):
@@ -208,8 +252,32 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     def get_process_log_level(self) -> int:
         return logging.WARNING
 
-    def main_process_first(self, local: bool = True, desc: str = "") -> AbstractContextManager[None]:
-        return nullcontext()
+    @contextmanager
+    def main_process_first(self, local: bool = True, desc: str = "") -> Iterator[None]:
+        if world()[1] == 1:
+            yield
+            return
+        from .model.hardware import choose_hardware
+
+        ranks = choose_hardware(self).ranks
+        is_first = (local_rank() if local else ranks.index) == 0
+        if not is_first:
+            ranks.gather(None)
+        try:
+            yield
+        finally:
+            if is_first:
+                ranks.gather(None)
+
+    def ranks_per_sequence(self) -> int:
+        return (self.sequence_parallel_size or world()[1]) if self.sequence_parallel else 1
+
+    def global_batch_size(self) -> int:
+        """Completions in one batch of all ranks."""
+        return self.per_device_train_batch_size * max(world()[1] // self.ranks_per_sequence(), 1)
+
+    def steps_per_generation_batch(self) -> Fraction:
+        return Fraction((self.steps_per_generation or 1) * self.num_iterations, self.gradient_accumulation_steps)
 
     @property
     def device(self) -> Any:
@@ -225,15 +293,17 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
 
         def __getattr__(self, name: str) -> Any:
             """Callbacks that were written for transformers read options that we lack, and these."""
-            readable = {"world_size": (1,), "process_index": (0,), "local_process_index": (0,), **HARMLESS_VALUES}
-            readable |= {"should_log": (True,), "should_save": (True,)}
+            rank, count = world()
+            readable = {"world_size": (count,), "process_index": (rank,), "local_process_index": (local_rank(),)}
+            readable |= {"should_log": (rank == 0,), "should_save": (rank == 0,), **HARMLESS_VALUES}
             if name not in readable:
                 raise AttributeError(f"GRPOConfig has no option `{name}`.")
             return readable[name][0]
 
     def to_dict(self) -> dict[str, Any]:
-        """The options as JSON values, without any hub token."""
+        """The options as JSON values, without any hub token or key."""
         options = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        options["vllm_api_key"] = None
         if self.model_init_kwargs:
             options["model_init_kwargs"] = {k: v for k, v in self.model_init_kwargs.items() if k != "token"}
         plain: dict[str, Any] = json.loads(json.dumps(options, default=str))
@@ -248,6 +318,15 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
                     raise InputError(f"`{name}` must be a mapping, or one in JSON: {error}.") from None
                 if isinstance(getattr(self, name), str):
                     raise InputError(f"`{name}` must be a mapping, or one in JSON, not {text}.")
+
+    def _settle_words(self) -> None:
+        """These take true and false too."""
+        resume = str(self.resume_from_checkpoint or "false")
+        self.resume_from_checkpoint = {"true": "true", "false": None}.get(resume.lower(), resume)
+        words = set(re.findall(r"\w+", str(self.fsdp or "false").lower()))
+        if not (words == {"false"} or words <= {"true", "full_shard", "auto_wrap"}):
+            raise InputError(f"`fsdp` must be true or 'full_shard', not {self.fsdp!r}.")
+        self.fsdp = None if words == {"false"} else "full_shard"
 
     def _apply_generation_kwargs(self) -> None:
         for key, value in (self.generation_kwargs or {}).items():
@@ -271,13 +350,15 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
             self.greater_is_better = not self.metric_for_best_model.endswith("loss")
 
     def _settle_batch_sizes(self) -> None:
-        batch = self.per_device_train_batch_size
+        batch = self.global_batch_size()
+        ranks = "" if batch == self.per_device_train_batch_size else ", over all ranks"
         total = self.generation_batch_size
         if total is None:
             total = batch * (self.steps_per_generation or self.gradient_accumulation_steps)
         if total % batch:
             raise InputError(
-                f"`generation_batch_size` ({total}) must be a multiple of `per_device_train_batch_size` ({batch})."
+                f"`generation_batch_size` ({total}) must be a multiple of `per_device_train_batch_size` "
+                f"({batch}{ranks})."
             )
         if self.steps_per_generation not in (None, total // batch):
             raise InputError("Set `generation_batch_size` or `steps_per_generation`, not both.")
@@ -285,7 +366,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
             raise InputError(
                 f"`generation_batch_size` ({total}) must be divisible by `num_generations` "
                 f"({self.num_generations}). Unless set, it is `per_device_train_batch_size` times "
-                "`gradient_accumulation_steps`."
+                f"`gradient_accumulation_steps`{ranks}."
             )
         self.generation_batch_size = self.generation_batch_size or _Derived(total)
         self.steps_per_generation = self.steps_per_generation or _Derived(total // batch)
@@ -310,6 +391,20 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         for name in ("logging_steps", "eval_steps", "save_steps"):
             if (steps := getattr(self, name)) and steps > 1 and steps % 1:
                 raise InputError(f"`{name}` must be a whole number, or a share below 1, not {steps}.")
+
+    def _check_modes(self) -> None:
+        if self.sequence_parallel and self.async_grpo:
+            raise InputError(ASYNC_AND_SEQUENCE)
+        if self.sequence_parallel and world()[1] % self.ranks_per_sequence():
+            raise InputError(f"`sequence_parallel_size` must divide the number of processes, which is {world()[1]}.")
+        if self.use_vllm and self.vllm_mode != "server":
+            raise InputError("`vllm_mode` 'colocate' is not supported. Start a vLLM server, and use 'server'.")
+        if (self.vllm_importance_sampling_clip_min or 0) > (self.vllm_importance_sampling_clip_max or math.inf):
+            raise InputError("`vllm_importance_sampling_clip_min` is above `vllm_importance_sampling_clip_max`.")
+        unshardable = {"async_grpo": self.async_grpo, "fp16": self.fp16}
+        unshardable[f"optim={self.optim!r}"] = not self.optim.startswith(("adamw_torch", "sgd"))
+        for name in (name for name, is_set in unshardable.items() if is_set and self.fsdp):
+            raise InputError(f"`fsdp` cannot be used with `{name}`.")
 
 
 OPTIONS = options_of(GRPOConfig)

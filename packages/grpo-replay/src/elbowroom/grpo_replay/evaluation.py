@@ -7,6 +7,7 @@ from typing import Any
 
 from .config import GRPOConfig
 from .experience import Collector
+from .parallel.world import world
 from .report.averages import Averages
 from .types import Group, Metrics, Row
 
@@ -17,7 +18,7 @@ def evaluate_rows(
     """Every row counts once. The random numbers are the same each time, and training's are not touched."""
     started = time.perf_counter()
     generations = config.num_generations_eval or config.num_generations
-    rows_per_batch = max(config.per_device_eval_batch_size // generations, 1)
+    rows_per_batch = max(config.per_device_eval_batch_size // generations, 1) * world()[1]
     averages, remaining, seen = Averages(), iter(rows), 0
     for batches in count():
         prompts = [collector.codec.encode(row) for row in islice(remaining, rows_per_batch)]

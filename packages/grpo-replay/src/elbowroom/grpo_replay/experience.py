@@ -3,15 +3,19 @@
 import logging
 import math
 import statistics
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from .advantages import compute_advantages, reward_table, weighted_rewards
 from .config import GRPOConfig
 from .data.prompts import PromptCodec, excerpt
-from .rewards.scorer import BatchRewards, Scorer
-from .types import Group, Messages, Metrics, Prompt, RolloutEngine, completions_of
+from .parallel.ranks import Ranks
+from .rewards.functions import BatchRewards
+from .rewards.scorer import Scorer
+from .types import Completion, Group, Messages, Metrics, Prompt, RolloutEngine, completions_of
 
 logger = logging.getLogger(__name__)
 
@@ -46,18 +50,65 @@ class Experience:
         return {name: statistics.fmean(values) for name, values in self.rewards.metrics.items()} | metrics
 
 
+@dataclass(frozen=True)
+class Sampled:
+    """One rank's share of a generation batch, with its rewards."""
+
+    completions: list[Completion]
+    texts: list[str | Messages]
+    rewards: BatchRewards
+    version: int
+
+
 class Collector:
-    def __init__(self, engine: RolloutEngine, codec: PromptCodec, scorer: Scorer, config: GRPOConfig) -> None:
+    """`version` makes the engine's weights ready, and says how many steps they have had."""
+
+    def __init__(
+        self,
+        engine: RolloutEngine,
+        codec: PromptCodec,
+        scorer: Scorer,
+        config: GRPOConfig,
+        ranks: Ranks,
+        version: Callable[[], int],
+    ) -> None:
         self.engine, self.codec, self._scorer, self._config = engine, codec, scorer, config
+        self._ranks, self._version = ranks, version
+        self._in_use = threading.Lock()  # evaluation takes turns with a producer
         self._said_unscored = False
 
     def collect(self, prompts: Sequence[Prompt], count: int, seed: int, state: Any) -> Experience:
-        """`state` is the trainer's: rewards may read it, and its step is the policy's version."""
-        sampled = self.engine.generate([prompt.token_ids for prompt in prompts], count, seed)
-        pairs = [(prompt, c) for prompt, completions in zip(prompts, sampled, strict=True) for c in completions]
-        texts = [self.codec.decode(prompt, c.token_ids) for prompt, c in pairs]
-        rewards = self._scorer.score([p.row for p, _ in pairs], texts, [c.token_ids for _, c in pairs], state)
+        """`state` is the trainer's, which rewards may read."""
+        return self.assemble(prompts, count, partial(self.sample, prompts, count, seed, state))
 
+    def sample(self, prompts: Sequence[Prompt], count: int, seed: int, state: Any) -> Sampled:
+        """On any thread."""
+        share = self._ranks.share(len(prompts))
+        own = prompts[share.start : share.stop]
+        with self._in_use:
+            version = self._version()
+            sampled = self.engine.generate([prompt.token_ids for prompt in own], count, seed, share.start)
+            pairs = [(prompt, c) for prompt, completions in zip(own, sampled, strict=True) for c in completions]
+            texts = [self.codec.decode(prompt, c.token_ids) for prompt, c in pairs]
+            rows, token_ids = [prompt.row for prompt, _ in pairs], [c.token_ids for _, c in pairs]
+            rewards = self._scorer.score(rows, texts, token_ids, state) if pairs else BatchRewards()
+        return Sampled([c for _, c in pairs], texts, rewards, version)
+
+    def interrupt(self) -> None:
+        self.engine.interrupt()
+        self._scorer.close()
+
+    def close(self) -> None:
+        self._scorer.close()
+        self.engine.close()
+
+    def assemble(self, prompts: Sequence[Prompt], count: int, own_share: Callable[[], Sampled]) -> Experience:
+        """On the trainer's thread. Every rank gets the whole batch, as advantages and replay look across it."""
+        shares, rewards = self._ranks.gather_results(own_share), BatchRewards()
+        for share in shares:
+            rewards.extend(share.rewards)
+        completions = [each for share in shares for each in share.completions]
+        versions = [share.version for share in shares for _ in share.completions]
         table = reward_table(list(zip(*rewards.by_function.values(), strict=True)))
         totals = weighted_rewards(table, self._config.reward_weights).tolist()
         advantages = compute_advantages(
@@ -69,14 +120,14 @@ class Collector:
         ).tolist()
         scored = [
             replace(completion, reward=None if math.isnan(total) else total, advantage=advantage)
-            for (_, completion), total, advantage in zip(pairs, totals, advantages, strict=True)
+            for completion, total, advantage in zip(completions, totals, advantages, strict=True)
         ]
         groups = [
-            Group(prompt, tuple(scored[index * count : (index + 1) * count]), state.global_step)
+            Group(prompt, tuple(scored[index * count : (index + 1) * count]), versions[index * count])
             for index, prompt in enumerate(prompts)
         ]
         self._note_unscored(groups)
-        return Experience(groups, texts, rewards)
+        return Experience(groups, [text for share in shares for text in share.texts], rewards)
 
     def _note_unscored(self, groups: Sequence[Group]) -> None:
         for group in groups:

@@ -48,6 +48,7 @@ def policy_loss(
     step_completions: int | None = None,
     step_tokens: int | None = None,
     replayed: Tensor | None = None,
+    weights: Tensor | None = None,
 ) -> PolicyLoss:
     """The loss that `config` describes, with its KL term where `config.beta` is not 0.
 
@@ -58,8 +59,9 @@ def policy_loss(
     and of unmasked tokens. The pieces' losses then add up to the step's, however it was cut.
 
     `replayed` is [completions], of bools. Where nothing else bounds such a completion's ratio, it is cut off at 2.
+    `weights` multiply each token's objective, and not its KL term.
     """
-    _check_shapes(logps, advantages, old_logps=old_logps, mask=mask, ref_logps=ref_logps)
+    _check_shapes(logps, advantages, old_logps=old_logps, mask=mask, ref_logps=ref_logps, weights=weights)
     mask = mask.bool()
     logps = logps.masked_fill(~mask, 0.0)
     token_log_ratio = logps - old_logps.masked_fill(~mask, 0.0)
@@ -74,7 +76,7 @@ def policy_loss(
         if objective is _clipped_ratio and config.delta is None:
             log_ratio = _cut_off(log_ratio, replayed & (advantages < 0))
     gain, clipped_low, clipped_high = objective(log_ratio.exp(), advantages[:, None], logps, config)
-    token_losses, kl = -gain, torch.zeros_like(logps)
+    token_losses, kl = -gain if weights is None else -gain * weights.where(mask, 0.0), torch.zeros_like(logps)
     if config.beta:
         if ref_logps is None:
             raise ValueError(f"`beta` is {config.beta}, so the loss needs `ref_logps`.")
@@ -91,6 +93,16 @@ def policy_loss(
     )
     loss = (token_losses * mask / divisor(counts)).sum()
     return PolicyLoss(loss, kl.detach(), clipped_low & mask, clipped_high & mask)
+
+
+def importance_weights(logps: Tensor, sampling_logps: Tensor, mask: Tensor, config: GRPOConfig) -> Tensor:
+    """The ratio of a policy to the one that sampled, for each token or its whole completion, held within bounds."""
+    level, bounding = config.vllm_importance_sampling_mode.split("_")
+    log_ratio = (logps - sampling_logps).where(mask, 0.0)
+    ratio = (log_ratio.sum(1, keepdim=True).expand_as(mask) if level == "sequence" else log_ratio).exp()
+    high = config.vllm_importance_sampling_clip_max or torch.finfo(ratio.dtype).max
+    bounded = ratio.clamp(config.vllm_importance_sampling_clip_min, high)
+    return bounded if bounding == "truncate" else ratio.where(ratio == bounded, 0.0)
 
 
 def _cut_off(log_ratio: Tensor, rows: Tensor) -> Tensor:

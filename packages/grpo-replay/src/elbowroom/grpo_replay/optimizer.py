@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -12,6 +13,8 @@ from transformers import get_scheduler
 
 from .config import GRPOConfig
 from .model.hardware import Hardware
+from .parallel.replicas import sum_gradients
+from .parallel.sharding import gathered, like
 from .types import InputError, Metrics
 
 logger = logging.getLogger(__name__)
@@ -26,10 +29,13 @@ class Stepper:
         self.optimizer = optimizer or _optimizer(model, config)
         self.schedule = self._given_schedule = schedule
         self._scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.mixed_dtype == torch.float16)
-        self._device = hardware.device
+        self._device, self._ranks = hardware.device, hardware.ranks
+        self.updating = threading.Lock()  # held while the weights and their `version` change
+        self.version = 0
 
-    def start(self, steps: int) -> None:
+    def start(self, steps: int, done: int = 0) -> None:
         """Begin a run of this many steps."""
+        self.version = done
         self.clear_gradients()
         if self._given_schedule is None:
             config = self._config
@@ -42,7 +48,21 @@ class Stepper:
                 raise InputError(f"`lr_scheduler_kwargs` do not fit {config.lr_scheduler_type}: {error}") from error
 
     def backward(self, loss: Tensor) -> None:
-        self._scaler.scale(loss).backward()
+        # FSDP takes the mean over ranks, and each loss is a share of a sum.
+        self._scaler.scale(loss * self._ranks.count if self._ranks.is_sharded else loss).backward()
+
+    def state(self) -> dict[str, Any]:
+        parts = {"optimizer": self.optimizer, "schedule": self.schedule, "scaler": self._scaler}
+        return {name: part.state_dict() for name, part in parts.items()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        for index, own in state["optimizer"]["state"].items():
+            own.update({name: like(each, weights[index]) for name, each in own.items() if isinstance(each, Tensor)})
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.schedule.load_state_dict(state["schedule"])
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])
 
     def clear_gradients(self) -> None:
         for weight in self._weights:
@@ -50,25 +70,29 @@ class Stepper:
 
     def step(self, before: Callable[[], None], after: Callable[[], None]) -> Metrics:
         """`before` and `after` run around the update, and see the clipped gradients."""
+        if self._ranks.count > 1 and not self._ranks.is_sharded:
+            sum_gradients(self._weights, self._ranks)
+        self._scaler.scale(torch.zeros((), device=self._device))  # the scaler sets itself up here
         if all(weight.grad is None for weight in self._weights):
             # Nothing had signal. Momentum and decay act all the same, as they would on a computed zero.
-            self._scaler.scale(torch.zeros((), device=self._device))  # the scaler sets itself up here
             for weight in self._weights:
                 weight.grad = torch.zeros_like(weight)
         self._scaler.unscale_(self.optimizer)
-        norm = float(nn.utils.clip_grad_norm_(self._weights, self._config.max_grad_norm or math.inf))
+        norm = float(gathered(nn.utils.clip_grad_norm_(self._weights, self._config.max_grad_norm or math.inf)))
         learning_rate = float(self.optimizer.param_groups[0]["lr"])
 
         before()
-        if math.isfinite(norm):
-            self._scaler.step(self.optimizer)
-            self.schedule.step()
-        elif not self._scaler.is_enabled():  # with loss scaling, that is how the scale is found
-            logger.warning("A step's gradient is not finite, so the step changes nothing.")
+        with self.updating:
+            if is_finite := math.isfinite(norm):
+                self._scaler.step(self.optimizer)
+                self.schedule.step()
+            self.version += 1
+        if not is_finite and not self._scaler.is_enabled():  # with loss scaling, that is how the scale is found
+            logger.warning("The gradient of step %d is not finite, so the step changes nothing.", self.version)
         self._scaler.update()
         after()
         self.clear_gradients()
-        return {"grad_norm": norm, "learning_rate": learning_rate}
+        return {"grad_norm": norm, "learning_rate": learning_rate} | ({} if is_finite else {"skipped_step": 1.0})
 
 
 def _optimizer(model: nn.Module, config: GRPOConfig) -> torch.optim.Optimizer:

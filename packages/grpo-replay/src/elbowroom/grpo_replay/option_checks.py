@@ -76,11 +76,11 @@ class _Help(str):
     limits: dict[str, Any]
 
 
-def option(default: Any, help: str, **limits: Any) -> Any:
+def option(default: Any, help: str, secret: bool = False, **limits: Any) -> Any:
     """A dataclass field. `limits` are any of `choices`, `at_least`, `above` and `at_most`."""
     text = _Help(help)
     text.limits = limits
-    return dataclasses.field(default=default, metadata={"help": text})
+    return dataclasses.field(default=default, repr=not secret, metadata={"help": text})
 
 
 def switch(help: str) -> Any:

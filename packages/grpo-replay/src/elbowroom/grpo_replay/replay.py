@@ -6,7 +6,7 @@ import random
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .config import GRPOConfig
 from .types import Group
@@ -63,6 +63,17 @@ class ReplayBuffer(Generic[Item]):
         """Drop the items for which `condition` holds."""
         self._heap = [entry for entry in self._heap if not condition(entry[2])]
         heapq.heapify(self._heap)
+
+    def _state(self) -> tuple[list[tuple[float, int, Item]], int, Any]:
+        """For a checkpoint. The order of the entries decides later draws."""
+        return self._heap, self._arrivals, self._random and self._random.getstate()
+
+    def _restore(self, entries: list[tuple[float, int, Item]], arrivals: int, chance: Any) -> None:
+        self._heap, self._arrivals = entries, arrivals
+        while len(self._heap) > self.max_size:
+            heapq.heappop(self._heap)
+        if self._random is not None:
+            self._random.setstate(chance)
 
 
 def has_signal(group: Group, config: GRPOConfig) -> bool:

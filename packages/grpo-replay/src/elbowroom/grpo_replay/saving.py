@@ -1,8 +1,7 @@
-"""Writing models and checkpoints, so that an interrupted save never leaves half a file under a real name."""
+"""Writing a model, so that an interrupted save never leaves half a file under a real name."""
 
 import json
 import logging
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,17 +9,31 @@ from typing import Any
 import peft
 
 from .config import GRPOConfig
+from .parallel.ranks import Ranks
+from .parallel.sharding import gathered
 
 logger = logging.getLogger(__name__)
 
 _MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
 
-def save_model(model: Any, tokenizer: Any, config: GRPOConfig, folder: Path) -> None:
+def whole_state(model: Any, ranks: Ranks) -> dict[str, Any] | None:
+    """What there is to save of a sharded model, on the first rank's host. Every rank must call it."""
+    if not ranks.is_sharded:
+        return None
+    is_adapter = isinstance(model, peft.PeftModel)
+    named = {
+        name: each for name, each in model.state_dict(keep_vars=True).items() if each.requires_grad or not is_adapter
+    }
+    wholes = gathered({id(each): each for each in named.values()}, ranks.index == 0)  # so that ties hold
+    return {name: wholes[id(each)] for name, each in named.items()}
+
+
+def save_model(model: Any, tokenizer: Any, config: GRPOConfig, folder: Path, state: dict[str, Any] | None) -> None:
     """An adapter or a whole model, with its tokenizer and options. Other files in `folder` stay."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
-        model.save_pretrained(scratch)
+        model.save_pretrained(scratch, state_dict=state and dict(state))
         tokenizer.save_pretrained(scratch)
         Path(scratch, "grpo_config.json").write_text(json.dumps(config.to_dict(), indent=2) + "\n")
         written = set()
@@ -61,30 +74,3 @@ def unused_path(path: Path) -> Path:
         number += 1
         candidate = path.with_stem(f"{path.stem}-{number}")
     return candidate
-
-
-class Checkpoints:
-    """The `checkpoint-N` folders of one run. Those of other runs are never removed to meet the limit."""
-
-    def __init__(self, output_dir: Path, limit: int | None) -> None:
-        self._output_dir, self._limit = output_dir, limit
-        self._written: list[Path] = []
-
-    def save(self, model: Any, tokenizer: Any, config: GRPOConfig, state: Any) -> None:
-        folder = self._output_dir / f"checkpoint-{state.global_step}"
-        if state.best_global_step == state.global_step:
-            state.best_model_checkpoint = str(folder)
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=self._output_dir) as scratch:
-            new = Path(scratch, "new")
-            save_model(model, tokenizer, config, new)
-            state.save_to_json(str(new / "trainer_state.json"))
-            if folder.exists():
-                folder.replace(Path(scratch, "old"))
-            new.replace(folder)
-
-        older = [path for path in self._written if path != folder]
-        removable = [path for path in older if str(path) != state.best_model_checkpoint]
-        surplus = removable[: max(len(older) + 1 - self._limit, 0)] if self._limit else []
-        for path in surplus:
-            shutil.rmtree(path, ignore_errors=True)
-        self._written = [path for path in older if path not in surplus] + [folder]

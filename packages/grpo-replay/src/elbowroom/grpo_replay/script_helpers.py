@@ -1,4 +1,4 @@
-"""The small helpers of transformers' Trainer that training scripts call around `train()`, for one process."""
+"""The small helpers of transformers' Trainer that training scripts call around `train()`."""
 
 import json
 from collections.abc import Mapping
@@ -6,20 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from .config import GRPOConfig
+from .parallel.ranks import Ranks
+from .parallel.world import local_rank
 
 
-class SingleProcess:
+class Process:
     """What scripts use of `trainer.accelerator`."""
 
-    is_main_process = is_local_main_process = True
-    num_processes, process_index, local_process_index = 1, 0, 0
-    print = staticmethod(print)
+    def __init__(self, device: Any, ranks: Ranks) -> None:
+        self.device, self._ranks = device, ranks
+        self.num_processes, self.process_index, self.local_process_index = ranks.count, ranks.index, local_rank()
+        self.is_main_process, self.is_local_main_process = ranks.index == 0, local_rank() == 0
 
-    def __init__(self, device: Any) -> None:
-        self.device = device
+    def print(self, *values: Any, **options: Any) -> None:
+        if self.is_local_main_process:
+            print(*values, **options)
 
     def wait_for_everyone(self) -> None:
-        """There is no other process to wait for."""
+        self._ranks.gather(None)
 
     def unwrap_model(self, model: Any, **_: Any) -> Any:
         return model
@@ -28,28 +32,30 @@ class SingleProcess:
 class ScriptHelpers:
     args: GRPOConfig
     model: Any
+    _ranks: Ranks
 
     @property
-    def accelerator(self) -> SingleProcess:
-        return SingleProcess(self.model.device)
+    def accelerator(self) -> Process:
+        return Process(self.model.device, self._ranks)
 
     def is_world_process_zero(self) -> bool:
-        return True
+        return self._ranks.index == 0
 
     def is_local_process_zero(self) -> bool:
-        return True
+        return local_rank() == 0
 
     def end(self) -> None:
         """`train()` closes its trackers itself, so nothing is left to end."""
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
         width = max(map(len, metrics), default=0)
-        print(f"{split} metrics:", *(f"  {name:{width}}  {metrics[name]}" for name in sorted(metrics)), sep="\n")
+        lines = (f"  {name:{width}}  {metrics[name]}" for name in sorted(metrics))
+        self.accelerator.print(f"{split} metrics:", *lines, sep="\n")
 
     def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
         """Write `<split>_results.json`, and add to `all_results.json`."""
         self._write(f"{split}_results.json", json.dumps(dict(metrics), indent=2, sort_keys=True))
-        if combined:
+        if combined and self.is_world_process_zero():
             path = self._output_dir / "all_results.json"
             earlier = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
             self._write(path.name, json.dumps(earlier | dict(metrics), indent=2, sort_keys=True))
@@ -73,5 +79,6 @@ class ScriptHelpers:
         return Path(str(self.args.output_dir))
 
     def _write(self, name: str, text: str) -> None:
-        self._output_dir.mkdir(parents=True, exist_ok=True)
-        (self._output_dir / name).write_text(text + "\n", encoding="utf-8")
+        if self.is_world_process_zero():
+            self._output_dir.mkdir(parents=True, exist_ok=True)
+            (self._output_dir / name).write_text(text + "\n", encoding="utf-8")

@@ -1,11 +1,13 @@
 """The trainer: it puts the parts together, and runs the loop."""
 
-import math
+import copy
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -13,7 +15,8 @@ from transformers import set_seed
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput
 
-from .batching import StepBatches
+from .checkpoint.keeper import Keeper
+from .checkpoint.signals import StopRequests, leave
 from .config import GRPOConfig
 from .data.feed import checked_rows
 from .data.prompts import PromptCodec
@@ -26,18 +29,25 @@ from .model.hardware import choose_hardware
 from .model.loading import ModelSource, load_tokenizer, prepare_model
 from .model.policy import Policy
 from .model.reference import Reference
+from .model.rescoring import with_logps
 from .optimizer import Stepper
+from .parallel.replicas import copy_from_first
+from .parallel.sharding import trainable
 from .report.files import without_nan
-from .report.reporter import Reporter
+from .report.reporter import say
 from .report.trackers import tracker_names
 from .rewards.models import reward_callables
 from .rewards.scorer import Scorer
 from .rollout.local import LocalRollout
 from .rollout.sampling import Sampling
-from .saving import Checkpoints, save_model
+from .rollout.vllm.engine import VllmRollout
+from .run import Run
+from .saving import save_model, whole_state
 from .script_helpers import ScriptHelpers
-from .source import GroupSource
+from .source import Dispatch
 from .types import Group, InputError, Metrics
+
+_MODES = ("async_grpo", "sequence_parallel")
 
 Reward = Callable[..., Any] | nn.Module | str
 
@@ -49,6 +59,8 @@ class GRPOTrainer(ScriptHelpers):
     `completion_ids` and the data's other columns as keywords, and returns a number or None for each
     completion. A data set is a `datasets` one, or any sequence or stream of mappings with a "prompt".
     """
+
+    _mode: ClassVar[str | None] = None  # the option that stands for this class
 
     def __init__(
         self,
@@ -64,10 +76,15 @@ class GRPOTrainer(ScriptHelpers):
         quantization_config: Any = None,
         peft_config: Any = None,
     ) -> None:
-        self.args = args = GRPOConfig() if args is None else args
+        self.args = args = self._own_config(GRPOConfig() if args is None else args)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self._check_arguments()
         hardware = choose_hardware(args, getattr(model, "device", None))
+        self._ranks = ranks = hardware.ranks
+        if ranks.is_sharded and optimizers[0] is not None:
+            raise InputError(
+                "`fsdp` replaces the model's weights, so it cannot use `optimizers` that were made before."
+            )
         if args.tf32 is not None and hardware.device.type == "cuda":
             torch.backends.cuda.matmul.fp32_precision = "tf32" if args.tf32 else "ieee"
         datasets = [("train_dataset", train_dataset), *_named_parts(eval_dataset, "eval_dataset")]
@@ -79,8 +96,13 @@ class GRPOTrainer(ScriptHelpers):
         self.processing_class = load_tokenizer(model, processing_class, args)
         set_seed(args.seed)
         self.model = prepare_model(model, args, hardware, peft_config, quantization_config)
+        if ranks.count > 1:
+            copy_from_first(list(trainable(self.model).values()))
+            set_seed(args.seed + ranks.index)  # so that dropout differs
         self._policy = Policy(self.model, args, hardware)
         self._reference = Reference(self._policy, args) if args.beta else None
+        if ranks.is_sharded:
+            self._policy.shard()
         self._stepper = Stepper(self.model, args, hardware, *optimizers)
         self._learner = Learner(self._policy, self._stepper, args)
 
@@ -88,13 +110,19 @@ class GRPOTrainer(ScriptHelpers):
         for row in data.longest_rows:
             codec.encode(row)
         sampling = Sampling.from_config(args, codec.stop_ids(self.model, data.has_chat), self._policy.head.out_features)
-        self._collector = Collector(LocalRollout(self._policy, sampling), codec, scorer, args)
+        sampler, self._stop = self._sampler(), threading.Event()  # set to end a producer's work
+        engine = (
+            VllmRollout(sampler, sampling, args, self._stop)
+            if args.use_vllm
+            else LocalRollout(sampler, sampling, self._stop)
+        )
+        self._collector = Collector(engine, codec, scorer, args, ranks, self._version_reader())
 
         self.state, self.control = TrainerState(), TrainerControl()
         self.callback_handler = CallbackHandler(
             [DefaultFlowCallback, *(callbacks or ())], self.model, self.processing_class, self.optimizer, None
         )
-        self._reporter: Reporter | None = None  # while a run lasts
+        self._run: Run | None = None
         self._notify("on_init_end")
 
     @property
@@ -105,26 +133,28 @@ class GRPOTrainer(ScriptHelpers):
     def lr_scheduler(self) -> Any:
         return self._stepper.schedule
 
-    def train(self, resume_from_checkpoint: str | bool | None = None) -> TrainOutput:
-        """Run for `max_steps`, or else `num_train_epochs`. Calling it again goes on from the trained weights."""
-        if resume_from_checkpoint:
-            raise InputError("`resume_from_checkpoint` is not supported. Pass the checkpoint as `model`.")
+    def train(self, resume_from_checkpoint: str | PathLike[str] | bool | None = None) -> TrainOutput:
+        """Run for `max_steps`, or else `num_train_epochs`. Calling it again goes on from the trained weights.
+
+        `resume_from_checkpoint` is a checkpoint's folder, or True for the last one in `output_dir`.
+        """
         if self.train_dataset is None:
             raise InputError("`train()` needs a `train_dataset`.")
         started = time.perf_counter()
-        batches = self._begin_run()
-        assert self._reporter is not None
-        try:
+        with ExitStack() as resources:
+            given = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+            run, stop_requests = self._begin_run(given, resources), resources.enter_context(StopRequests())
+            first_step = self.state.global_step
             self._notify("on_train_begin")
-            if self.args.eval_on_start:
+            if run.resumption is not None:
+                run.resumption.restore_random()
+            elif self.args.eval_on_start:
                 self.evaluate()
-            loss = self._loop(batches, self._reporter)
-            metrics = self._run_summary(loss, time.perf_counter() - started)
+            self._loop(run, stop_requests)
+            loss = run.total_loss / max(self.state.global_step, 1)
+            metrics = self._run_summary(loss, self.state.global_step - first_step, time.perf_counter() - started)
             self.log(metrics)
             self._notify("on_train_end")
-        finally:
-            self._reporter.close()
-            self._reporter = None
         return TrainOutput(self.state.global_step, loss, metrics)
 
     def evaluate(
@@ -139,7 +169,11 @@ class GRPOTrainer(ScriptHelpers):
         metrics: dict[str, Any] = {}
         for name, part in _named_parts(dataset, metric_key_prefix):
             rows = checked_rows(part, "eval_dataset")
-            figures = evaluate_rows(rows, self._collector, self._measure, self.args, self.state)
+            try:
+                figures = evaluate_rows(rows, self._collector, self._measure, self.args, self.state)
+            finally:
+                if self._run is None:
+                    self._collector.close()
             metrics |= without_nan({f"{name}_{key}": value for key, value in figures.items()})
         self.log(metrics)
         self._notify("on_evaluate", metrics=metrics)
@@ -148,19 +182,22 @@ class GRPOTrainer(ScriptHelpers):
 
     def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
         """Write the adapter or the whole model, with the tokenizer, for plain peft or transformers to load."""
-        save_model(self.model, self.processing_class, self.args, Path(output_dir or self._output_dir))
+        folder, state = Path(output_dir or self._output_dir), whole_state(self.model, self._ranks)
+        if self.is_world_process_zero():
+            save_model(self.model, self.processing_class, self.args, folder, state)
 
     def save_state(self) -> None:
         """Write `state` to trainer_state.json in `output_dir`."""
-        self._output_dir.mkdir(parents=True, exist_ok=True)
-        self.state.save_to_json(str(self._output_dir / "trainer_state.json"))
+        if self.is_world_process_zero():
+            self._output_dir.mkdir(parents=True, exist_ok=True)
+            self.state.save_to_json(str(self._output_dir / "trainer_state.json"))
 
     def log(self, logs: Mapping[str, Any]) -> None:
         """Add an entry to `state.log_history`, and pass it to trackers and callbacks."""
         logs = without_nan(logs) | {"epoch": self.state.epoch}
         self.state.log_history.append(logs | {"step": self.state.global_step})
-        if self._reporter is not None:
-            self._reporter.log(self.state.log_history[-1])
+        if self._run is not None:
+            self._run.reporter.log(self.state.log_history[-1])
         self._notify("on_log", logs=logs)
 
     def add_callback(self, callback: Any) -> None:
@@ -169,80 +206,89 @@ class GRPOTrainer(ScriptHelpers):
     def remove_callback(self, callback: Any) -> None:
         self.callback_handler.remove_callback(callback)
 
-    def _loop(self, batches: StepBatches, reporter: Reporter) -> float:
-        """Gives the mean loss."""
-        state, total_loss = self.state, 0.0
-        steps_per_epoch = batches.steps_per_epoch or state.max_steps
-        while not self.control.should_training_stop:
+    def _loop(self, run: Run, stop_requests: StopRequests) -> None:
+        state, done_in_epoch = self.state, self.state.global_step % run.steps_per_epoch
+        while state.global_step < state.max_steps and not self.control.should_training_stop:
             self._notify("on_epoch_begin")
-            for _ in range(steps_per_epoch):
+            for _ in range(done_in_epoch, run.steps_per_epoch):
                 self._notify("on_step_begin")
                 started = time.perf_counter()
-                groups = batches.next_step()
+                groups = run.batches.next_step()
                 metrics = self._learner.accumulate(groups, state.global_step)
                 metrics |= self._stepper.step(
                     before=lambda: self._notify("on_pre_optimizer_step"),
                     after=lambda: self._notify("on_optimizer_step"),
                 )
                 state.global_step += 1
-                state.epoch = state.global_step / steps_per_epoch
+                state.epoch = state.global_step / run.steps_per_epoch
                 if self._reference is not None:
                     self._reference.follow_policy(state.global_step)
-                total_loss += metrics["loss"]
-                reporter.add_step(metrics | {"step_time": time.perf_counter() - started})
+                run.total_loss += metrics["loss"]
+                run.reporter.add_step(metrics | {"step_time": time.perf_counter() - started})
                 self._notify("on_step_end")
-                self._log_evaluate_save(reporter)
+                self._log_evaluate_save(run, stop_requests)
                 if self.control.should_epoch_stop or self.control.should_training_stop:
                     break
+            done_in_epoch = 0
             self._notify("on_epoch_end")
-            self._log_evaluate_save(reporter)
-        return total_loss / max(state.global_step, 1)
+            self._log_evaluate_save(run, stop_requests)
 
-    def _begin_run(self) -> StepBatches:
-        args = self.args
-        self.state = state = TrainerState(train_batch_size=args.per_device_train_batch_size)
-        self.control = TrainerControl()
-        source = GroupSource(self.train_dataset, self._collector, args, state)
+    def _sampler(self) -> Policy:
+        """The policy that rollouts use. Other trainers change this, and the next two."""
+        return self._policy
 
-        def next_generation() -> list[Group]:
-            groups, experience, replay_metrics = source.next_generation()
-            reporter.add_rollout(experience, replay_metrics)
-            return self._with_reference(groups)
+    def _version_reader(self) -> Callable[[], int]:
+        stepper = self._stepper
+        return lambda: stepper.version
 
-        batches = StepBatches(next_generation, source.feed.batches_per_epoch, args)
-        state.max_steps = args.max_steps
-        if args.max_steps <= 0:
-            if batches.steps_per_epoch is None:
-                raise InputError("`train_dataset` is a stream with no length, so `max_steps` must be set.")
-            state.max_steps = math.ceil(args.num_train_epochs * batches.steps_per_epoch)
-        state.num_train_epochs = math.ceil(state.max_steps / (batches.steps_per_epoch or state.max_steps))
-        state.compute_steps(args, state.max_steps)
-        self._stepper.start(state.max_steps)
+    def _dispatch(self, resources: ExitStack) -> Dispatch:
+        return lambda work: work  # done when its result is asked for
+
+    def _begin_run(self, resume_from: str | PathLike[str] | bool | None, resources: ExitStack) -> Run:
+        resources.callback(setattr, self, "_run", None)
+        resources.callback(self._collector.close)
+        keeper = Keeper(self._policy, self._stepper, self._reference, self.processing_class, self.args)
+        parts = self._collector, self._stepper, keeper, self._dispatch(resources), self._prepare
+        self._run = run = Run(self.train_dataset, self.args, *parts, resume_from)
+        resources.callback(run.reporter.close)
+        self.state, self.control = run.state, TrainerControl()
         self.callback_handler.lr_scheduler = self.lr_scheduler
-        self._checkpoints = Checkpoints(self._output_dir, args.save_total_limit)
-        self._reporter = reporter = Reporter(args, state)
-        return batches
+        return run
 
-    def _log_evaluate_save(self, reporter: Reporter) -> None:
-        if self.control.should_log and (averages := reporter.take_averages()):
+    def _log_evaluate_save(self, run: Run, stop_requests: StopRequests) -> None:
+        control, signal = self.control, stop_requests.received
+        if self._ranks.count > 1:  # a signal, or a callback's wish, may come to one rank alone
+            wishes, signals = zip(*self._ranks.gather((vars(control), signal)), strict=True)
+            vars(control).update({name: any(each[name] for each in wishes) for name in vars(control)})
+            signal = max(signals)
+        if control.should_log and (averages := run.reporter.take_averages()):
             self.log(averages)
-        if self.control.should_evaluate:
+        if self.control.should_evaluate and not signal:
             self.evaluate()
-        if self.control.should_save:
-            self._checkpoints.save(self.model, self.processing_class, self.args, self.state)
+        if self.control.should_save or (signal and not run.is_saved):
+            run.save()
             self._notify("on_save")
+        if signal:
+            if self.is_world_process_zero():
+                say(f"Saved at step {self.state.global_step}. To go on, set `resume_from_checkpoint` to true.")
+            leave(signal)
 
     def _notify(self, event: str, **details: Any) -> None:
         self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control, **details)
 
-    def _with_reference(self, groups: list[Group]) -> list[Group]:
+    def _prepare(self, groups: list[Group]) -> list[Group]:
+        """A new generation batch gets the log-probabilities that later steps could not compute."""
+        outlasts_a_step = self.args.steps_per_generation_batch().numerator > 1
+        if outlasts_a_step and (corrected := [group for group in groups if group.is_corrected]):
+            anchored = iter(with_logps("anchor_logps", corrected, self._policy, self.args.per_device_train_batch_size))
+            groups = [next(anchored) if group.is_corrected else group for group in groups]
         return groups if self._reference is None else self._reference.with_logps(groups)
 
     def _measure(self, groups: list[Group]) -> Metrics:
-        return self._learner.measure(self._with_reference(groups), self.state.global_step)
+        return self._learner.measure(self._prepare(groups), groups[0].policy_version)
 
     def _note_best(self, metrics: Mapping[str, Any]) -> None:
-        if not self.args.metric_for_best_model or self._reporter is None:
+        if not self.args.metric_for_best_model or self._run is None:
             return
         name = "eval_" + self.args.metric_for_best_model.removeprefix("eval_")
         if name not in metrics:
@@ -251,9 +297,8 @@ class GRPOTrainer(ScriptHelpers):
         if value is not None and (best is None or (value > best if self.args.greater_is_better else value < best)):
             self.state.best_metric, self.state.best_global_step = value, self.state.global_step
 
-    def _run_summary(self, loss: float, seconds: float) -> Metrics:
-        args, steps = self.args, self.state.global_step
-        completions = steps * args.per_device_train_batch_size * args.gradient_accumulation_steps
+    def _run_summary(self, loss: float, steps: int, seconds: float) -> Metrics:
+        completions = steps * self.args.global_batch_size() * self.args.gradient_accumulation_steps
         return {
             "train_runtime": seconds,
             "train_samples_per_second": completions / seconds,
@@ -261,13 +306,21 @@ class GRPOTrainer(ScriptHelpers):
             "train_loss": loss,
         }
 
-    def _check_arguments(self) -> None:
-        args = self.args
+    def _own_config(self, args: GRPOConfig) -> GRPOConfig:
+        """One that names this class. The caller's may go on to another."""
         if not isinstance(args, GRPOConfig):
             raise TypeError(
                 f"`args` must be elbowroom's GRPOConfig, not {type(args).__module__}.{type(args).__name__}."
             )
+        if self._mode is not None and not getattr(args, self._mode):
+            setattr(args := copy.copy(args), self._mode, True)
         GRPOConfig.__post_init__(args)
+        for mode in (mode for mode in _MODES if getattr(args, mode) and mode != self._mode):
+            raise InputError(f"`{mode}` is set, so use the class from `GRPOStrategy.get_trainer_class({mode}=True)`.")
+        return args
+
+    def _check_arguments(self) -> None:
+        args = self.args
         if self.eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
             raise InputError("`eval_strategy` or `eval_on_start` is set, but there is no `eval_dataset`.")
         tracker_names(args)

@@ -18,6 +18,7 @@ class Prompt:
     row: Row  # the data set's row: "prompt", and the columns that rewards read
     token_ids: tuple[int, ...]
     rerolls: int = 0  # times that it has been queued again
+    serial: int = -1  # its row's place among all that the run has taken
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Completion:
     reward: float | None = None  # weighted sum; None where no function gave one
     advantage: float = 0.0
     ref_logps: tuple[float, ...] | None = None
+    anchor_logps: tuple[float, ...] | None = None  # the trainer's own at its first use, where it has more than one
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Group:
     completions: tuple[Completion, ...]
     policy_version: int  # optimiser steps taken before it was sampled
     replayed: bool = False
+    is_corrected: bool = False  # by importance weights, as a server or an older policy sampled it
 
     def with_completions(self, completions: Sequence[Completion]) -> "Group":
         return replace(self, completions=tuple(completions))
@@ -53,8 +56,19 @@ class Group:
 
 
 class RolloutEngine(Protocol):
-    def generate(self, prompts: Sequence[Sequence[int]], count: int, seed: int) -> list[list[Completion]]:
-        """`count` completions for each prompt. The same weights and seed give the same completions."""
+    def generate(
+        self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int = 0
+    ) -> list[list[Completion]]:
+        """`count` completions for each prompt. The same weights and seed give the same completions.
+
+        `first` is the first prompt's place in its batch, of which this may be one rank's share.
+        """
+
+    def interrupt(self) -> None:
+        """From another thread, once the run's stop event is set: end any wait."""
+
+    def close(self) -> None:
+        """Give back what it holds outside the process. It may be used again."""
 
 
 def completions_of(groups: Sequence[Group]) -> list[Completion]:

@@ -11,6 +11,7 @@ from peft import LoraConfig
 from ..config import GRPOConfig
 from ..data.prompts import excerpt
 from ..report.reporter import say
+from ..strategy import GRPOStrategy
 from ..trainer import GRPOTrainer
 from .demo_task import questions, right_word
 
@@ -18,9 +19,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _HELD_OUT, _SHOWN = 96, 5
 
 
-def demo(output_dir: str, seed: int, **overrides: Any) -> tuple[float, float]:
-    """Gives the held-out accuracy before and after. `overrides` replace options of the run."""
-    started = time.perf_counter()
+def demo_trainer(output_dir: str, seed: int, **overrides: Any) -> tuple[GRPOTrainer, list[dict[str, Any]]]:
+    """With the held-out rows. `overrides` replace options of the run."""
     options: dict[str, Any] = {
         "max_steps": 30,
         "per_device_train_batch_size": 32,
@@ -30,23 +30,27 @@ def demo(output_dir: str, seed: int, **overrides: Any) -> tuple[float, float]:
         "logging_steps": 5,
         "save_strategy": "no",
     }
-    config = GRPOConfig(output_dir, seed=seed, **options | overrides)
-    rows = questions(_HELD_OUT + 1000, seed)
-    held_out, train_rows = rows[:_HELD_OUT], rows[_HELD_OUT:]
-    print(f"Teaching {MODEL} to pick the right word of three, and say it alone.")
+    config, rows = GRPOConfig(output_dir, seed=seed, **options | overrides), questions(_HELD_OUT + 1000, seed)
     lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
-    trainer = GRPOTrainer(MODEL, right_word, config, train_rows, peft_config=lora)
+    kind = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)
+    return kind(MODEL, right_word, config, rows[_HELD_OUT:], peft_config=lora), rows[:_HELD_OUT]
 
-    before = _examine(trainer, held_out, "before")
+
+def demo(output_dir: str, seed: int, **overrides: Any) -> tuple[float, float]:
+    """Gives the held-out accuracy before and after."""
+    started = time.perf_counter()
+    print(f"Teaching {MODEL} to pick the right word of three, and say it alone.")
+    trainer, held_out = demo_trainer(output_dir, seed, **overrides)
+    before = examine(trainer, held_out, "before")
     trainer.train()
     trainer.save_model()
-    after = _examine(trainer, held_out, "after")
+    after = examine(trainer, held_out, "after")
     print(f"Held-out accuracy: {before:.0%} before, {after:.0%} after, in {time.perf_counter() - started:.0f} s.")
     print(f"The adapter, metrics.jsonl and reward.png are in {output_dir}.")
     return before, after
 
 
-def _examine(trainer: GRPOTrainer, rows: Sequence[dict[str, Any]], when: str) -> float:
+def examine(trainer: GRPOTrainer, rows: Sequence[dict[str, Any]], when: str) -> float:
     """Answers are the likeliest tokens. One counts as right if it is the right word and nothing else."""
     answers: list[Any] = []
     rewards: list[float] = []
@@ -59,6 +63,7 @@ def _examine(trainer: GRPOTrainer, rows: Sequence[dict[str, Any]], when: str) ->
     greedy = replace(
         trainer.args, generation_kwargs={"do_sample": False}, num_generations_eval=1, per_device_eval_batch_size=32
     )
+    greedy.async_grpo = False
     GRPOTrainer(trainer.model, noted_reward, greedy, processing_class=trainer.processing_class).evaluate(rows)
     accuracy = statistics.fmean(reward == 1 for reward in rewards)
     print(

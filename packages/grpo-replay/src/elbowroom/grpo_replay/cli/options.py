@@ -83,6 +83,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
                 form |= {"nargs": "+", "action": "extend"}
             elif kinds[0] is bool:
                 form = {"nargs": "?", "const": True, "metavar": "false"}
+            elif field.name in ("fsdp", "resume_from_checkpoint"):
+                form |= {"nargs": "?", "const": "true"}
             notes = [f"One of {', '.join(choices)}."] if choices else []
             notes += [f"Default: {field.default}."] if field.default not in (None, False) else []
             group.add_argument(

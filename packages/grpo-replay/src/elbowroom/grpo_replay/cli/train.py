@@ -21,12 +21,12 @@ def train(job: Job, config: GRPOConfig) -> None:
     output_dir = Path(str(config.output_dir))
     output_dir.mkdir(parents=True, exist_ok=True)
 
-    from ..trainer import GRPOTrainer
+    from ..strategy import GRPOStrategy
 
     loading = {"revision": job.model_revision, "dtype": job.dtype, "attn_implementation": job.attn_implementation}
     config.model_init_kwargs = (config.model_init_kwargs or {}) | {k: v for k, v in loading.items() if v}
     try:
-        trainer = GRPOTrainer(
+        trainer = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)(
             str(model) if model.is_dir() else job.model_name_or_path,
             rewards,
             config,
@@ -42,12 +42,14 @@ def train(job: Job, config: GRPOConfig) -> None:
     try:
         trainer.train()
     except (Exception, KeyboardInterrupt):
-        if trainer.state.global_step:
+        step = trainer.state.global_step  # a sharded model needs every rank to save, and some may be gone
+        if step and not (output_dir / f"checkpoint-{step}").exists() and not config.fsdp:
             trainer.save_model(output_dir / "interrupted")
-            print(f"The model after {trainer.state.global_step} steps is in {output_dir / 'interrupted'}.")
+            trainer.accelerator.print(f"The model after {step} steps is in {output_dir / 'interrupted'}.")
         raise
     trainer.save_model()
-    print(f"The {'adapter' if hasattr(trainer.model, 'peft_config') else 'model'} and its metrics are in {output_dir}.")
+    what = "adapter" if hasattr(trainer.model, "peft_config") else "model"
+    trainer.accelerator.print(f"The {what} and its metrics are in {output_dir}.")
 
 
 def _load_data(job: Job, config: GRPOConfig) -> tuple[list[Any], list[Any] | None]:

@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, islice
 from typing import Any
@@ -38,12 +38,25 @@ class RowFeed:
         self._seed = config.seed if config.data_seed is None else config.data_seed
         # As in TRL, an epoch is whole batches. A data set smaller than one batch repeats to fill it.
         self.batches_per_epoch = max(len(dataset) // rows_per_batch, 1) if is_indexable(dataset) else None
+        self.length = len(dataset) if is_indexable(dataset) else None
+        self.taken = 0
         self._rows = (row for epoch in count() for row in self._epoch(epoch, rows_per_batch))
 
-    def take(self, rows: int) -> list[Row]:
-        return list(islice(self._rows, rows))
+    def take(self, rows: int) -> list[tuple[int, Row]]:
+        """Each with its serial number."""
+        self.taken += rows
+        return list(enumerate(map(self._row, islice(self._rows, rows)), self.taken - rows))
 
-    def _epoch(self, epoch: int, rows_per_batch: int) -> Iterator[Row]:
+    def skip_to(self, taken: int, wanted: Container[int]) -> dict[int, Row]:
+        """From the start. Gives the rows with the `wanted` serial numbers. Of the rest, only a stream's are read."""
+        self.taken = taken
+        return {serial: self._row(row) for serial, row in enumerate(islice(self._rows, taken)) if serial in wanted}
+
+    def _row(self, entry: Row | int) -> Row:
+        row: Row = self._dataset[entry] if isinstance(entry, int) else entry
+        return row
+
+    def _epoch(self, epoch: int, rows_per_batch: int) -> Iterable[Row | int]:
         dataset = self._dataset
         if self.batches_per_epoch is None:
             if self._shuffle and hasattr(dataset, "shuffle"):
@@ -54,7 +67,7 @@ class RowFeed:
             random.Random(f"{self._seed}/{epoch}").shuffle(order)
             del order[self.batches_per_epoch * rows_per_batch :]
         # Unshuffled, the rows left over start the next batch: dropped, they would never be seen.
-        return (dataset[index] for index in order)
+        return order
 
 
 class RerollQueue:
@@ -62,20 +75,20 @@ class RerollQueue:
 
     def __init__(self, config: GRPOConfig) -> None:
         self._config = config
-        self._waiting: deque[tuple[int, Prompt]] = deque()  # with the step at which each is due
+        self.waiting: deque[tuple[int, Prompt]] = deque()  # with the step at which each is due
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return len(self.waiting)
 
     def add_unsolved(self, groups: Sequence[Group]) -> None:
         for group in groups:
             unsolved = group.rewards and max(group.rewards) < self._config.solved_reward
             if unsolved and group.prompt.rerolls < self._config.max_rerolls:
                 prompt = replace(group.prompt, rerolls=group.prompt.rerolls + 1)
-                self._waiting.append((group.policy_version + self._config.reroll_delay, prompt))
+                self.waiting.append((group.policy_version + self._config.reroll_delay, prompt))
 
     def take_due(self, step: int, most: int) -> list[Prompt]:
         due: list[Prompt] = []
-        while self._waiting and self._waiting[0][0] <= step and len(due) < most:
-            due.append(self._waiting.popleft()[1])
+        while self.waiting and self.waiting[0][0] <= step and len(due) < most:
+            due.append(self.waiting.popleft()[1])
         return due

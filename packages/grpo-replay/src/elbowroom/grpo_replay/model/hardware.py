@@ -1,7 +1,6 @@
 """Choosing the device and the compute dtype."""
 
 import logging
-import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 import torch
 
 from ..config import GRPOConfig
-from ..types import InputError
+from ..parallel.ranks import Ranks, join_ranks
+from ..parallel.world import local_rank, world
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +23,7 @@ _CPU_FEATURES = {
 class Hardware:
     device: torch.device
     mixed_dtype: torch.dtype | None  # None: compute in the weights' own dtype
+    ranks: Ranks = Ranks()
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.mixed_dtype) if self.mixed_dtype else nullcontext()
@@ -30,23 +31,26 @@ class Hardware:
 
 def choose_hardware(config: GRPOConfig, model_device: torch.device | None = None) -> Hardware:
     """A model that is on a GPU already stays on that one."""
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise InputError("Training in several processes is not supported. Start one, without torchrun.")
     if config.use_cpu or not torch.cuda.is_available():
         device = torch.device("cpu")
+    elif world()[1] > 1:
+        torch.cuda.set_device(device := torch.device("cuda", local_rank()))
     elif model_device is not None and model_device.type == "cuda":
         device = model_device
     else:
         device = torch.device("cuda", torch.cuda.current_device())
+    return Hardware(device, _mixed_dtype(config, device), join_ranks(config, device))
 
+
+def _mixed_dtype(config: GRPOConfig, device: torch.device) -> torch.dtype | None:
     if config.fp16 or config.bf16:
         dtype = torch.float16 if config.fp16 else torch.bfloat16
         if is_native(dtype, device):
-            return Hardware(device, dtype)
+            return dtype
         logger.warning("This %s has no %s instructions, so mixed precision is off.", device.type, dtype)
     elif config.bf16 is None and device.type == "cuda" and is_native(torch.bfloat16, device):
-        return Hardware(device, torch.bfloat16)
-    return Hardware(device, None)
+        return torch.bfloat16
+    return None
 
 
 def is_native(dtype: torch.dtype, device: torch.device) -> bool:

@@ -1,7 +1,7 @@
 """A causal language model as a GRPO policy: it scores completions, and decodes new ones."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from ..config import GRPOConfig
 from ..logprobs import chunked_logprobs
+from ..parallel.sequence import own_stretch
+from ..parallel.sharding import Shards
 from ..types import Group, InputError, completions_of
-from .architecture import unwrapped
+from .architecture import rotary_switch_length, unwrapped
 from .attention import own_attention
 from .decoders import Decoder, ModelCacheDecoder, SharedPromptDecoder
 from .hardware import Hardware
@@ -40,17 +42,46 @@ class Policy:
         self.device: torch.device = model.device
         self.hardware = hardware
         self._config = config
+        self._shards: Shards | None = None
         self.router_loss_weight = _router_loss_weight(model, config)
         with self._running(training=False), hardware.autocast():
             self.head = OutputHead(model)
             self._sharing = PromptSharing(model, self.head, wanted=config.share_prompts)
 
+    def of(self, model: Any) -> "Policy":
+        """The same policy on a copy of the model."""
+        return Policy(model, self._config, self.hardware)
+
+    def shard(self) -> None:
+        self._shards = Shards(self.model, self.hardware.ranks)
+
+    def whole(self) -> AbstractContextManager[None]:
+        """Every rank must enter it. Inside, each may use the model on its own."""
+        return nullcontext() if self._shards is None else self._shards.whole()
+
+    def check_can_split(self, longest_sequence: int) -> None:
+        obstacle = self._sharing.obstacle(longest_sequence)
+        if longest_sequence > (switch := rotary_switch_length(self.model) or longest_sequence):
+            obstacle = f"its position embeddings change in sequences of over {switch} tokens"
+        if obstacle is not None:
+            raise InputError(f"`sequence_parallel` needs shared prompts, which this run cannot have: {obstacle}.")
+
     @contextmanager
-    def scoring(self, groups: Sequence[Group], *, training: bool) -> Iterator[Scores]:
-        """One forward pass over the groups. Run backward inside, as checkpointing repeats parts of it."""
-        shared = self._sharing.allows(max(group.longest_sequence for group in groups))
+    def scoring(
+        self, groups: Sequence[Group], *, training: bool, alone: bool = False, temperature: float | None = None
+    ) -> Iterator[Scores]:
+        """One forward pass over the groups. Run backward inside, as checkpointing repeats parts of it.
+
+        A team of ranks makes it together, unless it is to be made `alone`.
+        """
+        longest, ranks = max(group.longest_sequence for group in groups), self.hardware.ranks
         token_groups = [(g.prompt.token_ids, [c.token_ids for c in g.completions]) for g in groups]
-        layout = (packed_layout if shared else padded_layout)(token_groups, self.device)
+        stretch = None
+        if ranks.team_size > 1 and not alone:
+            self.check_can_split(longest)
+            stretch = own_stretch(token_groups, ranks, self.device)
+        shared = self._sharing.allows(longest)
+        layout = stretch.layout if stretch else (packed_layout if shared else padded_layout)(token_groups, self.device)
         completions = [completion.token_ids for completion in completions_of(groups)]
         mask = padded([[True] * len(ids) for ids in completions], torch.bool, self.device)
         targets = torch.tensor([token for ids in completions for token in ids], device=self.device)
@@ -64,12 +95,13 @@ class Policy:
                 by_token = chunked_logprobs(
                     hidden.flatten(0, 1).index_select(0, layout.sources.to(hidden.device)),
                     self.head,
-                    targets.to(hidden.device),
-                    temperature=self._config.temperature,
+                    (targets[stretch.chosen] if stretch else targets).to(hidden.device),
+                    temperature=temperature or self._config.temperature,
                     entropy_grad=bool(self._config.entropy_coef),
                 )
             logps, entropy = (
-                v.new_zeros(mask.shape, device=self.device).masked_scatter(mask, v.to(self.device)) for v in by_token
+                v.new_zeros(mask.shape, device=self.device).masked_scatter(mask, v.to(self.device))
+                for v in (map(stretch.joined, by_token) if stretch else by_token)
             )
             router_loss = output.get("aux_loss") if router else None
             del hidden, output
@@ -89,7 +121,7 @@ class Policy:
         decoder = partial(kind, self.model, self.head)
         # Inference mode saves a tenth of a CPU token's time. Autocast may not cache weights in it, and models
         # with attention of their own may keep tensors from it for training.
-        no_grad = torch.inference_mode if shared and not self.hardware.mixed_dtype else torch.no_grad
+        no_grad = torch.inference_mode if shared and not (self.hardware.mixed_dtype or self._shards) else torch.no_grad
         with self._running(False, shared), no_grad(), self.hardware.autocast():
             yield ((batch, decoder([prompts[index] for index in batch], count)) for batch in batches.values())
 
@@ -113,10 +145,12 @@ class Policy:
         without_dropout = training and self._config.disable_dropout
         with (
             training_without_dropout(self.model) if without_dropout else in_mode(self.model, training),
-            fast_linear_layers(self.model),
+            nullcontext() if self._shards else fast_linear_layers(self.model),  # they would keep a shard as the weight
             own_attention(self.model) if shared else nullcontext(),
         ):
             yield
+        if self._shards is not None:
+            self._shards.end_pass()
 
 
 def _router_loss_weight(model: Any, config: GRPOConfig) -> float:

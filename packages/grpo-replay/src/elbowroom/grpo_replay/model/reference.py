@@ -4,15 +4,14 @@ import copy
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 
 import peft
 import torch
 
-from ..batching import micro_batches
 from ..config import GRPOConfig
 from ..types import Group, InputError
 from .policy import Policy
+from .rescoring import with_logps
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +24,9 @@ class Reference:
         self._trained = policy.model
         self._is_adapter = isinstance(policy.model, peft.PeftModel)
         if not self._is_adapter:
-            policy = Policy(copy.deepcopy(policy.model).requires_grad_(False), config, policy.hardware)
+            policy = policy.of(copy.deepcopy(policy.model).requires_grad_(False))
+            if policy.hardware.ranks.is_sharded:
+                policy.shard()
         elif config.sync_ref_model:
             raise InputError("`sync_ref_model` needs a reference of its own, which an adapter does not have.")
         elif any(".lora_B." in name and weight.any() for name, weight in policy.model.named_parameters()):
@@ -37,18 +38,12 @@ class Reference:
 
     def with_logps(self, groups: Sequence[Group]) -> list[Group]:
         """The groups, with `ref_logps` in every completion."""
-        rows: list[list[float]] = []
         with self._trained.disable_adapter() if self._is_adapter else nullcontext():
-            for batch in micro_batches(groups, self._config.per_device_train_batch_size):
-                with self._policy.scoring(batch, training=False) as scores:
-                    rows += scores.logps.tolist()
-        logps = iter(rows)
-        return [
-            group.with_completions(
-                [replace(c, ref_logps=tuple(next(logps)[: len(c.token_ids)])) for c in group.completions]
-            )
-            for group in groups
-        ]
+            return with_logps("ref_logps", groups, self._policy, self._config.per_device_train_batch_size)
+
+    def moving_weights(self) -> dict[str, torch.Tensor]:
+        """Those that a new reference would not have."""
+        return dict(self._policy.model.named_parameters()) if self._config.sync_ref_model else {}
 
     @torch.no_grad()
     def follow_policy(self, step: int) -> None:

@@ -25,10 +25,13 @@ class PromptSharing:
         self._said = not wanted
         self._obstacle = (_known_obstacle(model) or self._try(model, head)) if wanted else "it is switched off"
 
+    def obstacle(self, longest_sequence: int) -> str | None:
+        if self._obstacle is None and self._window is not None and longest_sequence > self._window:
+            return f"sequences are longer than its sliding window of {self._window} tokens"
+        return self._obstacle
+
     def allows(self, longest_sequence: int) -> bool:
-        obstacle = self._obstacle
-        if obstacle is None and self._window is not None and longest_sequence > self._window:
-            obstacle = f"sequences are longer than its sliding window of {self._window} tokens"
+        obstacle = self.obstacle(longest_sequence)
         if obstacle is not None and not self._said:
             self._said = True
             logger.warning(

@@ -7,9 +7,12 @@ from ..types import Metrics
 
 
 class Averages:
-    def __init__(self) -> None:
-        self._sums: dict[str, float] = defaultdict(float)
-        self._weights: dict[str, float] = defaultdict(float)
+    def __init__(self, sums: Metrics | None = None, weights: Metrics | None = None) -> None:
+        self._sums: dict[str, float] = defaultdict(float, sums or {})
+        self._weights: dict[str, float] = defaultdict(float, weights or {})
+
+    def progress(self) -> tuple[Metrics, Metrics]:
+        return dict(self._sums), dict(self._weights)
 
     def add(self, metrics: Metrics, weight: float = 1.0) -> None:
         for name, value in metrics.items():

@@ -1,5 +1,6 @@
 """The files that a run leaves in `output_dir`, beside its model."""
 
+import contextlib
 import json
 import logging
 import math
@@ -21,12 +22,28 @@ def without_nan(record: Mapping[str, Any]) -> dict[str, Any]:
     return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
 
 
+def _cut_after(path: Path, step: int) -> None:
+    with path.open("rb+") as file:
+        end = 0
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # a line that a crash tore
+            for line in file:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    break
+                end += len(line)
+        file.truncate(end)
+
+
 class RunFiles:
-    def __init__(self, folder: Path) -> None:
+    """Lines that an earlier run left are set aside. A run that is resumed keeps those up to its `first_step`."""
+
+    def __init__(self, folder: Path, first_step: int = 0) -> None:
         self._folder = folder
         folder.mkdir(parents=True, exist_ok=True)
         earlier = [folder / name for name in (METRICS, EVAL_METRICS, COMPLETIONS, PLOT) if (folder / name).exists()]
-        if earlier:
+        if first_step:
+            for file in (file for file in earlier if file.name != PLOT):
+                _cut_after(file, first_step)
+        elif earlier:
             aside = unused_path(folder / "earlier-run")
             aside.mkdir()
             for file in earlier:

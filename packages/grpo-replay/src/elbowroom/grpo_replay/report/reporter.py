@@ -27,18 +27,24 @@ def say(text: str) -> None:
 
 
 class Reporter:
-    """Lives for one run. `state` is the trainer's."""
+    """Lives for one run. `state` is the trainer's. Every rank keeps the figures, and only the first shows them."""
 
-    def __init__(self, config: GRPOConfig, state: Any) -> None:
+    def __init__(self, config: GRPOConfig, state: Any, progress: Mapping[str, Any] | None = None) -> None:
         self._config, self._state = config, state
-        self._files = RunFiles(Path(str(config.output_dir)))
-        self._trackers = open_trackers(config)
-        self._bar = tqdm(total=state.max_steps, disable=bool(config.disable_tqdm), bar_format=_BAR)
-        self._step_rollouts, self._since_log = Averages(), Averages()
-        self._rollout_metrics: Metrics = {}
+        is_first = state.is_world_process_zero
+        self._files = RunFiles(Path(str(config.output_dir)), state.global_step) if is_first else None
+        self._trackers = open_trackers(config) if is_first else []
+        is_hidden = bool(config.disable_tqdm) or not is_first
+        self._bar = tqdm(total=state.max_steps, initial=state.global_step, disable=is_hidden, bar_format=_BAR)
+        self._step_rollouts, self._since_log = Averages(), Averages(*progress["since_log"] if progress else ())
+        self._rollout_metrics: Metrics = progress["rollout"] if progress else {}
         self._latest: Experience | None = None
         self._learning_rate = math.nan
         self._has_logged_rewards = False
+
+    def progress(self) -> dict[str, Any]:
+        """For a checkpoint."""
+        return {"since_log": self._since_log.progress(), "rollout": self._rollout_metrics}
 
     def add_rollout(self, experience: Experience, replay_metrics: Metrics) -> None:
         self._state.num_input_tokens_seen += experience.tokens
@@ -52,7 +58,8 @@ class Reporter:
         self._learning_rate = metrics["learning_rate"]
         self._since_log.add(metrics)
         position = {"step": self._state.global_step, "epoch": self._state.epoch}
-        self._files.append(METRICS, [position | metrics | self._latest_values()])
+        if self._files is not None:
+            self._files.append(METRICS, [position | metrics | self._latest_values()])
         self._bar.set_postfix_str(f"reward {metrics['reward']:.3f}", refresh=False)
         self._bar.update()
 
@@ -62,6 +69,8 @@ class Reporter:
         return means and means | self._latest_values()
 
     def log(self, logs: Mapping[str, Any]) -> None:
+        if self._files is None:
+            return
         step = self._state.global_step
         completions = self._completions() if "reward" in logs else []
         self._has_logged_rewards |= "reward" in logs
@@ -83,6 +92,8 @@ class Reporter:
             say("\n".join([f"step {step}: {', '.join(shown)}", *self._sample_lines(completions)]))
 
     def close(self) -> None:
+        if self._files is None:
+            return
         if not self._has_logged_rewards and (lines := self._sample_lines(self._completions())):
             say("\n".join(lines))  # the run was shorter than `logging_steps`
         self._bar.close()

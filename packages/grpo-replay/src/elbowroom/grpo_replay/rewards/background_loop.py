@@ -8,10 +8,15 @@ from concurrent.futures import Future
 from typing import Any
 
 
+class TimeIsUp(Exception):
+    """Not a `TimeoutError`, which a reward may raise itself."""
+
+
 class BackgroundLoop:
     """Starts at its first use and lasts as long as this object: rewards keep clients that belong to a loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float | None = None) -> None:
+        self._timeout = timeout
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._running: set[Future[Any]] = set()
@@ -27,7 +32,12 @@ class BackgroundLoop:
                 weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
             future = asyncio.run_coroutine_threadsafe(result(), self._loop)
             self._running.add(future)
-        return future.result()
+        try:
+            return future.result(self._timeout)
+        except TimeoutError:
+            if future.cancel():
+                raise TimeIsUp from None
+            return future.result()
 
     def cancel_all(self) -> None:
         with self._lock:

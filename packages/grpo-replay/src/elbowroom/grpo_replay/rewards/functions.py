@@ -3,13 +3,15 @@
 import copy
 import inspect
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from ..data.prompts import excerpt
-from .background_loop import BackgroundLoop
+from .background_loop import BackgroundLoop, TimeIsUp
 
 # Given to every reward beside the data's columns: lists with an entry for each completion, then the rest.
 COMPLETION_ARGUMENTS = ("prompts", "completions", "completion_ids")
@@ -20,11 +22,35 @@ class RewardError(ValueError):
     """A reward function raised, or returned what is not a reward for each completion."""
 
 
+@dataclass
+class BatchRewards:
+    by_function: dict[str, list[float | None]] = field(default_factory=dict)
+    # What the functions gave to `log_metric` and to `log_extra`.
+    metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    extras: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+
+    def run_arguments(self, state: Any) -> dict[str, Any]:
+        return {
+            "trainer_state": state,
+            "log_metric": lambda name, value: self.metrics[name].append(float(value)),
+            "log_extra": lambda column, values: self.extras[column].extend(values),
+        }
+
+    def extend(self, later: "BatchRewards") -> None:
+        for own, more in (
+            (self.by_function, later.by_function),
+            (self.metrics, later.metrics),
+            (self.extras, later.extras),
+        ):
+            for name, values in more.items():
+                own.setdefault(name, []).extend(values)  # type: ignore[attr-defined]
+
+
 class RewardFunction:
     def __init__(self, function: Callable[..., Any], loop: BackgroundLoop) -> None:
         if not callable(function):
             raise TypeError(f"A reward must be a function, a model or a model's name, not {function!r}.")
-        self._function = inner = function
+        self.function = inner = function
         while isinstance(inner, partial):
             inner = inner.func
         self.name: str = getattr(inner, "__name__", type(inner).__name__)
@@ -42,7 +68,7 @@ class RewardFunction:
         """`lists` has an entry for each completion, and `run` has the `RUN_ARGUMENTS`."""
         try:
             result = self._call(lists, run)
-        except CancelledError:
+        except (CancelledError, TimeIsUp):
             raise
         except Exception as error:
             where = self._find_failure(lists, run, type(error))
@@ -62,9 +88,9 @@ class RewardFunction:
         arguments = {**{name: _own_copy(values) for name, values in lists.items()}, **run}
         if not self._takes_everything:
             arguments = {p.name: arguments[p.name] for p in self._named if p.name in arguments}
-        if isinstance(self._function, partial):  # a column must not replace an option that was bound
-            arguments = {k: v for k, v in arguments.items() if k not in self._function.keywords}
-        result = self._function(**arguments)
+        if isinstance(self.function, partial):  # a column must not replace an option that was bound
+            arguments = {k: v for k, v in arguments.items() if k not in self.function.keywords}
+        result = self.function(**arguments)
         return self._loop.wait_for(result) if inspect.isawaitable(result) else result
 
     def _find_failure(self, lists: Mapping[str, list[Any]], run: Mapping[str, Any], kind: type) -> str:
@@ -72,7 +98,7 @@ class RewardFunction:
         for index in range(len(lists["prompts"])):
             try:
                 self._call({name: values[index : index + 1] for name, values in lists.items()}, run)
-            except CancelledError:
+            except (CancelledError, TimeIsUp):
                 raise
             except Exception as error:
                 if type(error) is kind:

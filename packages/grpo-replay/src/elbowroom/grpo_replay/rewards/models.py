@@ -36,6 +36,8 @@ def _is_model(reward: Any) -> bool:
 class RewardModel:
     """Scores a prompt followed by its completion with the model's first logit."""
 
+    is_model = True
+
     def __init__(self, source: str | nn.Module, tokenizer: Any, config: GRPOConfig, hardware: Hardware) -> None:
         trust: dict[str, Any] = {"trust_remote_code": config.trust_remote_code}
         model: Any = source

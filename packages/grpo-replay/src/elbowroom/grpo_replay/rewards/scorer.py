@@ -1,25 +1,22 @@
 """Scoring a batch of completions with every reward function."""
 
-from collections import defaultdict
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ..config import GRPOConfig
+from ..data.prompts import excerpt
 from ..types import InputError, Row
-from .background_loop import BackgroundLoop
-from .functions import COMPLETION_ARGUMENTS, RUN_ARGUMENTS, RewardFunction
+from .background_loop import BackgroundLoop, TimeIsUp
+from .functions import COMPLETION_ARGUMENTS, RUN_ARGUMENTS, BatchRewards, RewardFunction
+from .workers import Workers
+
+logger = logging.getLogger(__name__)
 
 _NOT_COLUMNS = {"prompt", *COMPLETION_ARGUMENTS, *RUN_ARGUMENTS}
-
-
-@dataclass
-class BatchRewards:
-    by_function: dict[str, list[float | None]] = field(default_factory=dict)
-    # What the functions gave to `log_metric` and to `log_extra`.
-    metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    extras: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+_Lists = Mapping[str, list[Any]]
 
 
 class Scorer:
@@ -32,11 +29,22 @@ class Scorer:
             )
         self._passes_columns = not config.remove_unused_columns
         self._columns: dict[str, None] = {}  # an ordered set
-        self._loop = BackgroundLoop()
+        self._loop = BackgroundLoop(config.reward_timeout)
         self._functions: dict[str, RewardFunction] = {}
         for number, function in enumerate((RewardFunction(f, self._loop) for f in functions), 1):
             taken = function.name in self._functions
             self._functions[f"{function.name}_{number}" if taken else function.name] = function
+        # A reward model stays on its device, in this process.
+        plain = {
+            n: f.function for n, f in self._functions.items() if not (f.is_async or hasattr(f.function, "is_model"))
+        }
+        if plain and config.reward_timeout and not config.reward_num_workers:
+            raise InputError(
+                f"`reward_timeout` can stop `{next(iter(plain))}` only in a worker. Set `reward_num_workers`."
+            )
+        self._in_workers = plain if config.reward_num_workers else {}
+        self._workers = Workers(self._in_workers, config.reward_num_workers, config.reward_timeout)
+        self._config = config
 
     def check_arguments(self, columns: Iterable[str]) -> None:
         self._note_columns(columns)
@@ -60,31 +68,64 @@ class Scorer:
             **{column: [row.get(column) for row in rows] for column in self._columns},
         }
         rewards = BatchRewards()
-        run = {
-            "trainer_state": state,
-            "log_metric": lambda name, value: rewards.metrics[name].append(float(value)),
-            "log_extra": lambda column, values: rewards.extras[column].extend(values),
-        }
-        rewards.by_function = self._call_all(lists, run)
+        for part in self._call_all(lists, _spans(rows), state):
+            rewards.extend(part)
         return rewards
+
+    def close(self) -> None:
+        """From any thread. It ends the rewards that can be stopped, and the workers."""
+        self._loop.cancel_all()
+        self._workers.close()
 
     def _note_columns(self, names: Iterable[str]) -> None:
         """Rewards get every column seen so far, with None where a row lacks it."""
         if self._passes_columns:
             self._columns.update((name, None) for name in names if name not in _NOT_COLUMNS)
 
-    def _call_all(self, lists: Mapping[str, list[Any]], run: Mapping[str, Any]) -> dict[str, list[float | None]]:
-        """Async functions run together on a loop of ours. Plain ones run meanwhile in the caller's thread,
-        where they may use signals, as maths checkers do for their time limits.
+    def _call_all(self, lists: _Lists, groups: list[slice], state: Any) -> list[BatchRewards]:
+        """Async functions and workers run together. The rest run meanwhile in the caller's thread, where they may use
+        signals, as maths checkers do for their time limits.
         """
-        with ThreadPoolExecutor(len(self._functions)) as waiters:
-            pending = {
-                name: waiters.submit(function.score, lists, run)
-                for name, function in self._functions.items()
-                if function.is_async
-            }
+        call, jobs = self._workers.caller(), {}
+        with ThreadPoolExecutor(len(self._functions) + self._config.reward_num_workers) as waiters:
+            for name, function in self._functions.items():
+                if function.is_async:
+                    jobs[name] = [waiters.submit(self._timed, name, lists, partial(self._call_here, state=state))]
+            for name in self._in_workers:
+                parts = ({column: values[group] for column, values in lists.items()} for group in groups)
+                jobs[name] = [waiters.submit(self._timed, name, part, partial(call, state=state)) for part in parts]
             try:
-                done = {name: f.score(lists, run) for name, f in self._functions.items() if name not in pending}
-                return {name: done[name] if name in done else pending[name].result() for name in self._functions}
+                here = partial(self._call_here, state=state)
+                done = {name: [self._timed(name, lists, here)] for name in self._functions if name not in jobs}
+                return [each for name in self._functions for each in done.get(name) or [j.result() for j in jobs[name]]]
+            except BaseException:
+                self.close()  # so that the waiters end
+                raise
             finally:
-                self._loop.cancel_all()  # after an error or Ctrl-C, so that the waiters end
+                self._loop.cancel_all()
+
+    def _call_here(self, name: str, lists: _Lists, state: Any) -> BatchRewards | None:
+        rewards = BatchRewards()
+        try:
+            rewards.by_function[name] = self._functions[name].score(lists, rewards.run_arguments(state))
+        except TimeIsUp:
+            return None
+        return rewards
+
+    def _timed(self, name: str, lists: _Lists, call: Callable[[str, _Lists], BatchRewards | None]) -> BatchRewards:
+        rewards = call(name, lists)
+        if is_late := rewards is None:
+            logger.warning(
+                "The reward `%s` passed its %g s for the prompt %s, so it gives None there.",
+                *(name, self._config.reward_timeout, excerpt(lists["prompts"][0])),
+            )
+        rewards = rewards or BatchRewards({name: [None] * len(lists["prompts"])})
+        if self._config.reward_timeout:
+            rewards.metrics[f"rewards/{name}/timed_out"].append(float(is_late))
+        return rewards
+
+
+def _spans(rows: Sequence[Row]) -> list[slice]:
+    """A group's completions share one row."""
+    starts = [index for index in range(len(rows)) if not index or rows[index] is not rows[index - 1]]
+    return [slice(start, end) for start, end in zip(starts, [*starts[1:], len(rows)], strict=True)]

@@ -3,7 +3,9 @@
 import logging
 import math
 import random
+import threading
 from collections.abc import Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 
 import torch
@@ -11,7 +13,8 @@ import torch
 from ..model.architecture import context_length, rotary_switch_length
 from ..model.decoders import Decoder
 from ..model.policy import Policy
-from ..types import Completion, InputError
+from ..types import Completion
+from .lengths import Lengths
 from .sampling import Sampling, draw
 
 logger = logging.getLogger(__name__)
@@ -32,26 +35,35 @@ class _Row:
 
 
 class LocalRollout:
-    def __init__(self, policy: Policy, sampling: Sampling) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, sampling: Sampling, stop: threading.Event | None = None) -> None:
+        self._policy, self._stop = policy, stop
         self.sampling = sampling
-        self._context = context_length(policy.model)
-        self._said_context_is_short = False
+        self._lengths = Lengths(sampling.max_tokens, context_length(policy.model))
         self._rotary_switch = rotary_switch_length(policy.model)  # None once it has been said
-        if sampling.max_tokens is None and self._context is None:
-            raise InputError("This model has no context limit, so `max_completion_length` must be set.")
 
-    def generate(self, prompts: Sequence[Sequence[int]], count: int, seed: int) -> list[list[Completion]]:
-        groups = [
-            [_Row(prompt, self._room_after(prompt), random.Random(f"{seed}/{index}/{n}")) for n in range(count)]
-            for index, prompt in enumerate(prompts)
-        ]
-        longest = max(len(rows[0].prompt) + rows[0].room for rows in groups)
-        with self._policy.decoding(prompts, count, longest) as decoders:
-            for indices, decoder in decoders:
-                self._fill([row for index in indices for row in groups[index]], decoder, count)
+    def generate(
+        self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int = 0
+    ) -> list[list[Completion]]:
+        with self._policy.whole():
+            groups = [
+                [_Row(prompt, room, random.Random(f"{seed}/{index}/{n}")) for n in range(count)]
+                for index, prompt in enumerate(prompts, first)
+                for room in [self._lengths.room_after(len(prompt))]
+            ]
+            if not groups:
+                return []
+            longest = max(len(rows[0].prompt) + rows[0].room for rows in groups)
+            with self._policy.decoding(prompts, count, longest) as decoders:
+                for indices, decoder in decoders:
+                    self._fill([row for index in indices for row in groups[index]], decoder, count)
         self._note_rotary_switch(max(len(row.prompt) + len(row.token_ids) for rows in groups for row in rows))
         return [[row.completion() for row in rows] for rows in groups]
+
+    def interrupt(self) -> None:
+        """It looks at the stop event for each token."""
+
+    def close(self) -> None:
+        """It holds nothing."""
 
     def _note_rotary_switch(self, longest: int) -> None:
         if self._rotary_switch is not None and longest > self._rotary_switch:
@@ -63,19 +75,6 @@ class LocalRollout:
             )
             self._rotary_switch = None
 
-    def _room_after(self, prompt: Sequence[int]) -> int:
-        wanted = self.sampling.max_tokens
-        if self._context is None:
-            assert wanted is not None
-            return wanted
-        room = self._context - len(prompt)
-        if room < 1:
-            raise InputError(f"A prompt of {len(prompt)} tokens fills the model's context of {self._context}.")
-        if wanted is not None and room < wanted and not self._said_context_is_short:
-            self._said_context_is_short = True
-            logger.warning("Completions end where the model's context of %d tokens does.", self._context)
-        return min(room, wanted or room)
-
     def _fill(self, rows: list[_Row], decoder: Decoder, count: int) -> None:
         device = self._policy.device
         logits = decoder.start().to(device).repeat_interleave(count, 0)
@@ -86,6 +85,8 @@ class LocalRollout:
                 seen[index, list(row.prompt)] = True
 
         while True:
+            if self._stop is not None and self._stop.is_set():
+                raise CancelledError
             uniforms = torch.tensor([row.chance.random() for row in rows], dtype=torch.float64, device=device)
             drawn = draw(logits, uniforms, self.sampling, len(rows[0].token_ids), seen)
             # One copy to the host for each token. float64 holds any token id exactly.

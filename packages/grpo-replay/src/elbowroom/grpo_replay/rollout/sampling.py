@@ -27,6 +27,11 @@ class Sampling:
     suppressed_ids: tuple[int, ...] = ()
     greedy: bool = False
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether tokens are drawn from the temperature-scaled distribution itself."""
+        return self == Sampling(self.stop_ids, self.max_tokens, temperature=self.temperature)
+
     @classmethod
     def from_config(cls, config: GRPOConfig, stop_ids: Collection[int], vocabulary: int) -> "Sampling":
         extras = config.generation_kwargs or {}

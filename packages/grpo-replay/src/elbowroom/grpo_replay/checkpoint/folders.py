@@ -1,0 +1,137 @@
+"""The `checkpoint-N` folders. One has its name only while it is whole."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..types import InputError
+
+MANIFEST = "checkpoint.json"
+_FORMAT = 1
+_SCRATCH = ".checkpointing-"
+_CHUNK = 2**22
+
+
+class Checkpoints:
+    """Those of one run. Another run's are never removed to meet the limit."""
+
+    def __init__(self, output_dir: Path, limit: int | None, run: str, step: int) -> None:
+        self._output_dir, self._limit, self._run = output_dir, limit, run
+        own = [path for path in _by_age(output_dir) if _entry(path, "run") == run]
+        self._written = [path for path in own if _entry(path, "step") <= step]
+        for scratch in output_dir.glob(f"{_SCRATCH}*"):  # of a save that was killed
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def save(self, step: int, fill: Callable[[Path], None], best: str | None) -> None:
+        folder = folder_for(self._output_dir, step)
+        older = [path for path in self._written if path != folder]
+        removable = [path for path in older if str(path) != best]
+        surplus = removable[: max(len(older) + 1 - self._limit, 0)] if self._limit else []
+        try:
+            with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=self._output_dir) as scratch:
+                fill(new := Path(scratch, "new"))
+                self._seal(new, step)
+                if folder.exists():
+                    folder.replace(Path(scratch, "old"))
+                new.replace(folder)
+                _flush(self._output_dir)
+                for path in filter(Path.exists, surplus):
+                    path.replace(Path(scratch, path.name))
+        except Exception as error:  # safetensors and torch have their own kinds for a full disk
+            last = f" {self._written[-1]} is still whole." if self._written else ""
+            raise OSError(getattr(error, "errno", None), f"{folder} could not be written: {error}.{last}") from error
+        self._written = [path for path in older if path not in surplus] + [folder]
+
+    def _seal(self, folder: Path, step: int) -> None:
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        files = {path.relative_to(folder).as_posix(): _fingerprint(path) for path in paths}
+        manifest = {"version": _FORMAT, "run": self._run, "step": step, "saved_at": time.time(), "files": files}
+        (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        for path in (*paths, folder / MANIFEST, folder):
+            _flush(path)
+
+
+def folder_for(output_dir: Path, step: int) -> Path:
+    return output_dir / f"checkpoint-{step}"
+
+
+def find_checkpoint(wanted: str | os.PathLike[str] | bool, output_dir: Path) -> tuple[Path, str]:
+    """One that is whole, and its run. True is the last that was saved in `output_dir`."""
+    if isinstance(wanted, bool) or wanted == "true":
+        if not (found := _by_age(output_dir)):
+            raise InputError(f"`resume_from_checkpoint` found no checkpoint in {output_dir}.")
+        folder = found[-1]
+    elif not (folder := Path(wanted).expanduser()).is_dir():
+        raise InputError(f"`resume_from_checkpoint` is {folder}, which is not a folder.")
+    if fault := _fault(folder):
+        others = [path for path in _by_age(folder.parent) if path.name != folder.name]
+        earlier = (path for path in reversed(others) if _number(path) < _number(folder) and not _fault(path))
+        advice = next((f" The one before it is whole: resume from {path}." for path in earlier), "")
+        raise InputError(f"The checkpoint {folder} cannot be used: {fault}.{advice}")
+    return folder, _entry(folder, "run")
+
+
+def _fault(folder: Path) -> str | None:
+    if not (folder / MANIFEST).is_file():
+        return f"it has no {MANIFEST}. To start from its weights alone, pass it as `model`"
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["version"] > _FORMAT:
+            return f"it is of format {manifest['version']}, from a newer elbowroom"
+        if not (isinstance(manifest["run"], str) and manifest["files"]):
+            raise ValueError
+        for name, expected in manifest["files"].items():
+            if ".." in Path(name).parts or Path(name).is_absolute() or not (folder / name).is_file():
+                return f"{name} is missing"
+            if _fingerprint(folder / name) != expected:
+                return f"{name} is damaged"
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return f"{MANIFEST} is damaged"
+    return None
+
+
+def _by_age(output_dir: Path) -> list[Path]:
+    """Not by step, as an earlier run may have got further."""
+
+    def saved_at(path: Path) -> tuple[float, int]:
+        stamp = _entry(path, "saved_at")
+        return stamp if isinstance(stamp, float) else path.stat().st_mtime, _number(path)
+
+    found = (path for path in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name))
+    return sorted(filter(Path.is_dir, found), key=saved_at)
+
+
+def _number(folder: Path) -> int:
+    digits = folder.name.rpartition("-")[2]
+    return int(digits) if digits.isdecimal() else 0
+
+
+def _entry(folder: Path, name: str) -> Any:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        return json.loads((folder / MANIFEST).read_bytes())[name]
+    return None
+
+
+def _fingerprint(path: Path) -> dict[str, int]:
+    crc32 = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            crc32 = zlib.crc32(chunk, crc32)
+        return {"bytes": file.tell(), "crc32": crc32}
+
+
+def _flush(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,74 @@
+"""`training_state.pt`: exact weights, the optimiser and each rank's random state."""
+
+import pickle
+import random
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from ..parallel.sharding import like
+from ..types import InputError
+
+_FILE = "training_state.pt"
+
+
+def write_tensors(folder: Path, state: dict[str, Any]) -> None:
+    """Weights that the model's own files hold, under the same name and bit for bit, are not stored twice."""
+    with ExitStack() as stack:
+        files = _model_files(folder, stack)
+        weights = {
+            name: None if name in files and torch.equal(files[name].get_tensor(name), each.cpu()) else each.detach()
+            for name, each in state["weights"].items()
+        }
+    torch.save(state | {"weights": weights}, folder / _FILE)
+
+
+def read_tensors(folder: Path) -> dict[str, Any]:
+    try:
+        state: dict[str, Any] = torch.load(folder / _FILE, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise InputError(f"{folder / _FILE} holds more than tensors and numbers. Code in it is never run.") from None
+    with ExitStack() as stack:
+        files = _model_files(folder, stack)
+        weights = state["weights"]
+        return state | {"weights": {n: files[n].get_tensor(n) if each is None else each for n, each in weights.items()}}
+
+
+def check_weights(stored: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
+    for name in sorted(stored.keys() | weights.keys()):
+        shapes = [list(each[name].shape) if name in each else "not trained" for each in (stored, weights)]
+        if shapes[0] != shapes[1]:
+            raise InputError(f"{name} is {shapes[0]} in the checkpoint, and {shapes[1]} in this run.")
+
+
+@torch.no_grad()
+def load_weights(stored: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
+    check_weights(stored, weights)
+    for name, weight in weights.items():
+        weight.copy_(like(stored[name], weight))
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()
+    on_gpu = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
+    numpy = [kind, np.asarray(keys).tolist(), *rest]
+    return {"python": random.getstate(), "numpy": numpy, "cpu": torch.get_rng_state().tolist(), "cuda": on_gpu}
+
+
+def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(tuple(state["numpy"]))
+    torch.set_rng_state(torch.tensor(state["cpu"], dtype=torch.uint8))
+    if device.type == "cuda" and state["cuda"] is not None:
+        torch.cuda.set_rng_state(torch.tensor(state["cuda"], dtype=torch.uint8), device)
+
+
+def _model_files(folder: Path, stack: ExitStack) -> dict[str, Any]:
+    files = [stack.enter_context(safe_open(path, "pt")) for path in folder.glob("model*.safetensors")]
+    return {name: file for file in files for name in file.keys()}  # noqa: SIM118

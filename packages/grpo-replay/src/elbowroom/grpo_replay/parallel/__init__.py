@@ -1,0 +1,1 @@
+"""Several processes, started by torchrun. Each knows every group, and does its share of the work on them."""

@@ -1,0 +1,1 @@
+"""Rollouts from a stock vLLM server, with the adapter loaded into it."""

@@ -1,0 +1,75 @@
+"""What lasts for one call of `train()`: its groups, its reports and its checkpoints."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerState
+
+from .batching import StepBatches
+from .checkpoint.keeper import Keeper
+from .checkpoint.position import dump_position, load_position
+from .config import GRPOConfig
+from .experience import Collector
+from .optimizer import Stepper
+from .parallel.world import local_rank, world
+from .report.reporter import Reporter
+from .source import Dispatch, GroupSource
+from .types import Group, InputError
+
+
+class Run:
+    def __init__(
+        self,
+        dataset: Any,
+        config: GRPOConfig,
+        collector: Collector,
+        stepper: Stepper,
+        keeper: Keeper,
+        dispatch: Dispatch,
+        prepare: Callable[[list[Group]], list[Group]],
+        resume_from: str | os.PathLike[str] | bool | None,
+    ) -> None:
+        self.resumption = resumption = keeper.open(resume_from) if resume_from else None
+        self.state = state = replace(
+            TrainerState() if resumption is None else resumption.state,
+            train_batch_size=config.per_device_train_batch_size,
+            is_world_process_zero=world()[0] == 0,
+            is_local_process_zero=local_rank() == 0,
+        )
+        self._keeper, self._prepare = keeper, prepare
+        self._source = GroupSource(dataset, collector, config, state, dispatch)
+        self.batches = StepBatches(self._next_generation, self._source.feed.batches_per_epoch, config)
+        state.max_steps = config.max_steps
+        if config.max_steps <= 0:
+            if self.batches.steps_per_epoch is None:
+                raise InputError("`train_dataset` is a stream with no length, so `max_steps` must be set.")
+            state.max_steps = math.ceil(config.num_train_epochs * self.batches.steps_per_epoch)
+        self.steps_per_epoch = self.batches.steps_per_epoch or state.max_steps
+        state.num_train_epochs = math.ceil(state.max_steps / self.steps_per_epoch)
+        state.compute_steps(config, state.max_steps)
+
+        if resumption is not None:
+            load_position(resumption.progress["position"], self._source, self.batches, collector.codec)
+        stepper.start(state.max_steps, state.global_step)
+        if resumption is not None:
+            resumption.restore_tensors()
+        self.total_loss: float = 0.0 if resumption is None else resumption.progress["total_loss"]
+        self.reporter = Reporter(config, state, None if resumption is None else resumption.progress["report"])
+
+    @property
+    def is_saved(self) -> bool:
+        return self._keeper.last_step == self.state.global_step
+
+    def save(self) -> Path:
+        position = dump_position(self._source, self.batches)
+        progress = {"position": position, "total_loss": self.total_loss, "report": self.reporter.progress()}
+        return self._keeper.save(self.state, progress)
+
+    def _next_generation(self) -> list[Group]:
+        groups, experience, metrics = self._source.next_generation()
+        self.reporter.add_rollout(experience, metrics)
+        return self._prepare(groups)

@@ -1,0 +1,149 @@
+"""Rollouts on a server. Those that inject no fault also run against a real one:
+
+    ELBOWROOM_VLLM_URL=http://127.0.0.1:8000 pytest test_vllm.py
+
+It must serve, in float32, the model whose folder or name is in ELBOWROOM_VLLM_MODEL, and share this file system.
+"""
+
+import json
+import os
+import runpy
+import statistics
+import threading
+import urllib.request
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, TrainerCallback
+
+StandIn = runpy.run_path(str(Path(__file__).with_name("vllm_stand_in.py")))["StandIn"]
+REAL = os.environ.get("ELBOWROOM_VLLM_URL")
+COMPLETE, LOAD = "/v1/completions", "/v1/load_lora_adapter"
+
+pytestmark = pytest.mark.usefixtures("leaves_nothing_running")
+
+
+@pytest.fixture
+def server(model_folder):
+    yield (stand_in := StandIn(model_folder, "secret"))
+    stand_in.stop()
+
+
+@pytest.fixture
+def on_stand_in(make_trainer, server, lora):
+    defaults = {"use_vllm": True, "vllm_server_base_url": server.url, "vllm_api_key": "secret", "peft_config": lora}
+    return lambda *model, **options: make_trainer(*model, **defaults | {"max_completion_length": 3} | options)
+
+
+@pytest.fixture
+def on_any(request, make_trainer, lora):
+    if not REAL:
+        return request.getfixturevalue("on_stand_in")
+    model, lora.r = AutoModelForCausalLM.from_pretrained(os.environ["ELBOWROOM_VLLM_MODEL"], dtype=torch.float32), 8
+    defaults = {"use_vllm": True, "vllm_server_base_url": REAL, "peft_config": lora}
+    return lambda **options: make_trainer(model, **defaults | options)
+
+
+def adapters(trainer):
+    key = trainer.args.vllm_api_key or os.environ.get("VLLM_API_KEY")
+    request = urllib.request.Request(
+        f"{trainer.args.vllm_server_base_url}/v1/models", headers={"Authorization": f"Bearer {key}"}
+    )
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+        return [each["id"] for each in json.load(reply)["data"] if each["parent"]]
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0.6}, {"top_p": 0.5}])
+def test_the_server_has_each_steps_weights_and_nothing_is_left(on_any, column, tmp_path, sampling):
+    names = []
+
+    class Look(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            names.extend(adapters(trainer))
+
+    (trainer := on_any(max_steps=3, callbacks=[Look()], **sampling)).train()
+    assert max(column(trainer, "sampling/sampling_logp_difference/mean")) < 1e-3
+    assert column(trainer, "sampling/importance_sampling_ratio/mean") == pytest.approx([1] * 3, abs=5e-3)
+    assert len(set(names)) == len(names) == 3
+    assert trainer.evaluate([{"prompt": "1="}])["eval_completions/max_length"] <= 6
+    assert not adapters(trainer)
+    assert not (tmp_path / "run/vllm-adapters").exists()
+
+
+def test_the_async_trainer_learns_on_it(on_any, column):
+    (trainer := on_any(async_grpo=True, max_steps=20, replay_buffer_size=4, per_device_train_batch_size=16)).train()
+    rewards = column(trainer, "reward")
+    assert statistics.fmean(rewards[-5:]) > statistics.fmean(rewards[:5]) + 0.05
+    assert max(column(trainer, "async/staleness")) > 0
+
+
+def test_faults_and_a_restart_change_nothing(on_stand_in, server, weights_of, same, tmp_path):
+    class Restart(TrainerCallback):
+        def on_step_end(self, _, state, *__, **___):
+            if state.global_step == 1:
+                server.stop()
+                threading.Timer(0.5, server.start).start()
+            else:
+                answer = server.answer
+                server.answer = lambda path, body: (
+                    (path == COMPLETE and (server.adapters.clear(), delattr(server, "answer")) and None)
+                    or answer(path, body)
+                )
+
+    (calm := on_stand_in(max_steps=3)).train()
+    trainer = on_stand_in(max_steps=3, callbacks=[Restart()], vllm_request_timeout=1.5)
+    server.faults = {COMPLETE: [0.1, 0.1, 500, "drop", 429, 2.0], LOAD: [503, "lose"]}
+    trainer.train()
+    same(weights_of(trainer), weights_of(calm))
+    assert server.most_at_once >= 2
+    assert not any(server.faults.values())
+    trainer.save_model()
+    assert "secret" not in (tmp_path / "run/grpo_config.json").read_text() + repr(trainer.args)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_sync_that_keeps_failing_is_an_error_and_old_weights_are_never_used(on_stand_in, server, is_async):
+    class Break(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            server.faults, server.requests = {LOAD: [500] * 9}, []
+
+    trainer = on_stand_in(callbacks=[Break()], vllm_max_retries=2, async_grpo=is_async, max_staleness=0)
+    with pytest.raises(ConnectionError, match="adapter could not be loaded"):
+        trainer.train()
+    paths = [path for path, _ in server.requests]
+    assert (paths.count(LOAD), paths.count(COMPLETE), server.adapters) == (3, 0, {})
+
+
+def test_a_crash_does_not_wait_for_a_slow_server(on_stand_in, server):
+    class Crash(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            raise KeyError
+
+    trainer = on_stand_in(async_grpo=True, callbacks=[Crash()])
+    server.faults = {COMPLETE: [0.0, 0.0, 60.0, 60.0]}
+    with pytest.raises(KeyError):
+        trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (lambda server: setattr(server, "is_raw", True), {"temperature": 0.7}, "--logprobs-mode processed_logprobs"),
+        (lambda server: server.base.lm_head.weight.data.neg_(), {}, r"It serves .*model.*Check its `--model`"),
+        (
+            lambda server: setattr(server, "takes_adapters", False),
+            {},
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora",
+        ),
+        (lambda server: server.stop(), {"vllm_server_timeout": 0}, "no healthy vLLM server"),
+        (id, {"vllm_api_key": "wrong"}, "`vllm_api_key`"),
+        (id, {"peft_config": None}, "cannot train all weights"),
+        (id, {"vllm_server_base_url": "127.0.0.1:1"}, "must look like"),
+    ],
+)
+def test_a_wrong_server_is_named_at_the_start(on_stand_in, server, change, options, message):
+    change(server)
+    with pytest.raises((ValueError, ConnectionError), match=message):
+        on_stand_in(**options)
+    assert not server.adapters
