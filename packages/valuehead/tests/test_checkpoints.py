@@ -86,6 +86,9 @@ def test_an_adapter_and_transformers_options(llama, lora, same, tmp_path):
     llama.backbone().save_pretrained(tmp_path / "base")
     model = Causal.from_pretrained(tmp_path / "base", peft_config=lora(), torch_dtype=torch.bfloat16, device_map="cpu")
     model.save_pretrained(tmp_path / "tuned")
+    (tmp_path / "tuned/README.md").write_text("mine")
+    model.save_pretrained(tmp_path / "tuned")
+    assert (tmp_path / "tuned/README.md").read_text() == "mine"
     assert not list((tmp_path / "tuned").glob("model*"))
     for is_trainable in (False, True):
         loaded = Causal.from_pretrained(tmp_path, subfolder="tuned", dtype="bfloat16", is_trainable=is_trainable)
@@ -93,6 +96,19 @@ def test_an_adapter_and_transformers_options(llama, lora, same, tmp_path):
         assert any(each.requires_grad for each in loaded.pretrained_model.parameters()) == is_trainable
     with pytest.raises(FileExistsError, match="holds an adapter"):
         llama.model().save_pretrained(tmp_path / "tuned")
+
+
+def test_a_subclasss_modules_and_a_compiled_backbone(llama, same, tmp_path):
+    class WithCost(Causal):
+        def _init_weights(self, **_):
+            self.cost_head = torch.nn.Linear(16, 1)
+
+    model = WithCost.from_pretrained(llama.backbone())
+    expected, model.pretrained_model = model.state_dict(), torch.compile(model.pretrained_model, backend="eager")
+    model.save_pretrained(tmp_path)
+    same(WithCost.from_pretrained(tmp_path).state_dict(), expected)
+    with pytest.raises(ValueError, match=r"cost_head.*this class lacks it"):
+        Causal.from_pretrained(tmp_path)
 
 
 def test_a_folder_from_a_bare_model(kind_of, tmp_path):

@@ -28,7 +28,6 @@ def test_forward_and_values_alone(kind, same, dtype):
 def test_scores_do_not_depend_on_padding(kind):
     model, ids = kind.model(), kind.inputs["input_ids"][:1]
     masks = torch.tensor([[1, 1, 1, 1, 0, 0], [0, 0, 1, 1, 1, 1], [0, 1, 1, 1, 1, 0]])
-    masks = masks[:1] if kind.name == "bart" else masks  # its positions ignore a mask
     padded = torch.zeros_like(masks).masked_scatter(masks.bool(), ids[0, :4].repeat(3))
     if kind.is_seq2seq:
         expected = model(ids, decoder_input_ids=ids[:, :4])[2][0, -1]
@@ -126,6 +125,11 @@ def test_peft_trains_only_the_adapter_and_the_head(llama, lora, same):
     model.compute_values(**llama.inputs).sum().backward()
     trained = {name.split(".")[-3] for name, each in model.named_parameters() if each.grad is not None}
     assert trained == {"lora_A", "lora_B", "v_head"}
+    assert list(model.state_dict()) == [
+        name.removeprefix("pretrained_model.") for name, each in model.named_parameters() if each.requires_grad
+    ]
+    (other := llama.model(peft_config=lora(), v_head_init_strategy="normal")).load_state_dict(model.state_dict())
+    same(other(**llama.inputs), model(**llama.inputs))
     with pytest.raises(ValueError, match="Prompt learning"):
         llama.model(peft_config=pytest.importorskip("peft").PromptTuningConfig(num_virtual_tokens=2))
 

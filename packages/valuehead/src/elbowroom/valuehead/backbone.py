@@ -17,6 +17,16 @@ def bare(model: Any) -> Any:
     return model.get_base_model() if is_peft(model) else model
 
 
+def frozen_base(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Under peft, by every name. An adapter that is frozen now may be trained later, so it is no part of that."""
+    adapters = {name for module in model.modules() for name in vars(module).get("peft_config") or ()}
+    return {
+        name: each
+        for name, each in (model.named_parameters(remove_duplicate=False) if adapters else ())
+        if not each.requires_grad and adapters.isdisjoint(name.split(".")[-2:]) and ".modules_to_save." not in name
+    }
+
+
 def decoder_of(model: Any) -> nn.Module:
     """The module that gives the last hidden state."""
     own = bare(model)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .backbone import decoder_of
 
 # Modules are not registered in their order of use: OPT's last norm comes before the stack, and BART's first after it.
-_FEEDS_THE_STACK = re.compile(r"emb(?!ed_out)|project_in")
+_FEEDS_THE_STACK = re.compile(r"emb(?!ed_out|edding_norm)|project_in")
 _FOLLOWS_THE_STACK = re.compile(r"final|_out|_f$|^norm$|head")
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from .backbone import bare, cache_name, last_hidden_state, takes
+from .backbone import bare, cache_name, last_hidden_state
 from .head import HEAD_OPTIONS, ValueHead
 from .wrapper import PreTrainedModelWrapper
 
@@ -21,6 +21,7 @@ class _WithValueHead(PreTrainedModelWrapper):
         super().__init__(pretrained_model, **kwargs)
         options = {name: kwargs[name] for name in HEAD_OPTIONS if name in kwargs}
         self.v_head = ValueHead(self.config, **options).to(self._output_device())
+        self._init_weights(**options)
 
     def forward(
         self,
@@ -58,17 +59,20 @@ class _WithValueHead(PreTrainedModelWrapper):
         self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **kwargs: Any
     ) -> Tensor:
         """The value at each row's last real token, (rows,), as it would be without the padding on either side."""
-        mask = kwargs.get("decoder_attention_mask") if self.is_encoder_decoder else attention_mask
-        if mask is None:
-            return self.compute_values(input_ids, attention_mask, **kwargs)[:, -1]
-        if mask.ndim != 2 or not mask.any(1).all():
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **kwargs}
+        for side in ("", "decoder_"):
+            inputs |= _padded_on_the_right(inputs, side)
+        mask = inputs.get("decoder_attention_mask" if self.is_encoder_decoder else "attention_mask")
+        if mask is not None and (mask.ndim != 2 or not mask.any(1).all()):
             raise ValueError("The attention mask must be (rows, tokens), with a real token in every row.")
-        counts = mask.bool().cumsum(1)
-        if not self.is_encoder_decoder and takes(self.pretrained_model, "position_ids") and not mask[:, 0].all():
-            kwargs.setdefault("position_ids", (counts - 1).clamp(min=0))
-        values = self.compute_values(input_ids, attention_mask, **kwargs)
-        last = counts.argmax(1) - mask.shape[1]  # from the end, as a cache makes the mask longer
+        values = self.compute_values(**inputs)
+        if mask is None:
+            return values[:, -1]
+        last = mask.bool().cumsum(1).argmax(1) - mask.shape[1]  # from the end, as a cache makes the mask longer
         return values[torch.arange(len(values), device=values.device), last.to(values.device)]
+
+    def _init_weights(self, **options: Any) -> None:
+        """For a subclass, as in TRL. The head has drawn its own weights by now."""
 
     @classmethod
     def _check_backbone(cls, model: Any) -> None:
@@ -82,6 +86,16 @@ class _WithValueHead(PreTrainedModelWrapper):
         if getattr(own.config, "is_encoder_decoder", False) != cls.is_encoder_decoder:
             wanted = "CausalLM" if cls.is_encoder_decoder else "Seq2SeqLM"
             raise ValueError(f"{type(own).__name__} needs AutoModelFor{wanted}WithValueHead.")
+
+
+def _padded_on_the_right(inputs: dict[str, Any], side: str) -> dict[str, Tensor]:
+    """There no causal layer sees it, and no way of counting positions does."""
+    names = [side + name for name in ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")]
+    given, mask = {name: inputs[name] for name in names if inputs.get(name) is not None}, inputs.get(names[2])
+    if mask is None or mask.ndim != 2 or any(each.shape[:2] != mask.shape for each in given.values()):
+        return {}
+    order = (mask == 0).argsort(dim=1, stable=True)
+    return {name: each[torch.arange(len(order), device=order.device)[:, None], order] for name, each in given.items()}
 
 
 class AutoModelForCausalLMWithValueHead(_WithValueHead):

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .backbone import frozen_base
 from .layers import parameters_below
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -29,11 +30,14 @@ def create_reference_model(model: _Model, num_shared_layers: int | None = None, 
         warnings.warn(message, stacklevel=2)
 
     # A copy takes what its memo holds as copied already, so the shared bytes are never allocated.
-    memo: dict[int, Any] = {id(each): _twin(each) for each in [*below, *_frozen_base(model)]}
+    memo: dict[int, Any] = {id(each): _twin(each) for each in [*below, *frozen_base(model).values()]}
     with torch.inference_mode(False):
         reference = copy.deepcopy(model, memo)
     for parameter in below:
         parameter.requires_grad_(False).grad = None  # an optimiser would still step with an old gradient
+    for module in (*model.modules(), *reference.modules()) if memo else ():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack a shared weight, with no backward
+            vars(module).update(support_avx512bf16_for_cpu=False)
     for module in reference.modules():
         if vars(module).get("_require_grads_hook") or vars(module).get("_require_grads_hooks"):
             module.disable_input_require_grads()  # type: ignore[operator]
@@ -43,13 +47,6 @@ def create_reference_model(model: _Model, num_shared_layers: int | None = None, 
 def _twin(parameter: Tensor) -> Tensor:
     """A subclass, such as a quantized weight, is more than its memory, so both models get the very object."""
     return nn.Parameter(parameter.detach(), requires_grad=False) if type(parameter) is nn.Parameter else parameter
-
-
-def _frozen_base(model: nn.Module) -> list[Tensor]:
-    """An adapter that is frozen now may be trained later."""
-    adapters = {name for module in model.modules() for name in vars(module).get("peft_config") or ()}
-    named = model.named_parameters() if adapters else ()
-    return [each for name, each in named if not each.requires_grad and adapters.isdisjoint(name.split(".")[-2:])]
 
 
 def _is_sharded(parameter: Tensor) -> bool:

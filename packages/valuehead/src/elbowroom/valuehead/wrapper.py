@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from . import adapters
-from .backbone import bare, is_peft, last_hidden_state
+from .backbone import bare, frozen_base, is_peft, last_hidden_state
 from .checkpoint.head import StoredHead, write_head
 from .checkpoint.hub import upload
 from .checkpoint.loading import load
@@ -52,7 +52,8 @@ class PreTrainedModelWrapper(nn.Module):
         if score_module is not None:
             self.score = score_module.to(self._output_device())
         self._options = kwargs
-        self.register_state_dict_post_hook(_drop_prefix)  # type: ignore[no-untyped-call]
+        self.register_state_dict_post_hook(_after_state_dict)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *model_args: Any, **kwargs: Any) -> Self:
@@ -102,8 +103,13 @@ class PreTrainedModelWrapper(nn.Module):
         for module in wrapper._own_modules().values():
             module.eval()
         if head is not None:
-            wrapper._take_head(head)
+            wrapper._check_head(head)
+        wrapper.post_init(state_dict=dict(head.tensors) if head else {})
         return wrapper
+
+    def post_init(self, state_dict: dict[str, Tensor]) -> None:
+        """The last step of `from_pretrained`. It takes what was stored beside the backbone."""
+        self.load_state_dict(state_dict, strict=False)
 
     def save_pretrained(
         self,
@@ -115,18 +121,20 @@ class PreTrainedModelWrapper(nn.Module):
         """The backbone or its adapter as transformers or peft saves it, and the head in a file of its own."""
         if kwargs.pop("push_to_hub", False):
             raise TypeError("`save_pretrained` does not upload. Call `push_to_hub`.")
-        state = (
-            self.state_dict() if state_dict is None else {k.removeprefix(_BACKBONE): v for k, v in state_dict.items()}
-        )
-        own = tuple(f"{name}." for name in self._own_modules())
-        head = {key: each for key, each in state.items() if key.startswith("v_head.")}
-        if "v_head." in own and not head:
-            raise ValueError("`state_dict` lacks the value head, `v_head.summary.weight`.")
+        if kwargs.get("variant"):
+            raise TypeError("A `variant` would share its folder's value head. Save it to a folder of its own.")
+        given = self.state_dict() if state_dict is None else state_dict
+        state = {key.replace("_orig_mod.", "").removeprefix(_BACKBONE): each for key, each in given.items()}
+        own, wanted = tuple(f"{name}." for name in self._own_modules()), self._own_state()
+        if missing := sorted(wanted.keys() - state.keys()):
+            raise ValueError(f"`state_dict` lacks {missing[0]}.")
+        head = {key: state[key] for key in wanted}
         if self.supports_rm_adapter:  # it is frozen, and would be saved without its score layer
             others = [name for name in self.pretrained_model.peft_config if name != self.rm_adapter_name]
             kwargs.setdefault("selected_adapters", others)
-        # TRL's state dict for a peft model has only the head.
+        # TRL's state dict for a peft model has only the head, and peft may want a frozen embedding that ours lacks.
         backbone = {key: each for key, each in state.items() if not key.startswith(own)} or None
+        backbone = None if self.is_peft_model and state_dict is None else backbone
         with staged(Path(save_directory)) as folder:
             self.pretrained_model.save_pretrained(
                 folder, is_main_process=is_main_process, state_dict=backbone, **kwargs
@@ -146,8 +154,9 @@ class PreTrainedModelWrapper(nn.Module):
         revision: str | None = None,
         create_pr: bool = False,
         max_shard_size: int | str | None = None,
+        safe_serialization: bool = True,
     ) -> Any:
-        """Upload what `save_pretrained` writes, in one commit."""
+        """Upload what `save_pretrained` writes, in one commit. That is always safetensors."""
         if token is not None and use_auth_token is not None:
             raise ValueError("Give `token` or its older name `use_auth_token`, and not both.")
         with tempfile.TemporaryDirectory() as folder:
@@ -202,17 +211,23 @@ class PreTrainedModelWrapper(nn.Module):
         is_offloaded = device.type == "meta" and hasattr(self.pretrained_model, "hf_device_map")
         return torch.device("cpu") if is_offloaded else device
 
-    def _stored_options(self) -> dict[str, Any]:
-        dropout = getattr(self.get_submodule("v_head").dropout, "p", 0.0)
-        return self._options | {"summary_dropout_prob": dropout}
+    def _own_state(self) -> dict[str, Tensor]:
+        """What is stored beside the backbone. The reward adapter's layer has a checkpoint of its own."""
+        modules = {name: each for name, each in self._own_modules().items() if name != "score"}
+        return {key: each for name, own in modules.items() for key, each in own.state_dict(prefix=f"{name}.").items()}
 
-    def _take_head(self, head: StoredHead) -> None:
-        own = self.get_submodule("v_head")
-        for name, parameter in own.named_parameters():
-            if (stored := head.tensors[name]).shape != parameter.shape:
-                shapes = f"{list(stored.shape)}, and this model's has {list(parameter.shape)}"
-                raise ValueError(f"v_head.{name} in {head.file} has the shape {shapes}.")
-        own.load_state_dict(head.tensors)
+    def _stored_options(self) -> dict[str, Any]:
+        dropout = getattr(self._own_modules().get("v_head"), "dropout", None)
+        return self._options | ({} if dropout is None else {"summary_dropout_prob": getattr(dropout, "p", 0.0)})
+
+    def _check_head(self, head: StoredHead) -> None:
+        own = self._own_state()
+        for name, stored in head.tensors.items():
+            if name not in own or stored.shape != own[name].shape:
+                expected = f"this model's has {list(own[name].shape)}" if name in own else "this class lacks it"
+                raise ValueError(f"{name} in {head.file} has the shape {list(stored.shape)}, and {expected}.")
+        if missing := sorted(own.keys() - head.tensors.keys()):
+            logger.warning("%s lacks %s, so that starts anew.", head.file, ", ".join(missing))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """PyTorch hands the children their parts of this copy, so the backbone's keys get their prefix back here."""
@@ -222,7 +237,22 @@ class PreTrainedModelWrapper(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def _drop_prefix(_: nn.Module, state: dict[str, Any], prefix: str, __: Any) -> None:
+def _of_frozen_base(model: nn.Module, keys: list[str]) -> list[str]:
+    """With what a quantized weight stores under its own name."""
+    names = {_BACKBONE + name for name in frozen_base(model.get_submodule("pretrained_model"))}
+    tails = ((key, key[key.rfind(_BACKBONE) :]) for key in keys)
+    return [key for key, tail in tails if tail in names or tail.partition(".weight.")[0] + ".weight" in names]
+
+
+def _after_loading(model: nn.Module, faults: Any) -> None:
+    base = set(_of_frozen_base(model, faults.missing_keys))
+    faults.missing_keys[:] = [key for key in faults.missing_keys if key not in base]
+
+
+def _after_state_dict(model: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """Under peft the frozen base is left out, or a trainer would write it into every checkpoint."""
+    for key in _of_frozen_base(model, [key for key in state if key.startswith(prefix)]):
+        del state[key]
     for key in [key for key in state if key.startswith(prefix)]:  # all of them, to keep their order
         state[prefix + key.removeprefix(prefix).removeprefix(_BACKBONE)] = state.pop(key)
 

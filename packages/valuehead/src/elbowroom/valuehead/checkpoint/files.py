@@ -28,12 +28,13 @@ class Files:
         found = cached_file(self.name, file, _raise_exceptions_for_missing_entries=False, **self.options)
         return None if found is None else Path(found)
 
-    def weights(self, *names: str) -> "Weights | None":
+    def weights(self, *names: str, variant: str | None = None) -> "Weights | None":
         """The first of these that is there, whole or in shards."""
-        for name in names:
+        for plain in names:
+            name, index = (_with_variant(each, variant) for each in (plain, f"{plain}.index.json"))
             if (path := self.find(name)) is not None:
                 return Weights(self, dict.fromkeys(_keys(path), name))
-            if (path := self.find(f"{name}.index.json")) is not None:
+            if (path := self.find(index)) is not None:
                 return Weights(self, _weight_map(path))
         return None
 
@@ -54,6 +55,11 @@ class Weights:
 def metadata(path: Path) -> dict[str, str]:
     found: dict[str, str] = _read(path, lambda file: file.metadata() or {}, lambda _: {})
     return found
+
+
+def _with_variant(name: str, variant: str | None) -> str:
+    stem, _, suffix = name.rpartition(".")
+    return f"{stem}.{variant}.{suffix}" if variant else name
 
 
 def _keys(path: Path) -> list[str]:

@@ -17,12 +17,12 @@ HEAD_FILE = "value_head.safetensors"
 UNFINISHED = "value_head.unfinished"  # there while a save puts its files in place
 _FORMAT = 1
 _ENTRY = "elbowroom.valuehead"
-_HEAD_KEY = re.compile(r"(?:module\.|pretrained_model\.|base_model\.model\.)*v_head\.(summary\.(?:weight|bias))")
+_HEAD_KEY = re.compile(r"(?:module\.|pretrained_model\.|base_model\.model\.)*(v_head\.summary\.(?:weight|bias))")
 _LIKE_A_HEAD = re.compile(r"(?:^|\.)(?:v|value)_?head", re.IGNORECASE)
 
 
 class StoredHead(NamedTuple):
-    tensors: dict[str, Tensor]  # by their names in the head
+    tensors: dict[str, Tensor]  # by their names in the wrapper
     options: dict[str, Any]
     file: str
 
@@ -42,14 +42,21 @@ def read_head(files: Files, weights: Iterable[Weights | None]) -> StoredHead | N
     heads = []
     for name in (HEAD_FILE, "value_head.bin"):
         if (path := files.find(name)) is not None and (own := files.weights(name)) is not None:
-            heads.append(StoredHead(_tensors(own, list(own.places), str(path)), _options(path), str(path)))
+            is_ours = _ENTRY in metadata(path)  # then it may have a subclass's modules too
+            tensors = (
+                {key: own.tensor(key) for key in own.places} if is_ours else _tensors(own, [*own.places], str(path))
+            )
+            heads.append(StoredHead(tensors, _options(path), str(path)))
             break
     for each in filter(None, weights):
         if keys := [key for key in each.places if _LIKE_A_HEAD.search(key)]:
             where = f"{files.name}/{each.places[keys[0]]}"
             heads.append(StoredHead(_tensors(each, keys, where), {}, where))
     for other in heads[1:]:
-        if not all(torch.equal(each.float(), other.tensors[key].float()) for key, each in heads[0].tensors.items()):
+        if not all(
+            key in heads[0].tensors and torch.equal(each.float(), heads[0].tensors[key].float())
+            for key, each in other.tensors.items()
+        ):
             raise ValueError(f"{heads[0].file} and {other.file} hold different value heads. Remove the stale one.")
     return heads[0] if heads else None
 
@@ -60,8 +67,8 @@ def _tensors(weights: Weights, keys: list[str], where: str) -> dict[str, Tensor]
         if not (match := _HEAD_KEY.fullmatch(f"v_head.{key}" if key.startswith("summary.") else key)):
             raise ValueError(f"{where} has {key}, and a value head has only v_head.summary.weight and .bias.")
         tensors[match[1]] = weights.tensor(key)
-    if missing := sorted({"summary.weight", "summary.bias"} - tensors.keys()):
-        raise ValueError(f"{where} lacks v_head.{missing[0]}.")
+    if missing := sorted({"v_head.summary.weight", "v_head.summary.bias"} - tensors.keys()):
+        raise ValueError(f"{where} lacks {missing[0]}.")
     return tensors
 
 

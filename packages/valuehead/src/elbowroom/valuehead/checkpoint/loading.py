@@ -11,8 +11,7 @@ from .head import UNFINISHED, StoredHead, is_head_key, read_head
 
 logger = logging.getLogger("elbowroom.valuehead")
 
-_PREFIX = "pretrained_model."
-_PREFIX_PATTERN = f"^{re.escape(_PREFIX)}"
+_WRAPPED = r"^(?:module\.|pretrained_model\.|_orig_mod\.)+"  # by DDP, by TRL's class, by the compiler
 
 
 def load(
@@ -50,16 +49,17 @@ def _load_whole(
     loader: Any, files: Files, arguments: tuple[Any, ...], options: dict[str, Any]
 ) -> tuple[Any, StoredHead | None, list[str]]:
     """With the checkpoint's keys that nothing uses."""
-    variant = f".{options['variant']}" if options.get("variant") else ""
-    names = [f"model{variant}.safetensors", f"pytorch_model{variant}.bin"]
-    weights = files.weights(*names[options.get("use_safetensors") is False :])
+    names = ["model.safetensors", "pytorch_model.bin"][options.get("use_safetensors") is False :]
+    weights = files.weights(*names, variant=options.get("variant"))
     head = read_head(files, [weights])
     keys = [key for key in (weights.places if weights else ()) if not is_head_key(key)]
     if weights and not keys:
         raise ValueError(f"{files.name} holds a value head, and neither a backbone nor an adapter_config.json.")
-    if is_prefixed := any(key.startswith(_PREFIX) for key in keys):
-        options = options | {"key_mapping": {_PREFIX_PATTERN: "", **options.get("key_mapping", {})}}
+    if is_prefixed := any(re.match(_WRAPPED, key) for key in keys):
+        options = options | {"key_mapping": {_WRAPPED: "", **options.get("key_mapping", {})}}
     model, report = loader.from_pretrained(files.name, *arguments, **options | {"output_loading_info": True})
+    if keys and len(report["missing_keys"]) >= len(list(model.parameters())):
+        raise ValueError(f"None of the tensors in {files.name}, such as {keys[0]}, fits {type(model).__name__}.")
     if is_prefixed:  # or saving would try to put the prefix back
         model._weight_conversions = [
             each for each in model._weight_conversions if "pretrained_model" not in str(each.source_patterns)

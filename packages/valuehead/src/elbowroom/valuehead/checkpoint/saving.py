@@ -21,6 +21,8 @@ def superseded(old: list[str], new: list[str], where: object) -> list[str]:
     is_adapter = any(Path(name).name == "adapter_config.json" for name in new)
     if "adapter_config.json" in old and not is_adapter:
         raise FileExistsError(f"{where} holds an adapter, which would be loaded instead. Save the model elsewhere.")
+    if "config.json" in old and "adapter_config.json" in new:
+        raise FileExistsError(f"{where} holds a whole model, with which the adapter would mix. Save it elsewhere.")
     pattern = _OF_AN_ADAPTER if is_adapter else _OF_A_MODEL
     return [name for name in old if pattern.fullmatch(name) and name not in new and any(map(pattern.fullmatch, new))]
 
@@ -43,6 +45,7 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def _put_in_place(stage: Path, new: list[str], folder: Path) -> None:
+    new = [name for name in new if name != "README.md" or not (folder / name).exists()]  # peft writes a blank card
     stale = superseded([path.name for path in folder.iterdir()], new, folder)
     if "adapter_config.json" in new and (old := Files(folder, {}).weights("pytorch_model.bin")):
         stale += ["pytorch_model.bin"] * all(map(is_head_key, old.places))  # TRL's place for an adapter's head
