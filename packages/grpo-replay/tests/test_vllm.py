@@ -85,11 +85,7 @@ def test_faults_and_a_restart_change_nothing(on_stand_in, server, weights_of, sa
                 server.stop()
                 threading.Timer(0.5, server.start).start()
             else:
-                answer = server.answer
-                server.answer = lambda path, body: (
-                    (path == COMPLETE and (server.adapters.clear(), delattr(server, "answer")) and None)
-                    or answer(path, body)
-                )
+                server.faults[COMPLETE].append("forget")
 
     (calm := on_stand_in(max_steps=3)).train()
     trainer = on_stand_in(max_steps=3, callbacks=[Restart()], vllm_request_timeout=1.5)

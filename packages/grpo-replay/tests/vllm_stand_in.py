@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarpe
 
 
 class StandIn:
-    """`faults` are taken in turn by the requests to their path: a status, seconds of delay, "drop" or "lose"."""
+    """`faults` are taken in turn by the requests to their path: a status, a delay, "drop", "lose" or "forget"."""
 
     def __init__(self, folder, key=None):
         self.base, self.folder, self.key = AutoModelForCausalLM.from_pretrained(folder), str(folder), key
@@ -78,6 +78,8 @@ class StandIn:
         time.sleep(fault if isinstance(fault, float) else 0)
         self._at_once -= 1
         with self._lock:
+            if fault == "forget":  # a restart between the sync and this request
+                self.adapters.clear()
             reply = self.answer(path, body)
         return None if fault == "lose" else reply
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .config import AGGREGATIONS, REWARD_SCALINGS, scaling_name
+from .config import AGGREGATIONS, REWARD_SCALINGS
+from .settling import scaling_name
 
 Rewards = Tensor | Sequence[float | None] | Sequence[Sequence[float | None]]
 

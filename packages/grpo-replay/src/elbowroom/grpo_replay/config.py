@@ -3,8 +3,6 @@
 import dataclasses
 import json
 import logging
-import math
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -14,15 +12,13 @@ from typing import TYPE_CHECKING, Any
 from .absent_options import HARMLESS_VALUES, is_meant_as_option, refuse_unless_harmless
 from .option_checks import option, options_of, switch
 from .parallel.world import local_rank, world
-from .types import InputError
+from .settling import GENERATION_KEYS, settle
 
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo")
 REWARD_SCALINGS = ("group", "batch", "none")
 AGGREGATIONS = ("sum_then_normalize", "normalize_then_sum")
-ASYNC_AND_SEQUENCE = "`sequence_parallel` and `async_grpo` cannot be used together. Choose one."
 _CORRECTIONS = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 _INTERVALS = ("no", "steps", "epoch")
-_TRACKERS = ("tensorboard", "wandb")
 _OPTIMIZERS = (
     *("adamw_torch", "adamw_torch_fused", "adafactor", "sgd"),
     *("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"),
@@ -31,12 +27,6 @@ _SCHEDULES = (
     *("linear", "constant", "constant_with_warmup", "polynomial", "inverse_sqrt", "warmup_stable_decay"),
     *("cosine", "cosine_with_restarts", "cosine_with_min_lr", "cosine_warmup_with_min_lr"),
 )
-# Keys of `generation_kwargs` that override an option, and those that only exist there.
-_GENERATION_OVERRIDES = {
-    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
-    "max_new_tokens": "max_completion_length",
-}
-_GENERATION_EXTRAS = ("do_sample", "eos_token_id", "min_new_tokens", "pad_token_id", "suppress_tokens")
 _TWINS = {
     f"{one}_{suffix}": f"{other}_{suffix}"
     for one, other in (("gradient", "activation"), ("activation", "gradient"))
@@ -47,14 +37,6 @@ if TYPE_CHECKING:
     _MappingOrNone = dict[str, Any] | None
 else:  # given as JSON text too. transformers' argument parser takes a flag's type from the second member
     _MappingOrNone = dict[str, Any] | str | None
-
-
-class _Derived(int):
-    """Worked out from other options, so it follows them through assignment and `dataclasses.replace`."""
-
-
-def scaling_name(scale_rewards: str | bool) -> str:
-    return {"true": "group", "false": "none"}.get(str(scale_rewards).lower(), str(scale_rewards))
 
 
 class _RefusesAbsentOptions(type):
@@ -119,9 +101,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     top_k: int | None = option(0, "Sample from this many likeliest tokens. 0: all.", at_least=0)
     min_p: float | None = option(None, "Least probability, relative to the top token.", at_least=0, at_most=1)
     repetition_penalty: float = option(1.0, "Above 1, makes tokens seen so far less likely.", above=0)
-    generation_kwargs: _MappingOrNone = option(
-        None, f"Any of {', '.join([*_GENERATION_OVERRIDES, *_GENERATION_EXTRAS])}."
-    )
+    generation_kwargs: _MappingOrNone = option(None, f"Any of {', '.join(GENERATION_KEYS)}.")
 
     # Rewards and loss
     reward_weights: list[float] | None = option(None, "A weight for each reward function.")
@@ -230,17 +210,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
 
     def __post_init__(self) -> None:
         """The trainer runs this again, for options that were assigned since."""
-        vars(self).update({name: None for name, value in vars(self).items() if isinstance(value, _Derived)})
-        self._parse_json_options()
-        self._settle_words()
-        self.scale_rewards = scaling_name(self.scale_rewards)
-        vars(self).update({name: declared.checked(getattr(self, name)) for name, declared in OPTIONS.items()})
-        self._apply_generation_kwargs()
-        self._settle_aliases()
-        self._settle_batch_sizes()
-        self._settle_trackers()
-        self._check_combinations()
-        self._check_modes()
+        settle(self, OPTIONS)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dataclass_fields__ and is_meant_as_option(name, OPTIONS):
@@ -308,103 +278,6 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
             options["model_init_kwargs"] = {k: v for k, v in self.model_init_kwargs.items() if k != "token"}
         plain: dict[str, Any] = json.loads(json.dumps(options, default=str))
         return plain
-
-    def _parse_json_options(self) -> None:
-        for name, declared in OPTIONS.items():
-            if dict in declared.kinds and isinstance(text := getattr(self, name), str):
-                try:
-                    vars(self)[name] = json.loads(text)
-                except json.JSONDecodeError as error:
-                    raise InputError(f"`{name}` must be a mapping, or one in JSON: {error}.") from None
-                if isinstance(getattr(self, name), str):
-                    raise InputError(f"`{name}` must be a mapping, or one in JSON, not {text}.")
-
-    def _settle_words(self) -> None:
-        """These take true and false too."""
-        resume = str(self.resume_from_checkpoint or "false")
-        self.resume_from_checkpoint = {"true": "true", "false": None}.get(resume.lower(), resume)
-        words = set(re.findall(r"\w+", str(self.fsdp or "false").lower()))
-        if not (words == {"false"} or words <= {"true", "full_shard", "auto_wrap"}):
-            raise InputError(f"`fsdp` must be true or 'full_shard', not {self.fsdp!r}.")
-        self.fsdp = None if words == {"false"} else "full_shard"
-
-    def _apply_generation_kwargs(self) -> None:
-        for key, value in (self.generation_kwargs or {}).items():
-            if name := _GENERATION_OVERRIDES.get(key):
-                setattr(self, name, OPTIONS[name].checked(value))
-            elif key not in _GENERATION_EXTRAS:
-                supported = ", ".join([*_GENERATION_OVERRIDES, *_GENERATION_EXTRAS])
-                raise InputError(f"`{key}` in `generation_kwargs` is not supported. These are: {supported}.")
-
-    def _settle_aliases(self) -> None:
-        self.output_dir = self.output_dir or "trainer_output"
-        for suffix in ("checkpointing", "checkpointing_kwargs"):
-            older, newer = getattr(self, f"gradient_{suffix}"), getattr(self, f"activation_{suffix}")
-            if older is not None and newer is not None and older != newer:
-                raise InputError(f"`gradient_{suffix}` and `activation_{suffix}` are one option, and disagree.")
-            for prefix in ("gradient", "activation"):
-                setattr(self, f"{prefix}_{suffix}", newer if older is None else older)
-        if self.eval_strategy == "steps" and self.eval_steps is None:
-            self.eval_steps = self.logging_steps
-        if self.metric_for_best_model and self.greater_is_better is None:
-            self.greater_is_better = not self.metric_for_best_model.endswith("loss")
-
-    def _settle_batch_sizes(self) -> None:
-        batch = self.global_batch_size()
-        ranks = "" if batch == self.per_device_train_batch_size else ", over all ranks"
-        total = self.generation_batch_size
-        if total is None:
-            total = batch * (self.steps_per_generation or self.gradient_accumulation_steps)
-        if total % batch:
-            raise InputError(
-                f"`generation_batch_size` ({total}) must be a multiple of `per_device_train_batch_size` "
-                f"({batch}{ranks})."
-            )
-        if self.steps_per_generation not in (None, total // batch):
-            raise InputError("Set `generation_batch_size` or `steps_per_generation`, not both.")
-        if total % self.num_generations:
-            raise InputError(
-                f"`generation_batch_size` ({total}) must be divisible by `num_generations` "
-                f"({self.num_generations}). Unless set, it is `per_device_train_batch_size` times "
-                f"`gradient_accumulation_steps`{ranks}."
-            )
-        self.generation_batch_size = self.generation_batch_size or _Derived(total)
-        self.steps_per_generation = self.steps_per_generation or _Derived(total // batch)
-
-    def _settle_trackers(self) -> None:
-        names = [self.report_to] if isinstance(self.report_to, str) else self.report_to or []
-        self.report_to = [name for name in names if name != "none"]
-        for name in self.report_to:
-            if name not in (*_TRACKERS, "all"):
-                raise InputError(f"`report_to` takes {' and '.join(_TRACKERS)}, not {name!r}.")
-
-    def _check_combinations(self) -> None:
-        if self.bf16 and self.fp16:
-            raise InputError("Set `bf16` or `fp16`, not both.")
-        if self.sync_ref_model and not self.beta:
-            raise InputError("`sync_ref_model` needs a reference model: set `beta` above 0.")
-        if self.loss_type == "dr_grpo" and self.max_completion_length is None:
-            raise InputError("The dr_grpo loss divides by `max_completion_length`, so that must be set.")
-        for weight in self.reward_weights or []:
-            if not isinstance(weight, int | float) or not math.isfinite(weight):
-                raise InputError(f"`reward_weights` must be finite numbers, not {weight!r}.")
-        for name in ("logging_steps", "eval_steps", "save_steps"):
-            if (steps := getattr(self, name)) and steps > 1 and steps % 1:
-                raise InputError(f"`{name}` must be a whole number, or a share below 1, not {steps}.")
-
-    def _check_modes(self) -> None:
-        if self.sequence_parallel and self.async_grpo:
-            raise InputError(ASYNC_AND_SEQUENCE)
-        if self.sequence_parallel and world()[1] % self.ranks_per_sequence():
-            raise InputError(f"`sequence_parallel_size` must divide the number of processes, which is {world()[1]}.")
-        if self.use_vllm and self.vllm_mode != "server":
-            raise InputError("`vllm_mode` 'colocate' is not supported. Start a vLLM server, and use 'server'.")
-        if (self.vllm_importance_sampling_clip_min or 0) > (self.vllm_importance_sampling_clip_max or math.inf):
-            raise InputError("`vllm_importance_sampling_clip_min` is above `vllm_importance_sampling_clip_max`.")
-        unshardable = {"async_grpo": self.async_grpo, "fp16": self.fp16}
-        unshardable[f"optim={self.optim!r}"] = not self.optim.startswith(("adamw_torch", "sgd"))
-        for name in (name for name, is_set in unshardable.items() if is_set and self.fsdp):
-            raise InputError(f"`fsdp` cannot be used with `{name}`.")
 
 
 OPTIONS = options_of(GRPOConfig)

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from .config import ASYNC_AND_SEQUENCE
 from .model.policy import Policy
 from .rollout.producer import Follower, Producer
+from .settling import ASYNC_AND_SEQUENCE
 from .source import Dispatch
 from .trainer import GRPOTrainer
 from .types import InputError

@@ -47,7 +47,7 @@ def load_position(stored: dict[str, Any], source: GroupSource, batches: StepBatc
         completions = tuple(
             Completion(**{name: _tuples(value) for name, value in c.items()}) for c in own["completions"]
         )
-        return Group(**own | {"prompt": prompt(own["prompt"]), "completions": completions})
+        return Group(prompt(own["prompt"]), completions, own["policy_version"], own["replayed"], own["is_corrected"])
 
     source.ordered = stored["ordered"]
     source.orders = deque(Order(list(map(prompt, own)), number) for own, number in stored["orders"])

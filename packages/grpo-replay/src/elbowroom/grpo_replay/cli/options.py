@@ -11,9 +11,10 @@ from typing import Any
 import yaml
 
 from ..absent_options import HARMLESS_VALUES, refuse_unless_harmless
-from ..config import OPTIONS, GRPOConfig, scaling_name
+from ..config import OPTIONS, GRPOConfig
 from ..data.formats import read_text
 from ..option_checks import check_options, option, options_of
+from ..settling import scaling_name
 from ..types import InputError
 
 

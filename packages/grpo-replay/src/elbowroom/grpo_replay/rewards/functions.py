@@ -37,13 +37,9 @@ class BatchRewards:
         }
 
     def extend(self, later: "BatchRewards") -> None:
-        for own, more in (
-            (self.by_function, later.by_function),
-            (self.metrics, later.metrics),
-            (self.extras, later.extras),
-        ):
-            for name, values in more.items():
-                own.setdefault(name, []).extend(values)  # type: ignore[attr-defined]
+        for part in ("by_function", "metrics", "extras"):
+            for name, values in getattr(later, part).items():
+                getattr(self, part).setdefault(name, []).extend(values)
 
 
 class RewardFunction:
