@@ -1,5 +1,7 @@
 """Project tasks. Run them with `nox -s NAME`, or with `python3 run.py NAME` where nox is not installed."""
 
+import shutil
+import tempfile
 from pathlib import Path
 
 import nox
@@ -12,6 +14,7 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 PACKAGES = sorted(path.parent.name for path in Path("packages").glob("*/pyproject.toml"))
 # pip takes the CPU build of this release wherever its indexes offer one.
 TORCH = "torch==2.13.0"
+OLDEST = ("torch==2.11.0", "transformers==5.17.0", "peft==0.20.0")
 ALL_EXTRAS = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
 
 
@@ -28,6 +31,11 @@ def chosen_packages(session: nox.Session) -> tuple[list[str], list[str]]:
     return names, rest
 
 
+def run_tests(session: nox.Session, *arguments: str) -> None:
+    """A process for each core, with one thread each: tiny models gain nothing from more."""
+    session.run("pytest", "--numprocesses=auto", "--dist=worksteal", *arguments, env={"OMP_NUM_THREADS": "1"})
+
+
 @nox.session
 def demo(session: nox.Session) -> None:
     """Install elbowroom and run `elbowroom-grpo demo`."""
@@ -40,7 +48,35 @@ def tests(session: nox.Session) -> None:
     """Run every test, or one package's: `tests -- grpo-replay [pytest options]`."""
     names, options = chosen_packages(session)
     session.install(TORCH, "-e", ALL_EXTRAS, *group("test"))
-    session.run("pytest", *(f"packages/{name}/tests" for name in names), *options)
+    run_tests(session, *(f"packages/{name}/tests" for name in names), *options)
+
+
+@nox.session
+def oldest(session: nox.Session) -> None:
+    """The same, on the oldest torch, transformers and peft that are supported."""
+    names, options = chosen_packages(session)
+    session.install(*OLDEST, "-e", ALL_EXTRAS, *group("test"))
+    run_tests(session, *(f"packages/{name}/tests" for name in names), *options)
+
+
+@nox.session(reuse_venv=False)
+@nox.parametrize("name", PACKAGES, ids=PACKAGES)
+def isolated(session: nox.Session, name: str) -> None:
+    """Install one package alone from its wheel, and run its tests, with its README's example, outside the checkout."""
+    with tempfile.TemporaryDirectory() as scratch:
+        session.run("pip", "wheel", "--no-deps", "--wheel-dir", scratch, f"packages/{name}", silent=True)
+        session.install(TORCH, *map(str, Path(scratch).glob("*.whl")))
+        session.run("python", "-c", f"import elbowroom.{name.replace('-', '_')}")  # before the tests' own needs
+        session.install("peft", *group("test"), *(["bitsandbytes", "tensorboard", "wandb"] * (name == "grpo-replay")))
+        shutil.copytree(f"packages/{name}", Path(scratch, name), ignore=shutil.ignore_patterns("src", "pyproject.toml"))
+        with session.chdir(Path(scratch, name)):
+            run_tests(session, "--import-mode=importlib", "tests", *session.posargs)
+
+
+@nox.session(venv_backend="none")
+def cuda(session: nox.Session) -> None:
+    """Run the `cuda` tests and the GPU benchmarks in the present environment, into cuda-report.json."""
+    session.run("python", "gpu_report.py", *session.posargs)
 
 
 @nox.session

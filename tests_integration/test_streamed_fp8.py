@@ -11,10 +11,6 @@ from elbowroom.offload_activations import OffloadActivations
 from elbowroom.offload_weights import stream_weights
 
 IDS = torch.arange(2, 42).view(2, 20)
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]),
-]
 
 
 def same(got, expected):
@@ -30,7 +26,6 @@ def quantized(kind, device):
     return model.requires_grad_(False).eval()
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("kind", "budget"), [("llama", "300KiB"), ("mixtral", "2MiB")])
 def test_it_generates_and_saves_as_when_resident(tmp_path, kind, budget, device):
     model, resident = quantized(kind, device), quantized(kind, device)
@@ -44,7 +39,6 @@ def test_it_generates_and_saves_as_when_resident(tmp_path, kind, budget, device)
     same(*({name: each.float() for name, each in tensors.items()} for tensors in (ours, theirs)))
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("fused", [False, True])
 def test_lora_trains_as_when_resident_with_activations_offloaded_too(fused, device):
     def step(model):

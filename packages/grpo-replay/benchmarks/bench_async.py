@@ -74,8 +74,8 @@ def main():
         )
         slower = max(rollout, plain_update)
         lines.append(
-            f"rollout {rollout:.2f} s, update {plain_update:.2f} s: plain {plain:.2f} s ({plain / slower:.2f} times the "
-            f"slower), async {overlapped:.2f} s ({overlapped / slower:.2f})"
+            f"rollout {rollout:.2f} s, update {plain_update:.2f} s: plain {plain:.2f} s ({plain / slower:.2f}), "
+            f"async {overlapped:.2f} s ({overlapped / slower:.2f})"
         )
     print(*lines, "Target: async within 1.10 times the slower", sep="\n")
 

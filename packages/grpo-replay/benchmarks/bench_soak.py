@@ -14,8 +14,8 @@ class Watch(TrainerCallback):
     def on_log(self, args, state, control, logs, **_):
         process = psutil.Process()
         if "reward" in logs:
-            used = f"{process.memory_info().rss / 2**20:.0f} MiB, {process.num_threads()} threads, {process.num_fds()} files"
-            print(f"after {state.global_step} steps: {used}", flush=True)
+            used = process.memory_info().rss >> 20, process.num_threads(), process.num_fds()
+            print("after {} steps: {} MiB, {} threads, {} files".format(state.global_step, *used), flush=True)
 
 
 def reward(completion_ids, prompts, **_):

@@ -1,4 +1,4 @@
-"""Held-out accuracy on the demo's task: the plain trainer in the demo's steps, and async in up to 1.25 times as many."""
+"""Held-out accuracy on the demo's task: the plain trainer in the demo's steps, and async in 1.25 times as many."""
 
 import argparse
 import contextlib
@@ -35,7 +35,8 @@ def main():
                 f"{statistics.fmean(e['reward'] for e in steps[at : at + 5]):.2f}" for at in range(0, len(steps), 5)
             ]
             print(
-                f"{name}, seed {seed}: {accuracies[-1]:.0%}, mean staleness {staleness:.2f}, reward {' '.join(rewards)}",
+                f"{name}, seed {seed}: {accuracies[-1]:.0%}, mean staleness {staleness:.2f}, reward",
+                *rewards,
                 flush=True,
             )
         print(f"{name}: {statistics.fmean(accuracies):.0%} after {RUNS[name]['max_steps']} steps")

@@ -142,12 +142,9 @@ def test_running_out_of_memory_turns_checkpointing_on_unless_forbidden(make_trai
             raise torch.OutOfMemoryError
 
     trainer.model.register_forward_pre_hook(fail_in_the_second_pass)
-    if checkpointing is False:
-        with pytest.raises(torch.OutOfMemoryError):
-            trainer._learner.accumulate(groups, 0)
-    else:
-        assert trainer._learner.accumulate(groups, 0) == pytest.approx(unbroken._learner.accumulate(groups, 0))
-        torch.testing.assert_close(gradient(trainer), gradient(unbroken))
+    assert trainer._learner.accumulate(groups, 0) == pytest.approx(unbroken._learner.accumulate(groups, 0), abs=1e-6)
+    torch.testing.assert_close(gradient(trainer), gradient(unbroken))
+    assert (trainer._learner.pass_size < unbroken._learner.pass_size) == (checkpointing is False)
     assert trainer.model.model.layers[0].gradient_checkpointing == (checkpointing is None)
 
 

@@ -35,8 +35,10 @@ _TWINS = {
 
 if TYPE_CHECKING:
     _MappingOrNone = dict[str, Any] | None
+    _Size = str | float | None
 else:  # given as JSON text too. transformers' argument parser takes a flag's type from the second member
     _MappingOrNone = dict[str, Any] | str | None
+    _Size = str | None  # a number of bytes becomes text
 
 
 class _RefusesAbsentOptions(type):
@@ -133,6 +135,15 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     max_rerolls: int = option(0, "Times that an unsolved prompt is queued again. 0: off.", at_least=0)
     reroll_delay: int = option(8, "Steps that an unsolved prompt waits in the queue.", at_least=1)
     solved_reward: float = option(1.0, "A prompt is solved once a completion's reward reaches this.")
+
+    # Memory
+    memory_budget: _Size = option(None, "Fit the run in this much, such as 24GiB: a GPU's memory, or a CPU's RSS.")
+    fp8: bool = option(False, "Hold the frozen weights in FP8. It changes the numbers, so no budget chooses it.")
+    micro_batch_size: int | None = option(None, "Most completions in a pass, if fewer than a batch.", at_least=1)
+    rollout_batch_size: int | None = option(None, "Most completions decoded at once. Unset: all.", at_least=1)
+    offload_activations: bool | None = switch("Move saved activations to the host, or from a CPU to disk.")
+    weight_budget: _Size = option(None, "Keep this much of the frozen weights on the device, and stream the rest.")
+    offload_dir: str | None = option(None, "A folder on disk for what is offloaded. Unset: the temporary one.")
 
     # Async
     async_grpo: bool = option(False, "Sample and score later batches on a thread, during updates.")

@@ -1,5 +1,6 @@
 """From a step's groups to its loss and gradients: packing, log-probabilities, loss."""
 
+import gc
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from .config import GRPOConfig
 from .losses import importance_weights, policy_loss
+from .memory.planner import ENOUGH_CPU_TOKENS
+from .memory.savers import Savers
 from .model.packing import padded
 from .model.policy import Policy, Scores
 from .optimizer import Stepper
@@ -18,37 +21,46 @@ from .types import Completion, Group, Metrics, completions_of
 
 logger = logging.getLogger(__name__)
 
-# A CPU's matrix products reach full speed at a few hundred rows, so a longer pass only holds more memory.
-_ENOUGH_CPU_TOKENS = 512
-
 
 class Learner:
-    def __init__(self, policy: Policy, stepper: Stepper, config: GRPOConfig) -> None:
-        self._policy, self._stepper, self._config = policy, stepper, config
-        self._ranks = ranks = policy.hardware.ranks
-        keeps_step = ranks.is_sharded or ranks.team_size > 1  # with other ranks, so it cannot start a step again
-        self._may_start_checkpointing = config.activation_checkpointing is None and not keeps_step
-        if config.activation_checkpointing:
-            policy.enable_checkpointing()
+    def __init__(self, policy: Policy, stepper: Stepper, config: GRPOConfig, savers: Savers) -> None:
+        self._policy, self._stepper, self._config, self._savers = policy, stepper, config, savers
+        self._ranks, self.pass_size = policy.hardware.ranks, savers.choices.micro_batch_size
+        self._may_start_checkpointing = config.activation_checkpointing is None
+        if savers.choices.activation_checkpointing:
+            self._start_checkpointing()
 
     def accumulate(self, groups: Sequence[Group], policy_version: int) -> Metrics:
-        """Leave the step's gradient in the weights."""
-        size = self._config.per_device_train_batch_size
-        try:
-            return self._run(groups, policy_version, size, self._stepper.backward)
-        except torch.OutOfMemoryError:
-            if not self._may_start_checkpointing:
-                raise
-        # Outside the handler, whose traceback holds the failed pass's activations.
-        logger.warning("A step ran out of memory. It is done again with activation checkpointing, which stays on.")
+        """Leave the step's gradient in the weights. If memory runs out, the step is done again in less."""
+        keeps_step = self._ranks.is_sharded or self._ranks.team_size > 1  # with other ranks, so it cannot start again
+        size = self.pass_size
+        while True:
+            try:
+                return self._run(groups, policy_version, size, self._stepper.backward)
+            except Exception as error:
+                has_a_way = self._may_start_checkpointing or size > 1
+                if keeps_step or not has_a_way or not self._savers.is_lack_of_memory(error):
+                    raise
+            # Outside the handler, whose traceback holds the failed pass's activations.
+            self._stepper.clear_gradients()
+            gc.collect()
+            if self._may_start_checkpointing:
+                logger.warning(
+                    "A step ran out of memory. It is done again with activation checkpointing, which stays on."
+                )
+                self._start_checkpointing()
+            else:
+                self.pass_size = size = (size + 1) // 2
+                logger.warning("A step ran out of memory. From here on, a pass has at most %d completions.", size)
+
+    def _start_checkpointing(self) -> None:
         self._may_start_checkpointing = False
-        self._stepper.clear_gradients()
         self._policy.enable_checkpointing()
-        return self.accumulate(groups, policy_version)
 
     def measure(self, groups: Sequence[Group], policy_version: int) -> Metrics:
         """The same figures, with no gradient."""
-        return self._run(groups, policy_version, self._config.per_device_eval_batch_size, None)
+        size = self._config.per_device_eval_batch_size
+        return self._run(groups, policy_version, size if self._savers.plan is None else min(size, self.pass_size), None)
 
     def _run(
         self, groups: Sequence[Group], version: int, size: int, backward: Callable[[Tensor], None] | None
@@ -60,9 +72,14 @@ class Learner:
         tally.add_skipped([c for c in unmasked if not self._needs_pass(c)])
 
         needed = [g.with_completions([c for c in g.completions if self._needs_pass(c)]) for g in groups]
-        enough = _ENOUGH_CPU_TOKENS if self._policy.device.type == "cpu" else math.inf
-        for batch in passes_by_team(needed, self._ranks, size, enough)[self._ranks.team]:
-            with self._policy.scoring(batch, training=backward is not None) as scores:
+        enough = ENOUGH_CPU_TOKENS if self._policy.device.type == "cpu" else math.inf
+        for batch in passes_by_team(needed, self._ranks, self._config.per_device_train_batch_size, size, enough)[
+            self._ranks.team
+        ]:
+            with (
+                self._savers.saving_activations(),
+                self._policy.scoring(batch, training=backward is not None) as scores,
+            ):
                 loss = scores.logps.sum() * 0 if batch is FILLER else self._loss(batch, scores, version, tally)
                 if backward is not None:
                     backward(loss)

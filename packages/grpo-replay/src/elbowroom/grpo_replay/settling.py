@@ -5,6 +5,7 @@ import math
 import re
 from typing import TYPE_CHECKING
 
+from .memory.sizes import byte_count
 from .option_checks import Option
 from .parallel.world import world
 from .types import InputError
@@ -57,7 +58,11 @@ def _parse_json_options(config: "GRPOConfig", options: dict[str, Option]) -> Non
 
 
 def _settle_words(config: "GRPOConfig") -> None:
-    """These take true and false too."""
+    """These are text, and take numbers, or true and false, too."""
+    for name in ("memory_budget", "weight_budget"):
+        if (size := getattr(config, name)) is not None:
+            count = byte_count(name, size)
+            setattr(config, name, size if isinstance(size, str) else str(count))
     resume = str(config.resume_from_checkpoint or "false")
     config.resume_from_checkpoint = {"true": "true", "false": None}.get(resume.lower(), resume)
     words = set(re.findall(r"\w+", str(config.fsdp or "false").lower()))
@@ -143,7 +148,9 @@ def _check_modes(config: "GRPOConfig") -> None:
         raise InputError("`vllm_mode` 'colocate' is not supported. Start a vLLM server, and use 'server'.")
     if (config.vllm_importance_sampling_clip_min or 0) > (config.vllm_importance_sampling_clip_max or math.inf):
         raise InputError("`vllm_importance_sampling_clip_min` is above `vllm_importance_sampling_clip_max`.")
-    unshardable = {"async_grpo": config.async_grpo, "fp16": config.fp16}
+    unshardable = {
+        name: getattr(config, name) for name in ("async_grpo", "fp16", "fp8", "weight_budget", "memory_budget")
+    }
     unshardable[f"optim={config.optim!r}"] = not config.optim.startswith(("adamw_torch", "sgd"))
     for name in (name for name, is_set in unshardable.items() if is_set and config.fsdp):
         raise InputError(f"`fsdp` cannot be used with `{name}`.")

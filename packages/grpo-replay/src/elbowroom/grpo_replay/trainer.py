@@ -24,6 +24,9 @@ from .data.survey import survey
 from .evaluation import evaluate_rows
 from .experience import Collector
 from .learner import Learner
+from .memory.planning import plan_run
+from .memory.savers import Savers
+from .memory.sizes import size_text
 from .model.architecture import context_length
 from .model.hardware import choose_hardware
 from .model.loading import ModelSource, load_tokenizer, prepare_model
@@ -94,8 +97,16 @@ class GRPOTrainer(ScriptHelpers):
             scorer.check_arguments(data.columns)
 
         self.processing_class = load_tokenizer(model, processing_class, args)
+        plan = None
+        if args.memory_budget is not None:
+            plan = plan_run(
+                model, self.processing_class, data.longest_rows, args, hardware, peft_config, quantization_config
+            )
+            if ranks.team_size > 1:  # a team makes its passes together
+                plan = max(ranks.gather(plan), key=lambda each: each.parts["process"])
+        self._savers = savers = Savers(args, hardware, plan)
         set_seed(args.seed)
-        self.model = prepare_model(model, args, hardware, peft_config, quantization_config)
+        self.model = prepare_model(model, args, hardware, peft_config, quantization_config, savers)
         if ranks.count > 1:
             copy_from_first(list(trainable(self.model).values()))
             set_seed(args.seed + ranks.index)  # so that dropout differs
@@ -104,7 +115,7 @@ class GRPOTrainer(ScriptHelpers):
         if ranks.is_sharded:
             self._policy.shard()
         self._stepper = Stepper(self.model, args, hardware, *optimizers)
-        self._learner = Learner(self._policy, self._stepper, args)
+        self._learner = Learner(self._policy, self._stepper, args, savers)
 
         codec = PromptCodec(self.processing_class, args.chat_template_kwargs, context_length(self.model))
         for row in data.longest_rows:
@@ -114,7 +125,7 @@ class GRPOTrainer(ScriptHelpers):
         engine = (
             VllmRollout(sampler, sampling, args, self._stop)
             if args.use_vllm
-            else LocalRollout(sampler, sampling, self._stop)
+            else LocalRollout(sampler, sampling, self._stop, savers)
         )
         self._collector = Collector(engine, codec, scorer, args, ranks, self._version_reader())
 
@@ -145,6 +156,9 @@ class GRPOTrainer(ScriptHelpers):
             given = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
             run, stop_requests = self._begin_run(given, resources), resources.enter_context(StopRequests())
             first_step = self.state.global_step
+            resources.enter_context(self._savers.within_budget())
+            if self._savers.plan is not None and self.is_world_process_zero():
+                say(str(self._savers.plan))
             self._notify("on_train_begin")
             if run.resumption is not None:
                 run.resumption.restore_random()
@@ -153,7 +167,9 @@ class GRPOTrainer(ScriptHelpers):
             self._loop(run, stop_requests)
             loss = run.total_loss / max(self.state.global_step, 1)
             metrics = self._run_summary(loss, self.state.global_step - first_step, time.perf_counter() - started)
-            self.log(metrics)
+            self.log(metrics := metrics | (peaks := self._savers.peaks()))
+            if peaks and self.is_world_process_zero():
+                say("Peak memory: {} measured, {} predicted.".format(*map(size_text, peaks.values())))
             self._notify("on_train_end")
         return TrainOutput(self.state.global_step, loss, metrics)
 

@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     namespace, unknown = parser.parse_known_args([with_dashes(argument) for argument in arguments])
     flags = vars(namespace)
     try:
-        if flags.pop("command") == "demo":
+        if (command := flags.pop("command")) == "demo":
             if unknown:
                 parser.error(f"demo does not take {' '.join(unknown)}")
             from .demo import demo
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             for flag in unknown:
                 refuse_flag(flag)
-            train(*settle_options(flags))
+            train(*settle_options(flags), only_plan=command == "plan")
     except RewardError as error:
         if error.__cause__ is not None:  # the user's own code, so they need its lines
             traceback.print_exception(error.__cause__)
@@ -48,14 +48,12 @@ def _fail(error: object, status: int) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=_PROGRAM, description="Post-train a language model with GRPO.")
     commands = parser.add_subparsers(dest="command", required=True)
-    add_flags(
-        commands.add_parser(
-            "train",
-            help="train a model on your prompts and rewards",
-            usage="%(prog)s [FILE.yaml] --model NAME --dataset FILE --reward NAME [options]",
-            allow_abbrev=False,
-        )
-    )
+    usage = "%(prog)s [FILE.yaml] --model NAME --dataset FILE --reward NAME [options]"
+    for name, text in (
+        ("train", "train a model on your prompts and rewards"),
+        ("plan", "print how `train` would fit into --memory-budget, and load no weights"),
+    ):
+        add_flags(commands.add_parser(name, help=text, usage=usage, allow_abbrev=False))
     demo = commands.add_parser("demo", help="train a small model on a small task, in a few minutes on a CPU")
     demo.add_argument("--output-dir", default="demo-output", metavar="DIR", help="default: %(default)s")
     demo.add_argument("--seed", type=int, default=0, help="default: %(default)s")

@@ -1,4 +1,4 @@
-"""`elbowroom-grpo train`. Everything that can be checked is, before torch is imported."""
+"""`elbowroom-grpo train` and `plan`. Everything that can be checked is, before torch is imported."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +11,7 @@ from .options import Job
 from .reward_specs import load_reward
 
 
-def train(job: Job, config: GRPOConfig) -> None:
+def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
     assert job.model_name_or_path
     train_rows, eval_rows = _load_data(job, config)
     rewards = [load_reward(spec, train_rows + (eval_rows or [])) for spec in job.reward_funcs or []]
@@ -19,21 +19,23 @@ def train(job: Job, config: GRPOConfig) -> None:
     if job.model_name_or_path.startswith((".", "/", "~")) and not model.is_dir():
         raise InputError(f"There is no model folder {model}.")
     output_dir = Path(str(config.output_dir))
-    output_dir.mkdir(parents=True, exist_ok=True)
+    if not only_plan:
+        output_dir.mkdir(parents=True, exist_ok=True)
 
     from ..strategy import GRPOStrategy
 
     loading = {"revision": job.model_revision, "dtype": job.dtype, "attn_implementation": job.attn_implementation}
     config.model_init_kwargs = (config.model_init_kwargs or {}) | {k: v for k, v in loading.items() if v}
+    source = str(model) if model.is_dir() else job.model_name_or_path
     try:
-        trainer = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)(
-            str(model) if model.is_dir() else job.model_name_or_path,
-            rewards,
-            config,
-            train_rows,
-            eval_rows,
-            peft_config=_lora_config(job) if job.use_peft else None,
-            quantization_config=_four_bit_config(config) if job.load_in_4bit else None,
+        adapter = _lora_config(job) if job.use_peft else None
+        quantization = _four_bit_config(config) if job.load_in_4bit else None
+        if only_plan:
+            print(_plan(source, config, train_rows + (eval_rows or []), adapter, quantization))
+            return
+        kind = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)
+        trainer = kind(
+            source, rewards, config, train_rows, eval_rows, peft_config=adapter, quantization_config=quantization
         )
     except InputError:
         raise
@@ -50,6 +52,16 @@ def train(job: Job, config: GRPOConfig) -> None:
     trainer.save_model()
     what = "adapter" if hasattr(trainer.model, "peft_config") else "model"
     trainer.accelerator.print(f"The {what} and its metrics are in {output_dir}.")
+
+
+def _plan(source: str, config: GRPOConfig, rows: list[Any], adapter: Any, quantization: Any) -> object:
+    from ..data.survey import survey
+    from ..memory.planning import plan_run
+    from ..model.hardware import choose_hardware
+    from ..model.loading import load_tokenizer
+
+    tokenizer, longest = load_tokenizer(source, None, config), survey([("dataset", rows)]).longest_rows
+    return plan_run(source, tokenizer, longest, config, choose_hardware(config), adapter, quantization)
 
 
 def _load_data(job: Job, config: GRPOConfig) -> tuple[list[Any], list[Any] | None]:

@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from typing import Any
+from typing import Any, Protocol
 
 import peft
 import torch
@@ -22,6 +22,16 @@ ModelSource = str | os.PathLike[str] | nn.Module
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 
+class Shrinker(Protocol):
+    """Other ways to hold a model's frozen weights."""
+
+    will_stream: bool
+
+    def load(self, name: str, options: dict[str, Any]) -> Any: ...
+    def quantize(self, model: Any) -> None: ...
+    def stream(self, model: Any) -> None: ...
+
+
 def load_tokenizer(model: ModelSource, processing_class: Any, config: GRPOConfig) -> PreTrainedTokenizerBase:
     if processing_class is None:
         name = getattr(model, "name_or_path", "") if isinstance(model, nn.Module) else os.fspath(model)
@@ -29,7 +39,7 @@ def load_tokenizer(model: ModelSource, processing_class: Any, config: GRPOConfig
             raise InputError("This model does not say where it came from: pass `processing_class` too.")
         try:
             processing_class = AutoTokenizer.from_pretrained(
-                name, trust_remote_code=config.trust_remote_code, **_hub_options(config)
+                name, trust_remote_code=config.trust_remote_code, **hub_options(config)
             )
         except (OSError, ValueError) as error:
             raise InputError(f"Could not load a tokenizer from {name!r}: {error}") from error
@@ -40,7 +50,12 @@ def load_tokenizer(model: ModelSource, processing_class: Any, config: GRPOConfig
 
 
 def prepare_model(
-    source: ModelSource, config: GRPOConfig, hardware: Hardware, peft_config: Any, quantization_config: Any
+    source: ModelSource,
+    config: GRPOConfig,
+    hardware: Hardware,
+    peft_config: Any,
+    quantization_config: Any,
+    shrinker: Shrinker,
 ) -> Any:
     if peft_config is not None and not isinstance(peft_config, peft.PeftConfig):
         raise TypeError(f"`peft_config` must be a peft config, not {type(peft_config).__name__}.")
@@ -49,9 +64,13 @@ def prepare_model(
             logger.warning("The model is loaded already: `model_init_kwargs` and quantization do not apply.")
         model: Any = source
     else:
-        model = _load(os.fspath(source), config, hardware, peft_config is not None, quantization_config)
+        model = _load(os.fspath(source), config, hardware, peft_config is not None, quantization_config, shrinker)
     _check_is_causal_lm(model)
-    _place(model, hardware)
+    if config.fp8 and quantization_config is not None:
+        raise InputError("`fp8` and a `quantization_config` are two ways to hold the frozen weights. Choose one.")
+    if not shrinker.will_stream or hardware.device.type == "cpu":  # streaming takes it to a GPU
+        _place(model, hardware)
+    shrinker.quantize(model)
 
     if peft_config is not None:
         if isinstance(model, peft.PeftModel):
@@ -59,17 +78,31 @@ def prepare_model(
         model = peft.get_peft_model(model, copy.deepcopy(peft_config))
     if isinstance(model, peft.PeftModel) and model.active_peft_config.is_prompt_learning:
         raise InputError("Prompt-learning adapters are not supported. Use LoRA, or another weight adapter.")
+    if shrinker.will_stream and not isinstance(model, peft.PeftModel):
+        raise InputError("`weight_budget` streams frozen weights, so it needs an adapter. Give a `peft_config`.")
     if is_quantized(model):
         _prepare_quantized(model)
     _prepare_trainable_weights(model)
+    shrinker.stream(model)
     return model
 
 
-def _hub_options(config: GRPOConfig) -> dict[str, Any]:
-    return {key: value for key, value in (config.model_init_kwargs or {}).items() if key in _HUB_OPTIONS}
+def hub_options(config: GRPOConfig, for_base: bool = False) -> dict[str, Any]:
+    """An adapter's base is elsewhere, so it has not the adapter's revision or subfolder."""
+    names = set(_HUB_OPTIONS) - ({"revision", "subfolder"} if for_base else set())
+    return {key: value for key, value in (config.model_init_kwargs or {}).items() if key in names}
 
 
-def _load(name: str, config: GRPOConfig, hardware: Hardware, frozen: bool, quantization_config: Any) -> Any:
+def storage_dtype(config: GRPOConfig, hardware: Hardware, is_frozen: bool) -> Any:
+    """Autocast would round frozen weights to bf16 at every use, so they may as well be stored in it."""
+    options, narrow = config.model_init_kwargs or {}, is_frozen and hardware.mixed_dtype == torch.bfloat16
+    dtype = options.get("dtype") or options.get("torch_dtype") or (torch.bfloat16 if narrow else torch.float32)
+    return getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+
+
+def _load(
+    name: str, config: GRPOConfig, hardware: Hardware, frozen: bool, quantization_config: Any, shrinker: Shrinker
+) -> Any:
     options = {"trust_remote_code": config.trust_remote_code, **(config.model_init_kwargs or {})}
     if quantization_config is not None:
         if "quantization_config" in options:
@@ -78,19 +111,23 @@ def _load(name: str, config: GRPOConfig, hardware: Hardware, frozen: bool, quant
     if hardware.device.type == "cuda" or "quantization_config" in options:
         options.setdefault("device_map", {"": hardware.device})
 
-    is_adapter = find_adapter_config_file(name, **_hub_options(config)) is not None
-    # Autocast would round frozen weights to bf16 at every use, so they may as well be stored in it.
-    narrow = (frozen or is_adapter) and hardware.mixed_dtype == torch.bfloat16
-    options.setdefault("dtype", options.pop("torch_dtype", torch.bfloat16 if narrow else torch.float32))
-    if not is_adapter:
-        return AutoModelForCausalLM.from_pretrained(name, **options)
+    is_adapter = find_adapter_config_file(name, **hub_options(config)) is not None
+    options.pop("torch_dtype", None)
+    options["dtype"] = storage_dtype(config, hardware, frozen or is_adapter)
 
-    base_name = peft.PeftConfig.from_pretrained(name, **_hub_options(config)).base_model_name_or_path
+    def load_base(name: str, options: dict[str, Any]) -> Any:
+        if (model := shrinker.load(name, options)) is None:
+            return AutoModelForCausalLM.from_pretrained(name, **options)
+        return model if frozen or is_adapter or config.fp8 or shrinker.will_stream else model.requires_grad_()
+
+    if not is_adapter:
+        return load_base(name, options)
+    base_name = peft.PeftConfig.from_pretrained(name, **hub_options(config)).base_model_name_or_path
     if not base_name:
         raise InputError(f"The adapter in {name!r} names no base model. Load it yourself, and pass the object.")
     base_options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
-    base = AutoModelForCausalLM.from_pretrained(base_name, **base_options)
-    return peft.PeftModel.from_pretrained(base, name, is_trainable=True, **_hub_options(config))
+    base = load_base(base_name, base_options)
+    return peft.PeftModel.from_pretrained(base, name, is_trainable=True, **hub_options(config))
 
 
 def _check_is_causal_lm(model: nn.Module) -> None:

@@ -23,7 +23,7 @@ def _operator() -> Any:
 
 def suits(weight: Tensor) -> bool:
     return (
-        type(weight) is nn.Parameter
+        (type(weight) is nn.Parameter or hasattr(weight, "is_streamed"))
         and weight.is_cpu
         and weight.dtype == torch.float32
         and weight.numel() >= _SMALLEST_WEIGHT

@@ -12,7 +12,7 @@ from .policy import Policy
 def with_logps(field: str, groups: Sequence[Group], policy: Policy, most_completions: int) -> list[Group]:
     """The groups, with the policy's log-probabilities in this field of each completion. All ranks share the work."""
     ranks = policy.hardware.ranks
-    passes, rows = passes_by_team(groups, ranks, most_completions), []
+    passes, rows = passes_by_team(groups, ranks, most_completions, most_completions), []
     for batch in passes[ranks.team]:
         with policy.scoring(batch, training=False) as scores:
             rows += scores.logps.tolist()

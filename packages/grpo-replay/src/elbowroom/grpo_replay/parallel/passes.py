@@ -12,9 +12,10 @@ FILLER = [Group(Prompt({}, (0,)), (Completion((0,), (0.0,), 0.0, truncated=False
 
 
 def passes_by_team(
-    groups: Sequence[Group], ranks: Ranks, most_completions: int, enough_tokens: float = math.inf
+    groups: Sequence[Group], ranks: Ranks, batch_size: int, most_completions: int, enough_tokens: float = math.inf
 ) -> list[list[list[Group]]]:
-    parts = [part for group in groups for (part,) in slices([group], most_completions)]
+    """`batch_size` decides the shares. A rank that keeps no step with others may have its own `most_completions`."""
+    parts = [part for group in groups for (part,) in slices([group], batch_size)] if ranks.teams > 1 else groups
     shares: list[list[Group]] = [[] for _ in range(ranks.teams)]
     loads = [0] * ranks.teams
     for part in parts if ranks.teams == 1 else sorted(parts, key=packed_tokens, reverse=True):

@@ -17,8 +17,6 @@ from importlib.machinery import PathFinder
 from types import SimpleNamespace
 from typing import Any
 
-import cloudpickle
-
 from ..types import InputError
 from .functions import RewardError
 
@@ -49,6 +47,8 @@ class Workers:
 
     def _call(self, closings: int, name: str, lists: Mapping[str, list[Any]], state: Any) -> Any:
         """The rewards, and what the function logged. None if it passed the time limit."""
+        import cloudpickle
+
         plain = {key: each for key, each in vars(state).items() if isinstance(each, int | float | str | None)}
         job = cloudpickle.dumps((name, lists, SimpleNamespace(**plain), self._timeout))
         worker, late = self._idle.get(), threading.Event()
@@ -135,6 +135,8 @@ def _end_all(running: set[Any]) -> None:
 
 def _pickled(name: str, function: Any) -> bytes:
     """With its module's code, if a worker could not import that."""
+    import cloudpickle
+
     inner = function
     while isinstance(inner, partial):
         inner = inner.func

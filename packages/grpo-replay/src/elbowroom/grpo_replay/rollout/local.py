@@ -1,5 +1,6 @@
 """Rollouts from the policy itself, in this process."""
 
+import gc
 import logging
 import math
 import random
@@ -7,9 +8,11 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
+from itertools import product
 
 import torch
 
+from ..memory.savers import Savers
 from ..model.architecture import context_length, rotary_switch_length
 from ..model.decoders import Decoder
 from ..model.policy import Policy
@@ -35,7 +38,10 @@ class _Row:
 
 
 class LocalRollout:
-    def __init__(self, policy: Policy, sampling: Sampling, stop: threading.Event | None = None) -> None:
+    def __init__(
+        self, policy: Policy, sampling: Sampling, stop: threading.Event | None = None, savers: Savers | None = None
+    ) -> None:
+        self._savers, self._most_rows = savers, savers and savers.choices.rollout_batch_size
         self._policy, self._stop = policy, stop
         self.sampling = sampling
         self._lengths = Lengths(sampling.max_tokens, context_length(policy.model))
@@ -45,17 +51,36 @@ class LocalRollout:
         self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int = 0
     ) -> list[list[Completion]]:
         with self._policy.whole():
-            groups = [
-                [_Row(prompt, room, random.Random(f"{seed}/{index}/{n}")) for n in range(count)]
-                for index, prompt in enumerate(prompts, first)
-                for room in [self._lengths.room_after(len(prompt))]
-            ]
-            if not groups:
-                return []
-            longest = max(len(rows[0].prompt) + rows[0].room for rows in groups)
-            with self._policy.decoding(prompts, count, longest) as decoders:
+            while prompts:
+                try:
+                    return self._generate(prompts, count, seed, first)
+                except Exception as error:
+                    rows = min(self._most_rows or math.inf, len(prompts) * count)
+                    if self._savers is None or rows == 1 or not self._savers.is_lack_of_memory(error):
+                        raise
+                self._most_rows = math.ceil(rows / 2)
+                logger.warning(
+                    "A rollout ran out of memory. From here on, it decodes %d rows at once.", self._most_rows
+                )
+                gc.collect()
+        return []
+
+    def _generate(self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int) -> list[list[Completion]]:
+        groups = [
+            [_Row(prompt, room, random.Random(f"{seed}/{index}/{n}")) for n in range(count)]
+            for index, prompt in enumerate(prompts, first)
+            for room in [self._lengths.room_after(len(prompt))]
+        ]
+        longest, most = (
+            max(len(rows[0].prompt) + rows[0].room for rows in groups),
+            self._most_rows or len(groups) * count,
+        )
+        for start, first_row in product(range(0, len(groups), max(most // count, 1)), range(0, count, most)):
+            batch = [rows[first_row : first_row + most] for rows in groups[start : start + max(most // count, 1)]]
+            with self._policy.decoding([rows[0].prompt for rows in batch], len(batch[0]), longest) as decoders:
                 for indices, decoder in decoders:
-                    self._fill([row for index in indices for row in groups[index]], decoder, count)
+                    self._fill([row for index in indices for row in batch[index]], decoder, len(batch[0]))
+                    del decoder  # with its cache, before the next is made
         self._note_rotary_switch(max(len(row.prompt) + len(row.token_ids) for rows in groups for row in rows))
         return [[row.completion() for row in rows] for rows in groups]
 
