@@ -15,7 +15,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--runs", nargs="+", default=list(RUNS), choices=RUNS)
-    parser.add_argument("--mode", default="sequence_mask", help="vllm_importance_sampling_mode")
+    parser.add_argument("--mode", default="sequence_mask", help="vllm_importance_sampling_mode, or none")
     options = parser.parse_args()
     for name in options.runs:
         accuracies = []
@@ -23,8 +23,11 @@ def main():
             settings = RUNS[name] | {
                 "logging_steps": 1,
                 "disable_tqdm": True,
-                "vllm_importance_sampling_mode": options.mode,
             }
+            if options.mode == "none":
+                settings["vllm_importance_sampling_correction"] = False
+            else:
+                settings["vllm_importance_sampling_mode"] = options.mode
             with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
                 trainer, held_out = demo_trainer(folder, seed, **settings)
                 trainer.train()

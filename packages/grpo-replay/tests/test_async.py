@@ -162,6 +162,24 @@ def test_an_error_in_the_trainer_stops_a_reward_that_hangs(make_trainer, is_asyn
         make_trainer(reward=waits if is_async_reward else hangs, rows=rows, **options).train()
 
 
+def test_a_producer_that_outlasts_its_run_does_not_hold_up_the_next(make_trainer, monkeypatch, caplog):
+    monkeypatch.setattr("elbowroom.grpo_replay.rollout.producer._PATIENCE", 0)
+    delays, stops = iter([0, 0.5]), iter([True])
+
+    class Stop(TrainerCallback):
+        def on_step_end(self, _, __, control, **___):
+            control.should_training_stop |= next(stops, False)
+
+    def reward(prompts, **_):
+        time.sleep(next(delays, 0))
+        return [0.0] * len(prompts)
+
+    trainer = make_trainer(reward=reward, async_grpo=True, max_steps=3, callbacks=[Stop()])
+    assert [trainer.train().global_step for _ in range(2)] == [1, 3]
+    assert "still running" in caplog.text
+    assert trainer.evaluate([{"prompt": "a"}])["eval_reward"] == 0
+
+
 def test_workers_give_the_same_rewards_and_stop_one_that_is_late(make_trainer, column, weights_of, same, caplog):
     def reward(completion_ids, prompts, log_metric, trainer_state, **_):
         print("this must not disturb the worker's replies")

@@ -93,6 +93,19 @@ def test_a_signal_saves_and_exits(make_trainer, digit_reward, weights_of, same, 
     same(weights_of(resumed), weights_of(whole))
 
 
+def test_an_epochs_end_and_a_longer_schedule_after_a_resume(make_trainer, column, tmp_path):
+    options = {"eval_strategy": "epoch", "eval_dataset": [{"prompt": "a"}], "save_strategy": "steps", "save_steps": 6}
+    make_trainer(**options, max_steps=6).train()
+    (trainer := make_trainer(**options, max_steps=8, output_dir=tmp_path / "other")).train(
+        tmp_path / "run/checkpoint-6"
+    )
+    assert [entry["step"] for entry in trainer.state.log_history if "eval_reward" in entry] == [6, 8]
+    assert column(trainer, "learning_rate")[6:] == pytest.approx([0.01 * 2 / 8, 0.01 / 8])
+
+    make_trainer(**options, max_steps=7, output_dir=tmp_path / "run").train(tmp_path / "other/checkpoint-8")
+    assert len(lines(tmp_path / "run/earlier-run")) == 6
+
+
 SAVING = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1}
 
 
@@ -154,6 +167,7 @@ def test_the_last_checkpoint_is_the_latest_runs(make_trainer, tmp_path):
     make_trainer(**SAVING).train()
     make_trainer(**SAVING | {"max_steps": 1}).train()
     assert folders.find_checkpoint(True, tmp_path / "run")[0].name == "checkpoint-1"
+    assert (tmp_path / "run/earlier-checkpoint-1/checkpoint.json").exists()
 
 
 def test_the_stored_sample_of_format_1(make_trainer, lora, weights_of, column, tmp_path, monkeypatch):

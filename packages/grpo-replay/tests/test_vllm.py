@@ -84,7 +84,7 @@ def test_faults_and_a_restart_change_nothing(on_stand_in, server, weights_of, sa
             if state.global_step == 1:
                 server.stop()
                 threading.Timer(0.5, server.start).start()
-            else:
+            elif state.global_step == 2:
                 server.faults[COMPLETE].append("forget")
 
     (calm := on_stand_in(max_steps=3)).train()

@@ -60,7 +60,18 @@ class Stepper:
         for index, own in state["optimizer"]["state"].items():
             own.update({name: like(each, weights[index]) for name, each in own.items() if isinstance(each, Tensor)})
         self.optimizer.load_state_dict(state["optimizer"])
+        for index, own in state["optimizer"]["state"].items():  # torch has cast them to their weight's dtype
+            loaded = self.optimizer.state[weights[index]]
+            for name, each in own.items():
+                if (
+                    isinstance(each, Tensor)
+                    and isinstance(loaded.get(name), Tensor)
+                    and loaded[name].dtype != each.dtype
+                ):
+                    loaded[name] = each.to(loaded[name].device)
         self.schedule.load_state_dict(state["schedule"])
+        for group, share in zip(self.optimizer.param_groups, getattr(self.schedule, "lr_lambdas", ()), strict=False):
+            group["lr"] = group["initial_lr"] * share(self.schedule.last_epoch)  # the run may be longer now
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
 

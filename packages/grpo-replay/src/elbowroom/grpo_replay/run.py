@@ -58,16 +58,22 @@ class Run:
         if resumption is not None:
             resumption.restore_tensors()
         self.total_loss: float = 0.0 if resumption is None else resumption.progress["total_loss"]
+        self.is_in_epoch: bool = resumption is not None and resumption.progress["is_in_epoch"]  # its end is still due
         self.reporter = Reporter(config, state, None if resumption is None else resumption.progress["report"])
 
     @property
     def is_saved(self) -> bool:
         return self._keeper.last_step == self.state.global_step
 
+    def begin_epoch(self) -> int:
+        """Or go on with the one that a checkpoint was saved in. Gives the steps that it has left."""
+        step, was_in_epoch, self.is_in_epoch = self.state.global_step, self.is_in_epoch, True
+        return min(-step % self.steps_per_epoch if was_in_epoch else self.steps_per_epoch, self.state.max_steps - step)
+
     def save(self) -> Path:
         position = dump_position(self._source, self.batches)
         progress = {"position": position, "total_loss": self.total_loss, "report": self.reporter.progress()}
-        return self._keeper.save(self.state, progress)
+        return self._keeper.save(self.state, progress | {"is_in_epoch": self.is_in_epoch})
 
     def _next_generation(self) -> list[Group]:
         groups, experience, metrics = self._source.next_generation()

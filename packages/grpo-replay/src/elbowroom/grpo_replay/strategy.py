@@ -21,13 +21,23 @@ class AsyncGRPOTrainer(GRPOTrainer):
 
     def _sampler(self) -> Policy:
         self._follower = Follower(self._policy, self._stepper)
+        self._producers: list[Producer] = []  # the last run's
         return self._follower.policy
 
     def _version_reader(self) -> Callable[[], int]:
-        return self._follower.catch_up
+        follower, producers = self._follower, self._producers
+
+        def catch_up() -> int:
+            for producer in list(producers):
+                producer.wait_if_closed()
+            return follower.catch_up()
+
+        return catch_up
 
     def _dispatch(self, resources: ExitStack) -> Dispatch:
-        producer = Producer(self._policy.device, self._stop)
+        while self._producers:
+            self._producers.pop().wait_if_closed()
+        self._producers.append(producer := Producer(self._policy.device, self._stop))
         resources.callback(producer.close, self._collector.interrupt)
         return producer.submit
 
@@ -40,8 +50,6 @@ class SequenceParallelGRPOTrainer(GRPOTrainer):
     def _sampler(self) -> Policy:
         if self._ranks.count == 1:
             logger.warning("There is one process, so sequences are not split. Start several with torchrun.")
-        else:
-            self._policy.check_can_split(1)
         return self._policy
 
 

@@ -118,8 +118,9 @@ class GRPOTrainer(ScriptHelpers):
         self._learner = Learner(self._policy, self._stepper, args, savers)
 
         codec = PromptCodec(self.processing_class, args.chat_template_kwargs, context_length(self.model))
-        for row in data.longest_rows:
-            codec.encode(row)
+        longest = max((len(codec.encode(row).token_ids) for row in data.longest_rows), default=1)
+        if ranks.team_size > 1:
+            self._policy.check_can_split(longest + (args.max_completion_length or context_length(self.model) or 0))
         sampling = Sampling.from_config(args, codec.stop_ids(self.model, data.has_chat), self._policy.head.out_features)
         sampler, self._stop = self._sampler(), threading.Event()  # set to end a producer's work
         engine = (
@@ -223,10 +224,11 @@ class GRPOTrainer(ScriptHelpers):
         self.callback_handler.remove_callback(callback)
 
     def _loop(self, run: Run, stop_requests: StopRequests) -> None:
-        state, done_in_epoch = self.state, self.state.global_step % run.steps_per_epoch
-        while state.global_step < state.max_steps and not self.control.should_training_stop:
+        state = self.state
+        while run.is_in_epoch or (state.global_step < state.max_steps and not self.control.should_training_stop):
+            steps_left = run.begin_epoch()
             self._notify("on_epoch_begin")
-            for _ in range(done_in_epoch, run.steps_per_epoch):
+            for _ in range(steps_left):
                 self._notify("on_step_begin")
                 started = time.perf_counter()
                 groups = run.batches.next_step()
@@ -245,7 +247,7 @@ class GRPOTrainer(ScriptHelpers):
                 self._log_evaluate_save(run, stop_requests)
                 if self.control.should_epoch_stop or self.control.should_training_stop:
                     break
-            done_in_epoch = 0
+            run.is_in_epoch = False
             self._notify("on_epoch_end")
             self._log_evaluate_save(run, stop_requests)
 
@@ -272,16 +274,19 @@ class GRPOTrainer(ScriptHelpers):
         return run
 
     def _log_evaluate_save(self, run: Run, stop_requests: StopRequests) -> None:
-        control, signal = self.control, stop_requests.received
-        if self._ranks.count > 1:  # a signal, or a callback's wish, may come to one rank alone
-            wishes, signals = zip(*self._ranks.gather((vars(control), signal)), strict=True)
-            vars(control).update({name: any(each[name] for each in wishes) for name in vars(control)})
-            signal = max(signals)
+        control, wishes = (
+            self.control,
+            self._ranks.gather(vars(self.control)),
+        )  # a callback may decide on one rank alone
+        vars(control).update({name: any(each[name] for each in wishes) for name in vars(control)})
         if control.should_log and (averages := run.reporter.take_averages()):
             self.log(averages)
-        if self.control.should_evaluate and not signal:
+        if self.control.should_evaluate:
             self.evaluate()
-        if self.control.should_save or (signal and not run.is_saved):
+        signal, should_save = map(
+            max, zip(*self._ranks.gather((stop_requests.received, self.control.should_save)), strict=True)
+        )
+        if should_save or (signal and not run.is_saved):
             run.save()
             self._notify("on_save")
         if signal:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..saving import unused_path
 from ..types import InputError
 
 MANIFEST = "checkpoint.json"
@@ -40,7 +41,8 @@ class Checkpoints:
                 fill(new := Path(scratch, "new"))
                 self._seal(new, step)
                 if folder.exists():
-                    folder.replace(Path(scratch, "old"))
+                    is_own, aside = _entry(folder, "run") == self._run, folder.with_name(f"earlier-{folder.name}")
+                    folder.replace(Path(scratch, "old") if is_own else unused_path(aside))
                 new.replace(folder)
                 _flush(self._output_dir)
                 for path in filter(Path.exists, surplus):

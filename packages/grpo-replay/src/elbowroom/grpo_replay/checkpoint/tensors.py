@@ -3,7 +3,6 @@
 import pickle
 import random
 from collections.abc import Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +19,12 @@ _FILE = "training_state.pt"
 
 def write_tensors(folder: Path, state: dict[str, Any]) -> None:
     """Weights that the model's own files hold, under the same name and bit for bit, are not stored twice."""
-    with ExitStack() as stack:
-        files = _model_files(folder, stack)
-        weights = {
-            name: None if name in files and torch.equal(files[name].get_tensor(name), each.cpu()) else each.detach()
-            for name, each in state["weights"].items()
-        }
-    torch.save(state | {"weights": weights}, folder / _FILE)
+    files = _model_files(folder)
+    weights = {
+        name: None if name in files and torch.equal(_read(files[name], name), each.cpu()) else each.detach()
+        for name, each in state["weights"].items()
+    }
+    torch.save(_plain(state | {"weights": weights}), folder / _FILE)
 
 
 def read_tensors(folder: Path) -> dict[str, Any]:
@@ -34,10 +32,8 @@ def read_tensors(folder: Path) -> dict[str, Any]:
         state: dict[str, Any] = torch.load(folder / _FILE, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise InputError(f"{folder / _FILE} holds more than tensors and numbers. Code in it is never run.") from None
-    with ExitStack() as stack:
-        files = _model_files(folder, stack)
-        weights = state["weights"]
-        return state | {"weights": {n: files[n].get_tensor(n) if each is None else each for n, each in weights.items()}}
+    files, weights = _model_files(folder), state["weights"]
+    return state | {"weights": {n: _read(files[n], n) if each is None else each for n, each in weights.items()}}
 
 
 def check_weights(stored: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
@@ -69,6 +65,25 @@ def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
         torch.cuda.set_rng_state(torch.tensor(state["cuda"], dtype=torch.uint8), device)
 
 
-def _model_files(folder: Path, stack: ExitStack) -> dict[str, Any]:
-    files = [stack.enter_context(safe_open(path, "pt")) for path in folder.glob("model*.safetensors")]
-    return {name: file for file in files for name in file.keys()}  # noqa: SIM118
+def _plain(value: Any) -> Any:
+    """`weights_only` refuses numpy's numbers, which a user's schedule may give."""
+    if type(value) is dict:
+        return {key: _plain(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _model_files(folder: Path) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for path in folder.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            files |= dict.fromkeys(file.keys(), path)
+    return files
+
+
+def _read(path: Path, name: str) -> Tensor:
+    """Through a mapping of its own, so that its pages leave the process with it."""
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+    return tensor

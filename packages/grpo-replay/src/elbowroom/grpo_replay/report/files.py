@@ -22,6 +22,10 @@ def without_nan(record: Mapping[str, Any]) -> dict[str, Any]:
     return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
 
 
+def _line(record: Mapping[str, Any]) -> str:
+    return json.dumps(without_nan(record), default=str)
+
+
 def _cut_after(path: Path, step: int) -> None:
     with path.open("rb+") as file:
         end = 0
@@ -34,15 +38,16 @@ def _cut_after(path: Path, step: int) -> None:
 
 
 class RunFiles:
-    """Lines that an earlier run left are set aside. A run that is resumed keeps those up to its `first_step`."""
+    """Lines that an earlier run left are set aside. A run that is resumed keeps its own, up to its `last_line`."""
 
-    def __init__(self, folder: Path, first_step: int = 0) -> None:
+    def __init__(self, folder: Path, last_line: Mapping[str, Any] | None = None) -> None:
         self._folder = folder
         folder.mkdir(parents=True, exist_ok=True)
         earlier = [folder / name for name in (METRICS, EVAL_METRICS, COMPLETIONS, PLOT) if (folder / name).exists()]
-        if first_step:
+        own = folder / METRICS
+        if last_line and own.exists() and _line(last_line).encode() in own.read_bytes():
             for file in (file for file in earlier if file.name != PLOT):
-                _cut_after(file, first_step)
+                _cut_after(file, last_line["step"])
         elif earlier:
             aside = unused_path(folder / "earlier-run")
             aside.mkdir()
@@ -51,7 +56,7 @@ class RunFiles:
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         with (self._folder / name).open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(without_nan(record), default=str) + "\n" for record in records)
+            file.writelines(f"{_line(record)}\n" for record in records)
 
     def plot_reward(self) -> None:
         steps, rewards = self._series(METRICS, "reward")

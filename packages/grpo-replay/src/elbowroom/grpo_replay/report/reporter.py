@@ -32,7 +32,8 @@ class Reporter:
     def __init__(self, config: GRPOConfig, state: Any, progress: Mapping[str, Any] | None = None) -> None:
         self._config, self._state = config, state
         is_first = state.is_world_process_zero
-        self._files = RunFiles(Path(str(config.output_dir)), state.global_step) if is_first else None
+        self._last_line: Metrics = progress["last_line"] if progress else {}
+        self._files = RunFiles(Path(str(config.output_dir)), self._last_line) if is_first else None
         self._trackers = open_trackers(config) if is_first else []
         is_hidden = bool(config.disable_tqdm) or not is_first
         self._bar = tqdm(total=state.max_steps, initial=state.global_step, disable=is_hidden, bar_format=_BAR)
@@ -44,7 +45,7 @@ class Reporter:
 
     def progress(self) -> dict[str, Any]:
         """For a checkpoint."""
-        return {"since_log": self._since_log.progress(), "rollout": self._rollout_metrics}
+        return {"since_log": self._since_log.progress(), "rollout": self._rollout_metrics, "last_line": self._last_line}
 
     def add_rollout(self, experience: Experience, replay_metrics: Metrics) -> None:
         self._state.num_input_tokens_seen += experience.tokens
@@ -58,8 +59,9 @@ class Reporter:
         self._learning_rate = metrics["learning_rate"]
         self._since_log.add(metrics)
         position = {"step": self._state.global_step, "epoch": self._state.epoch}
+        self._last_line = position | metrics | self._latest_values()
         if self._files is not None:
-            self._files.append(METRICS, [position | metrics | self._latest_values()])
+            self._files.append(METRICS, [self._last_line])
         self._bar.set_postfix_str(f"reward {metrics['reward']:.3f}", refresh=False)
         self._bar.update()
 

@@ -3,7 +3,9 @@
 import math
 import os
 import pickle
+import random
 import signal
+import sys
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -27,6 +29,11 @@ def serve() -> None:
     def score(name: str, lists: Any, state: Any, timeout: float | None) -> BatchRewards:
         alarm = getattr(signal, "alarm", lambda _: 0)
         alarm(math.ceil(min(timeout, 2**30)) + _GRACE if timeout else 0)  # ends a hung worker whose trainer is gone
+        # By the job, so that a reward's random numbers do not depend on which worker takes it.
+        random.seed(f"{state.global_step}/{name}/{lists['completion_ids']}")
+        for module, seed in (("numpy.random", "seed"), ("torch", "manual_seed")):
+            if module in sys.modules:
+                getattr(sys.modules[module], seed)(random.getrandbits(32))
         try:
             rewards = BatchRewards()
             rewards.by_function[name] = functions[name].score(lists, rewards.run_arguments(state))

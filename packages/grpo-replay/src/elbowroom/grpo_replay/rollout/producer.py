@@ -40,7 +40,7 @@ class Producer:
 
     def __init__(self, device: torch.device, stop: threading.Event) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._stop = stop
+        self._stop, self._is_closed = stop, False
         self._thread = threading.Thread(target=self._serve, args=(device,), name="grpo-producer", daemon=True)
         self._thread.start()
 
@@ -51,6 +51,7 @@ class Producer:
         return future.result
 
     def close(self, interrupt: Callable[[], None]) -> None:
+        self._is_closed = True
         self._stop.set()
         self._jobs.put(None)
         for _ in range(_PATIENCE * 10):
@@ -62,10 +63,18 @@ class Producer:
             "A reward is still running, and its thread ends when it does. `reward_num_workers` can stop one."
         )
 
+    def wait_if_closed(self) -> None:
+        """For a thread that `close` gave up on. The stop event is clear again once it has ended."""
+        if self._is_closed and threading.current_thread() is not self._thread:
+            self._thread.join()
+
     def _serve(self, device: torch.device) -> None:
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        while (job := self._jobs.get()) is not None and not self._stop.is_set():
+        while (job := self._jobs.get()) is not None:
+            if self._is_closed:
+                job[1].cancel()
+                continue
             try:
                 job[1].set_result(job[0]())
             except BaseException as error:  # the caller's, whatever it is

@@ -122,7 +122,8 @@ class Handle:
         _handles.update(dict.fromkeys(model.modules(), self))
         release_freed_memory()
         if self._frozen:
-            logger.warning(
+            logger.log(
+                logging.WARNING if leaving else logging.INFO,
                 "No parameter was frozen, so all are frozen while the model is streamed. Adapters that are added "
                 "from here on are trainable."
             )

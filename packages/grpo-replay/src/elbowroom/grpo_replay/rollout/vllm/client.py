@@ -45,7 +45,9 @@ class Client:
         self._parts = urlsplit(self.url)
         if self._parts.scheme not in ("http", "https") or not self._parts.hostname or self._parts.username:
             raise InputError("`vllm_server_base_url` must look like http://host:8000. A key goes in `vllm_api_key`.")
-        key = config.vllm_api_key or os.environ.get("VLLM_API_KEY")
+        key = (config.vllm_api_key or os.environ.get("VLLM_API_KEY", "")).strip()
+        if not (key.isascii() and key.isprintable()):  # or an error would quote it
+            raise InputError("The vLLM key has characters that a header cannot hold.")
         self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         self._config, self.stop = config, stop
         self._open: set[http.client.HTTPConnection] = set()

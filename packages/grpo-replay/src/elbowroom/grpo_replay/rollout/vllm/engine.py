@@ -13,6 +13,7 @@ from ...config import GRPOConfig
 from ...model.architecture import context_length
 from ...model.policy import Policy
 from ...model.trial import trial_tokens
+from ...parallel.ranks import Ranks
 from ...types import Completion, Group, InputError, Prompt
 from ..lengths import Lengths
 from ..sampling import Sampling
@@ -41,6 +42,17 @@ class VllmRollout:
     def generate(
         self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int = 0
     ) -> list[list[Completion]]:
+        groups: list[list[Completion]] = []
+        # Ranks that go on to gather a sharded model must first agree that none has failed.
+        ranks = self._policy.hardware.ranks if self._policy.hardware.ranks.is_sharded else Ranks()
+        ranks.gather_results(lambda: groups.extend(self._sample(prompts, count, seed, first)))
+        if self._sampling.is_plain:
+            return groups
+        # The server's are taken after top-k, top-p and penalties, and a ratio needs them from before.
+        with self._policy.whole():
+            return [self._rescored(prompt, own) for prompt, own in zip(prompts, groups, strict=True)]
+
+    def _sample(self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int) -> list[list[Completion]]:
         name, sampling = self._adapter.sync(), self._sampling
         with ThreadPoolExecutor(self._config.vllm_max_concurrency, "grpo-vllm") as pool:
             futures = [
@@ -53,12 +65,7 @@ class VllmRollout:
             except BaseException:
                 self._abandon(futures)
                 raise
-        groups = [future.result() for future in futures]
-        if sampling.is_plain:
-            return groups
-        # The server's are taken after top-k, top-p and penalties, and a ratio needs them from before.
-        with self._policy.whole():
-            return [self._rescored(prompt, own) for prompt, own in zip(prompts, groups, strict=True)]
+        return [future.result() for future in futures]
 
     def interrupt(self) -> None:
         self._client.interrupt()
