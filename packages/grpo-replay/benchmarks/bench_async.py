@@ -62,7 +62,7 @@ def step_seconds(options, tokenizer, is_async, latency):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=20)
     options = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     _, update = step_seconds(options, tokenizer, False, 0)

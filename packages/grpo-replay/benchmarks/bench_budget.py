@@ -25,7 +25,7 @@ MIXES = [
     *((SMALL, SHORT, budget, {}) for budget in ("850MiB", "4GiB")),
     *((SMALL, LONG, budget, {}) for budget in ("1GiB", "4GiB")),
     (SMALL, WIDE, "1.25GiB", {}),
-    (SMALL, SHORT, "1GiB", {"fp8": True}),
+    (SMALL, SHORT, "1.125GiB", {"fp8": True}),
     (SMALL, SHORT, "3.25GiB", {"lora": False}),
     (SMALL, SHORT, "1.25GiB", {"async_grpo": True, "beta": 0.1}),
     (MEDIUM, SHORT, "1GiB", {}),
@@ -33,7 +33,7 @@ MIXES = [
     (GPT2, LONG, "2GiB", {}),
     (GPT2, SHORT, "2.5GiB", {"lora": False}),
 ]
-CURVE = ["1GiB", "1.25GiB", "2GiB", "4GiB"]
+CURVE = ["1.25GiB", "2GiB", "4GiB"]
 SEVEN_B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
 THIRTY_TWO_B = {"hidden_size": 5120, "intermediate_size": 27648, "num_hidden_layers": 64, "num_attention_heads": 40}
 THIRTY_TWO_B |= {"num_key_value_heads": 8}
@@ -123,27 +123,32 @@ def write_random_model(folder, shape):
 
 
 def curve(options):
-    from matplotlib.figure import Figure
-
     ours, theirs = [run(MEDIUM, TRL_SHAPE, budget, {}, options.steps) for budget in options.budgets or CURVE], {}
     for setting in options.peers:
         step = [sys.executable, Path(__file__).with_name("bench_step.py"), "--model", MEDIUM, "--only", setting]
         found = json.loads(subprocess.check_output([*step, "--steps", str(options.steps - 1)]).splitlines()[-1])
         theirs[setting] = found["peak_bytes"] / 2**30, sum(found["seconds"]) / len(found["seconds"])
         print("{}: {:.2f} GiB, {:.1f} s a step".format(setting, *theirs[setting]), flush=True)
+    plot([(each["budget"] / 2**30, each["seconds"]) for each in ours if each], theirs, options.plot)
+
+
+def plot(ours, theirs, path):
+    from matplotlib.figure import Figure
+
     axes = (figure := Figure(figsize=(6.4, 3.4), layout="constrained")).subplots()
-    axes.plot(
-        [each["budget"] / 2**30 for each in ours],
-        [each["seconds"] for each in ours],
-        "o-",
-        label="elbowroom, by budget",
-    )
+    axes.plot(*zip(*ours, strict=True), "o-", label="elbowroom, by its budget")
     for (setting, point), mark in zip(theirs.items(), "sD^", strict=False):
         axes.plot(*point, mark, color="C3", label=f"TRL 1.20, {setting.removeprefix('trl-').replace('-', ' ')}")
-    axes.set(xlabel="GiB of RSS", ylabel="seconds a step", xlim=0, ylim=0, title="GRPO on SmolLM2-360M, two CPU cores")
+    axes.set(
+        xlabel="GiB of RSS",
+        ylabel="seconds a step",
+        xlim=(0, None),
+        ylim=(0, None),
+        title="GRPO on SmolLM2-360M, two CPU cores",
+    )
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(options.plot, dpi=110)
+    figure.savefig(path, dpi=110)
 
 
 def large(options):

@@ -14,6 +14,8 @@ _MIB = 2**20
 # A CPU's matrix products reach full speed at a few hundred rows, so a longer pass only holds more memory.
 ENOUGH_CPU_TOKENS = 512
 OFFLOAD_BUDGET = 32 * _MIB  # of activations that stay while the rest is offloaded
+_KEPT_SHARE = 0.45  # of a pass's memory, that glibc keeps beside it. Runs gave from 0.1 to 0.9
+_NUMBA_BYTES = 80 * _MIB  # for FP8 on a CPU
 _HEADROOM = 0.97  # of the budget, which a plan may fill
 
 
@@ -143,14 +145,16 @@ class _Model:
         }
         rollout = {} if config.use_vllm else {"rollout": self._rollout(choices)}
         return {
-            "process": self._work.process_bytes + self._costs.libraries,
+            "process": self._work.process_bytes
+            + self._costs.libraries
+            + _NUMBA_BYTES * (config.fp8 and not self._work.is_gpu),
             "frozen weights": min(facts.frozen_bytes, choices.weight_budget or facts.frozen_bytes),
             "trainable weights": facts.trainable_bytes * (1 + copies),
             "optimiser state": int(facts.trainable_bytes * states),
         } | (update | rollout if config.async_grpo else max(update, rollout, key=lambda own: sum(own.values())))
 
     def kept_by_allocator(self, choices: Choices) -> int:
-        return int(0.7 * (self._activations(choices) + self._logits(choices) + self._facts.trainable_bytes))
+        return int(_KEPT_SHARE * (self._activations(choices) + self._logits(choices) + self._facts.trainable_bytes))
 
     def time(self, choices: Choices) -> float:
         work, costs, facts = self._work, self._costs, self._facts

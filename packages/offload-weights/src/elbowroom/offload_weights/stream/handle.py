@@ -125,7 +125,7 @@ class Handle:
             logger.log(
                 logging.WARNING if leaving else logging.INFO,
                 "No parameter was frozen, so all are frozen while the model is streamed. Adapters that are added "
-                "from here on are trainable."
+                "from here on are trainable.",
             )
         elif found.fixed_bytes > self.stats.streamed_bytes > 0:
             logger.warning(
