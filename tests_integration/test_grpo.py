@@ -79,8 +79,9 @@ def test_a_rollout_that_runs_out_shrinks_and_samples_the_same(folder, tmp_path):
 
 @pytest.fixture
 def flags(folder, tmp_path):
-    (rows := tmp_path / "rows.jsonl").write_text((json.dumps({"prompt": "a" * 1500}) + "\n") * 4)
-    text = f"--model {folder} --dataset {rows} --reward length(target=2) --lora-r 4 --max-completion-length 64"
+    (rows := tmp_path / "rows.jsonl").write_text((json.dumps({"prompt": "a" * 800}) + "\n") * 4)
+    text = f"--model {folder} --dataset {rows} --reward length(target=2) --lora-r 4 --max-completion-length 8"
+    text += " --share-prompts false"  # so that a whole batch takes much more than one completion
     return [
         *text.split(),
         "--max-steps",

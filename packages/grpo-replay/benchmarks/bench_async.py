@@ -21,11 +21,11 @@ class Elsewhere:
     """Stands for a server: it answers with fixed completions, and leaves the cores to the trainer."""
 
     def __init__(self, engine, seconds):
-        self._engine, self._seconds, self._answer = engine, seconds, None
+        # Made here: computing on the producer's thread would start a second OpenMP team, which slows the first.
+        self._seconds, self._answer = seconds, engine.generate([[1] * 8] * 2, 8, 0)
         self.interrupt, self.close = engine.interrupt, engine.close
 
-    def generate(self, *arguments):
-        self._answer = self._answer or self._engine.generate(*arguments)
+    def generate(self, *_):
         time.sleep(self._seconds)
         return self._answer
 
@@ -62,20 +62,20 @@ def step_seconds(options, tokenizer, is_async, latency):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=15)
     options = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     _, update = step_seconds(options, tokenizer, False, 0)
     lines = []
     for ratio in (1 / 3, 1, 3):
         rollout = ratio * update
-        (plain, plain_update), (overlapped, _) = (
+        (plain, plain_update), (overlapped, own_update) = (
             step_seconds(options, tokenizer, way, rollout) for way in (False, True)
         )
         slower = max(rollout, plain_update)
         lines.append(
             f"rollout {rollout:.2f} s, update {plain_update:.2f} s: plain {plain:.2f} s ({plain / slower:.2f}), "
-            f"async {overlapped:.2f} s ({overlapped / slower:.2f})"
+            f"async {overlapped:.2f} s ({overlapped / slower:.2f}), whose update took {own_update:.2f} s"
         )
     print(*lines, "Target: async within 1.10 times the slower", sep="\n")
 

@@ -59,7 +59,7 @@ def test_tensorboard_reads_back_the_rewards(make_trainer, tmp_path):
 
 
 def test_wandb_gets_the_options_and_the_rewards(make_trainer, tmp_path, monkeypatch):
-    for name, value in {"MODE": "offline", "DIR": str(tmp_path), "ERROR_REPORTING": "false"}.items():
+    for name, value in {"MODE": "offline", "DIR": str(tmp_path), "ERROR_REPORTING": "false", "CONSOLE": "off"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
     wandb = pytest.importorskip("wandb")
     trainer = make_trainer(report_to=["wandb"], run_name="mine", log_completions=True)
@@ -68,6 +68,7 @@ def test_wandb_gets_the_options_and_the_rewards(make_trainer, tmp_path, monkeypa
         assert (wandb.run.name, wandb.run.config["max_steps"]) == ("mine", 2)
         assert wandb.run.summary["train/reward"] == trainer.state.log_history[1]["reward"]
     finally:
+        wandb.finish()
         wandb.teardown()
 
 

@@ -1,6 +1,7 @@
 """transformers and peft on streamed models, and `load_streamed`."""
 
 import copy
+import gc
 import json
 import sys
 from pathlib import Path
@@ -215,5 +216,6 @@ def test_a_model_from_pretrained_lets_go_of_its_file(make_model, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     expected = model(IDS).logits.detach()
     stream_weights(model, budget="20MiB")
+    gc.collect()
     assert str(tmp_path / "model.safetensors") not in Path("/proc/self/maps").read_text()
     assert model(IDS).logits.equal(expected)

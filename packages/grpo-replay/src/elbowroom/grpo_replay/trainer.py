@@ -274,18 +274,15 @@ class GRPOTrainer(ScriptHelpers):
         return run
 
     def _log_evaluate_save(self, run: Run, stop_requests: StopRequests) -> None:
-        control, wishes = (
-            self.control,
-            self._ranks.gather(vars(self.control)),
-        )  # a callback may decide on one rank alone
+        # A callback's wish, or a signal, may come to one rank alone.
+        control, wishes = self.control, self._ranks.gather(vars(self.control))
         vars(control).update({name: any(each[name] for each in wishes) for name in vars(control)})
         if control.should_log and (averages := run.reporter.take_averages()):
             self.log(averages)
         if self.control.should_evaluate:
             self.evaluate()
-        signal, should_save = map(
-            max, zip(*self._ranks.gather((stop_requests.received, self.control.should_save)), strict=True)
-        )
+        ends = self._ranks.gather((stop_requests.received, self.control.should_save))
+        signal, should_save = max(number for number, _ in ends), any(saves for _, saves in ends)
         if should_save or (signal and not run.is_saved):
             run.save()
             self._notify("on_save")
