@@ -15,7 +15,8 @@ trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
 
 COMMON = {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}
-COMMON |= {"num_generations": 4, "max_completion_length": 6, "activation_checkpointing": False}
+COMMON |= {"num_generations": 4, "max_completion_length": 6}
+COMMON[f"{'activation' if hasattr(trl.GRPOConfig, 'activation_checkpointing') else 'gradient'}_checkpointing"] = False
 
 
 @pytest.fixture

@@ -144,7 +144,7 @@ def test_running_out_of_memory_turns_checkpointing_on_unless_forbidden(make_trai
     trainer.model.register_forward_pre_hook(fail_in_the_second_pass)
     assert trainer._learner.accumulate(groups, 0) == pytest.approx(unbroken._learner.accumulate(groups, 0), abs=1e-6)
     torch.testing.assert_close(gradient(trainer), gradient(unbroken))
-    assert (trainer._learner.pass_size < unbroken._learner.pass_size) == (checkpointing is False)
+    assert (trainer._learner.pass_size.size < unbroken._learner.pass_size.size) == (checkpointing is False)
     assert trainer.model.model.layers[0].gradient_checkpointing == (checkpointing is None)
 
 

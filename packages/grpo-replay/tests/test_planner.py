@@ -1,43 +1,65 @@
-"""The planner's choices, on numbers alone. tests_integration holds its predictions to real runs."""
+"""The planner's facts, and its choices. tests_integration holds its predictions to real runs."""
 
 import random
 import re
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
+import transformers
 
 from elbowroom.grpo_replay import GRPOConfig
-from elbowroom.grpo_replay.memory.facts import Facts, read_facts
-from elbowroom.grpo_replay.memory.planner import Choices, Workload, make_plan
+from elbowroom.grpo_replay.memory.facts import Facts, Frozen
+from elbowroom.grpo_replay.memory.plan import Choices, Workload
+from elbowroom.grpo_replay.memory.planner import make_plan
+from elbowroom.grpo_replay.memory.skeleton import Saved
+from elbowroom.grpo_replay.memory.workload import describe_work
 from elbowroom.grpo_replay.model.hardware import Hardware
+from elbowroom.grpo_replay.model.origin import find_origin
+from elbowroom.grpo_replay.rewards.models import reward_callables
 
 GIB = 2**30
+WIDE = Frozen(13 * GIB, GIB // 4, GIB // 4, GIB // 12, loading=0, casts=0, is_fp8=False, can_stream=True)
 SEVEN_B = Facts(
-    **{"frozen_bytes": 13 * GIB, "fp8_frozen_bytes": 7 * GIB, "trainable_bytes": GIB // 8, "is_adapted": True},
-    **{"head_bytes": GIB // 4, "table_bytes": GIB // 4, "largest_bytes": GIB // 12, "can_stream": True},
-    **{"layers": 32, "width": 4096, "inner_width": 11008, "cache_width": 2048, "vocabulary": 32000},
+    **{"frozen": WIDE, "frozen_in_fp8": replace(WIDE, total=7 * GIB, largest=GIB // 20, is_fp8=True)},
+    **{"trainable_bytes": GIB // 8, "is_adapted": True, "can_checkpoint": True, "saved": Saved(5 * 2**20, 0, True)},
+    **{"itemsize": 2, "layers": 32, "width": 4096, "inner_width": 11008, "cache_width": 2048, "vocabulary": 32000},
     **{"context": None, "longest_shared": None},
 )
 
 
-def plan(budget, work=None, **options):
-    return make_plan(work or Workload(SEVEN_B, 256, 256, 4, 2, 0, True), GRPOConfig(memory_budget=budget, **options))
+def plan(budget, facts=SEVEN_B, shape=(256, 256, 4), is_gpu=True, **options):
+    return make_plan(Workload(GRPOConfig(memory_budget=budget, **options), facts, *shape, is_gpu))
+
+
+@pytest.fixture
+def describe(tokenizer):
+    def work(source, adapter=None, rewards=None, **options):
+        config, hardware = GRPOConfig(max_completion_length=4, **options), Hardware(torch.device("cpu"), None)
+        source = find_origin(source, config, hardware, adapter, None)
+        rewards = reward_callables(rewards, None, config, hardware)
+        return describe_work(
+            source, rewards, [{"prompt": "ab"}, {"prompt": "abc"}], tokenizer, config, hardware, adapter
+        )
+
+    return work
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_plan_fits_and_a_refusal_names_a_budget_that_does(seed):
     chance = random.Random(seed)
-    facts = replace(SEVEN_B, longest_shared=chance.choice([None, 0]))
-    shape = chance.randint(1, 4000), chance.randint(1, 2000), chance.randint(1, 9), chance.choice([2, 4])
-    work = Workload(facts, *shape, GIB // 2, seed % 2)
+    facts = replace(SEVEN_B, longest_shared=chance.choice([None, 0]), can_checkpoint=chance.random() < 0.8)
+    work = facts, (chance.randint(1, 4000), chance.randint(1, 2000), chance.randint(1, 9)), seed % 2
     with pytest.raises(ValueError, match="does not fit") as refusal:
-        plan("1MiB", work)
-    least = plan(re.search(r"would do is (\S+)\.$", str(refusal.value))[1], work).budget
+        plan("1MiB", *work)
+    least = plan(re.search(r"would do is (\S+iB)", str(refusal.value))[1], *work).budget
     with pytest.raises(ValueError, match="does not fit"):
-        plan(least * 0.98, work)
+        plan(least * 0.98, *work)
     for budget in (least, *(int(least * chance.uniform(1, 30)) for _ in range(5))):
-        assert plan(budget, work).peak <= budget
+        found = plan(budget, *work)
+        assert found.peak <= budget
+        assert facts.can_checkpoint or not found.choices.activation_checkpointing
 
 
 def test_savings_come_only_as_they_are_needed_and_fp8_is_only_suggested():
@@ -48,6 +70,12 @@ def test_savings_come_only_as_they_are_needed_and_fp8_is_only_suggested():
     assert ("`fp8`" in plan("12GiB").advice, plan("200GiB").advice) == (True, "")
 
 
+def test_a_refusal_suggests_fp8_where_that_would_fit():
+    resident = replace(SEVEN_B, frozen=replace(WIDE, can_stream=False))
+    with pytest.raises(ValueError, match=r"would do is 1\d\.\d+GiB\. With `fp8`"):
+        plan("12GiB", resident)
+
+
 def test_what_is_set_by_hand_stays():
     options = {"micro_batch_size": 3, "rollout_batch_size": 5, "activation_checkpointing": False}
     options |= {"offload_activations": True, "weight_budget": "2GiB"}
@@ -55,9 +83,61 @@ def test_what_is_set_by_hand_stays():
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "gpt2"])
-def test_facts_from_a_folder_are_those_of_the_loaded_model(make_model, make_trainer, lora, tmp_path, kind):
-    make_model(kind).save_pretrained(tmp_path / kind)
-    facts = read_facts(tmp_path / kind, GRPOConfig(), Hardware(torch.device("cpu"), None), lora, None)
+def test_weights_from_a_folder_are_those_of_the_loaded_model(describe, make_model, make_trainer, lora, tmp_path, kind):
+    make_model(kind).bfloat16().save_pretrained(tmp_path / kind)
+    facts = describe(tmp_path / kind, lora).facts
     weights = list(make_trainer(tmp_path / kind, peft_config=lora).model.parameters())
     sizes = [sum(each.nbytes for each in weights if each.requires_grad == trains) for trains in (False, True)]
-    assert [facts.frozen_bytes, facts.trainable_bytes] == sizes
+    assert [facts.frozen.total, facts.trainable_bytes] == sizes
+
+
+def test_what_a_user_has_frozen_is_not_counted_as_trainable_nor_streamed(describe, make_model):
+    (model := make_model()).requires_grad_(False).lm_head.requires_grad_()
+    facts = describe(model).facts
+    assert (facts.trainable_bytes, facts.frozen.can_stream) == (model.lm_head.weight.nbytes, False)
+
+
+def test_a_checkpoint_that_cannot_be_read_in_place_is_held_while_it_loads(describe, make_model, lora, tmp_path):
+    (model := make_model().bfloat16()).save_pretrained(tmp_path)
+    assert describe(tmp_path, lora).facts.frozen.can_stream
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    frozen = describe(tmp_path, lora).facts.frozen
+    assert not frozen.can_stream
+    assert frozen.loading >= sum(each.nbytes for each in model.parameters())
+
+
+def test_a_reward_model_counts_by_name_and_as_an_object(describe, make_model, tmp_path):
+    judge = make_model(auto=transformers.AutoModelForSequenceClassification, num_labels=1)
+    judge.save_pretrained(tmp_path)
+    work = describe(make_model(), rewards=[len, str(tmp_path), judge])
+    assert make_plan(work).parts["reward models"] == 2 * sum(each.nbytes for each in judge.parameters())
+
+
+@pytest.mark.parametrize(
+    ("kind", "adapter"),
+    [
+        *((kind, {}) for kind in ("llama", "gpt2", "qwen3", "gemma2", "gpt_neox", "opt", "mixtral", "bloom")),
+        ("llama", None),
+        ("llama", {"lora_dropout": 0.1}),
+        ("llama", {"use_dora": True}),
+    ],
+)
+def test_predicted_activations_are_those_that_a_pass_saves(
+    describe, make_model, make_policy, make_group, kind, adapter
+):
+    model = make_model(kind, hidden_size=128, intermediate_size=384, ffn_dim=384, word_embed_proj_dim=128, head_dim=32)
+    if adapter is not None:
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **adapter))
+    facts, policy, saved = describe(model).facts, make_policy(model), {}
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    group = make_group([5] * 8, [[6] * 9] * 2)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), policy.scoring([group], training=True):
+        weights = {each.data_ptr() for each in model.parameters()}
+    real = sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
+    assert (facts.longest_shared == 0) == (kind == "bloom")
+    tokens = 32 if kind == "bloom" else 24
+    assert tokens * facts.saved.per_token + facts.saved.per_pass == pytest.approx(real, rel=0.15)

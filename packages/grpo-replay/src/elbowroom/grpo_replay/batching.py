@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from .config import GRPOConfig
 from .types import Group
 
+# A CPU's matrix products reach full speed at a few hundred rows, so a longer pass only holds more memory.
+ENOUGH_CPU_TOKENS = 512
+
 
 def slices(groups: Sequence[Group], size: int) -> list[list[Group]]:
     """The completions in order, `size` at a time. A group that does not fit is cut."""

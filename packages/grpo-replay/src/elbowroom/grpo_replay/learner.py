@@ -1,16 +1,14 @@
 """From a step's groups to its loss and gradients: packing, log-probabilities, loss."""
 
-import gc
 import logging
-import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .config import GRPOConfig
 from .losses import importance_weights, policy_loss
-from .memory.planner import ENOUGH_CPU_TOKENS
 from .memory.savers import Savers
 from .model.packing import padded
 from .model.policy import Policy, Scores
@@ -25,57 +23,44 @@ logger = logging.getLogger(__name__)
 class Learner:
     def __init__(self, policy: Policy, stepper: Stepper, config: GRPOConfig, savers: Savers) -> None:
         self._policy, self._stepper, self._config, self._savers = policy, stepper, config, savers
-        self._ranks, self.pass_size = policy.hardware.ranks, savers.choices.micro_batch_size
-        self._may_start_checkpointing = config.activation_checkpointing is None
+        self._ranks, size = policy.hardware.ranks, savers.choices.micro_batch_size
+        self.pass_size = savers.pass_size("A step", size)
+        is_limited = savers.plan is not None or config.micro_batch_size is not None
+        self._eval_pass_size = savers.pass_size("An evaluation", size if is_limited else None)
         if savers.choices.activation_checkpointing:
-            self._start_checkpointing()
+            policy.enable_checkpointing()
+        elif config.activation_checkpointing is None and policy.can_checkpoint:
+            self.pass_size.first_resort = self._start_checkpointing
 
     def accumulate(self, groups: Sequence[Group], policy_version: int) -> Metrics:
         """Leave the step's gradient in the weights. If memory runs out, the step is done again in less."""
-        keeps_step = self._ranks.is_sharded or self._ranks.team_size > 1  # with other ranks, so it cannot start again
-        size = self.pass_size
-        while True:
-            try:
-                return self._run(groups, policy_version, size, self._stepper.backward)
-            except Exception as error:
-                has_a_way = self._may_start_checkpointing or size > 1
-                if keeps_step or not has_a_way or not self._savers.is_lack_of_memory(error):
-                    raise
-            # Outside the handler, whose traceback holds the failed pass's activations.
-            self._stepper.clear_gradients()
-            gc.collect()
-            if self._may_start_checkpointing:
-                logger.warning(
-                    "A step ran out of memory. It is done again with activation checkpointing, which stays on."
-                )
-                self._start_checkpointing()
-            else:
-                self.pass_size = size = (size + 1) // 2
-                logger.warning("A step ran out of memory. From here on, a pass has at most %d completions.", size)
 
-    def _start_checkpointing(self) -> None:
-        self._may_start_checkpointing = False
-        self._policy.enable_checkpointing()
+        def run(size: int) -> Tally:
+            self._stepper.clear_gradients()
+            return self._run(groups, policy_version, size, self._stepper.backward)
+
+        return self.pass_size.attempt(run, self._config.per_device_train_batch_size).metrics(self._config, self._ranks)
 
     def measure(self, groups: Sequence[Group], policy_version: int) -> Metrics:
         """The same figures, with no gradient."""
-        size = self._config.per_device_eval_batch_size
-        return self._run(groups, policy_version, size if self._savers.plan is None else min(size, self.pass_size), None)
+        run, most = partial(self._run, groups, policy_version), self._config.per_device_eval_batch_size
+        return self._eval_pass_size.attempt(run, most).metrics(self._config, self._ranks)
+
+    def _start_checkpointing(self) -> None:
+        logger.warning("A step ran out of memory. It is done again with activation checkpointing, which stays on.")
+        self._policy.enable_checkpointing()
 
     def _run(
-        self, groups: Sequence[Group], version: int, size: int, backward: Callable[[Tensor], None] | None
-    ) -> Metrics:
-        config = self._config
+        self, groups: Sequence[Group], version: int, size: int, backward: Callable[[Tensor], None] | None = None
+    ) -> Tally:
         completions = completions_of(groups)
         unmasked = [c for c in completions if not self._is_masked(c)]
         tally = Tally(len(completions), sum(len(c.token_ids) for c in unmasked))
         tally.add_skipped([c for c in unmasked if not self._needs_pass(c)])
 
         needed = [g.with_completions([c for c in g.completions if self._needs_pass(c)]) for g in groups]
-        enough = ENOUGH_CPU_TOKENS if self._policy.device.type == "cpu" else math.inf
-        for batch in passes_by_team(needed, self._ranks, self._config.per_device_train_batch_size, size, enough)[
-            self._ranks.team
-        ]:
+        limits = self._config.per_device_train_batch_size, size, self._policy.enough_tokens
+        for batch in passes_by_team(needed, self._ranks, *limits)[self._ranks.team]:
             with (
                 self._savers.saving_activations(),
                 self._policy.scoring(batch, training=backward is not None) as scores,
@@ -86,7 +71,7 @@ class Learner:
             # The spent graph's small nodes lie all over the heap. Kept, they split the space that the next
             # pass would reuse: 220 MB more for SmolLM2-135M.
             del scores, loss
-        return tally.metrics(config, self._ranks)
+        return tally
 
     def _is_masked(self, completion: Completion) -> bool:
         return self._config.mask_truncated_completions and completion.truncated

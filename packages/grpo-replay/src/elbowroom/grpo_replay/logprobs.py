@@ -41,9 +41,7 @@ def chunked_logprobs(
         raise ValueError(f"`temperature` ({temperature}) and `chunk_size` ({chunk_size}) must be positive.")
     rows, flat_targets = hidden.flatten(0, -2), targets.reshape(-1, 1)
     if chunk_size is None:
-        vocabulary = getattr(head, "out_features", None)
-        budget = _CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS
-        chunk_size = max(budget // vocabulary, _FEWEST_CHUNK_TOKENS) if vocabulary else _FEWEST_CHUNK_TOKENS
+        chunk_size = chunk_tokens(getattr(head, "out_features", None), hidden.is_cpu)
 
     # A plain callable may hide trainable weights, so only a module counts as frozen.
     frozen = isinstance(head, nn.Module) and not any(p.requires_grad for p in head.parameters())
@@ -57,6 +55,11 @@ def chunked_logprobs(
             pieces.append(checkpoint(_score, *chunk, head, temperature, entropy_grad, use_reentrant=False))
     logps, entropy = (torch.cat(column).view(targets.shape) for column in zip(*pieces, strict=True))
     return logps, entropy
+
+
+def chunk_tokens(vocabulary: int | None, is_cpu: bool) -> int:
+    logits = _CPU_CHUNK_LOGITS if is_cpu else _GPU_CHUNK_LOGITS
+    return max(logits // vocabulary, _FEWEST_CHUNK_TOKENS) if vocabulary else _FEWEST_CHUNK_TOKENS
 
 
 def scaled_log_softmax(logits: Tensor, temperature: float) -> Tensor:

@@ -4,7 +4,8 @@ import copy
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,26 +21,30 @@ from .checkpoint.signals import StopRequests, leave
 from .config import GRPOConfig
 from .data.feed import checked_rows
 from .data.prompts import PromptCodec
-from .data.survey import survey
+from .data.survey import Survey, survey
 from .evaluation import evaluate_rows
 from .experience import Collector
 from .learner import Learner
-from .memory.planning import plan_run
+from .memory.planner import make_plan
 from .memory.savers import Savers
 from .memory.sizes import size_text
+from .memory.workload import describe_work
 from .model.architecture import context_length
-from .model.hardware import choose_hardware
-from .model.loading import ModelSource, load_tokenizer, prepare_model
+from .model.hardware import Hardware, choose_hardware
+from .model.loading import load_tokenizer, prepare_model
+from .model.origin import ModelSource, Origin, find_origin
 from .model.policy import Policy
 from .model.reference import Reference
-from .model.rescoring import with_logps
+from .model.refusals import check_can_train
+from .model.rescoring import Rescorer
 from .optimizer import Stepper
 from .parallel.replicas import copy_from_first
 from .parallel.sharding import trainable
+from .parallel.world import world
 from .report.files import without_nan
 from .report.reporter import say
 from .report.trackers import tracker_names
-from .rewards.models import reward_callables
+from .rewards.models import reward_callables, reward_models_among
 from .rewards.scorer import Scorer
 from .rollout.local import LocalRollout
 from .rollout.sampling import Sampling
@@ -81,54 +86,30 @@ class GRPOTrainer(ScriptHelpers):
     ) -> None:
         self.args = args = self._own_config(GRPOConfig() if args is None else args)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
-        self._check_arguments()
+        self._check_arguments(optimizers[0])
         hardware = choose_hardware(args, getattr(model, "device", None))
-        self._ranks = ranks = hardware.ranks
-        if ranks.is_sharded and optimizers[0] is not None:
-            raise InputError(
-                "`fsdp` replaces the model's weights, so it cannot use `optimizers` that were made before."
-            )
+        self._ranks = hardware.ranks
         if args.tf32 is not None and hardware.device.type == "cuda":
             torch.backends.cuda.matmul.fp32_precision = "tf32" if args.tf32 else "ieee"
         datasets = [("train_dataset", train_dataset), *_named_parts(eval_dataset, "eval_dataset")]
         data = survey((name, dataset) for name, dataset in datasets if dataset is not None)
-        scorer = Scorer(reward_callables(reward_funcs, reward_processing_classes, args, hardware), args)
+        scorer = Scorer(rewards := reward_callables(reward_funcs, reward_processing_classes, args, hardware), args)
         if data.columns:
             scorer.check_arguments(data.columns)
+        self.processing_class = tokenizer = load_tokenizer(model, processing_class, args)
+        source = find_origin(model, args, hardware, peft_config, quantization_config)
+        check_can_train(source, args, peft_config)
 
-        self.processing_class = load_tokenizer(model, processing_class, args)
         plan = None
         if args.memory_budget is not None:
-            plan = plan_run(
-                model, self.processing_class, data.longest_rows, args, hardware, peft_config, quantization_config
-            )
-            if ranks.team_size > 1:  # a team makes its passes together
-                plan = max(ranks.gather(plan), key=lambda each: each.parts["process"])
-        self._savers = savers = Savers(args, hardware, plan)
-        set_seed(args.seed)
-        self.model = prepare_model(model, args, hardware, peft_config, quantization_config, savers)
-        if ranks.count > 1:
-            copy_from_first(list(trainable(self.model).values()))
-            set_seed(args.seed + ranks.index)  # so that dropout differs
-        self._policy = Policy(self.model, args, hardware)
-        self._reference = Reference(self._policy, args) if args.beta else None
-        if ranks.is_sharded:
-            self._policy.shard()
-        self._stepper = Stepper(self.model, args, hardware, *optimizers)
-        self._learner = Learner(self._policy, self._stepper, args, savers)
-
-        codec = PromptCodec(self.processing_class, args.chat_template_kwargs, context_length(self.model))
-        longest = max((len(codec.encode(row).token_ids) for row in data.longest_rows), default=1)
-        if ranks.team_size > 1:
-            self._policy.check_can_split(longest + (args.max_completion_length or context_length(self.model) or 0))
-        sampling = Sampling.from_config(args, codec.stop_ids(self.model, data.has_chat), self._policy.head.out_features)
-        sampler, self._stop = self._sampler(), threading.Event()  # set to end a producer's work
-        engine = (
-            VllmRollout(sampler, sampling, args, self._stop)
-            if args.use_vllm
-            else LocalRollout(sampler, sampling, self._stop, savers)
-        )
-        self._collector = Collector(engine, codec, scorer, args, ranks, self._version_reader())
+            work = describe_work(source, rewards, data.longest_rows, tokenizer, args, hardware, peft_config)
+            # Ranks differ a little in what they hold, and all must make the same choices.
+            plan = make_plan(replace(work, held_bytes=max(self._ranks.gather(work.held_bytes))))
+        self._savers = Savers(args, hardware, plan)
+        for judge in reward_models_among(rewards):
+            judge.load()
+        self._set_up_learning(source, hardware, peft_config, optimizers)
+        self._set_up_sampling(data, scorer)
 
         self.state, self.control = TrainerState(), TrainerControl()
         self.callback_handler = CallbackHandler(
@@ -187,7 +168,8 @@ class GRPOTrainer(ScriptHelpers):
         for name, part in _named_parts(dataset, metric_key_prefix):
             rows = checked_rows(part, "eval_dataset")
             try:
-                figures = evaluate_rows(rows, self._collector, self._measure, self.args, self.state)
+                with self._savers.within_budget() if self._run is None else nullcontext():
+                    figures = evaluate_rows(rows, self._collector, self._measure, self.args, self.state)
             finally:
                 if self._run is None:
                     self._collector.close()
@@ -222,6 +204,39 @@ class GRPOTrainer(ScriptHelpers):
 
     def remove_callback(self, callback: Any) -> None:
         self.callback_handler.remove_callback(callback)
+
+    def _set_up_learning(
+        self, source: Origin | nn.Module, hardware: Hardware, peft_config: Any, optimizers: tuple[Any, Any]
+    ) -> None:
+        args, ranks, savers = self.args, self._ranks, self._savers
+        set_seed(args.seed)
+        self.model = prepare_model(source, args, hardware, peft_config, savers)
+        if ranks.count > 1:
+            copy_from_first(list(trainable(self.model).values()))
+            set_seed(args.seed + ranks.index)  # so that dropout differs
+        self._policy = Policy(self.model, args, hardware)
+        pass_size = savers.pass_size("A pass without gradients", savers.choices.micro_batch_size)
+        self._rescorer = Rescorer(args.per_device_train_batch_size, pass_size)
+        self._reference = Reference(self._policy, args, self._rescorer) if args.beta else None
+        if ranks.is_sharded:
+            self._policy.shard()
+        self._stepper = Stepper(self.model, args, hardware, *optimizers)
+        self._learner = Learner(self._policy, self._stepper, args, savers)
+
+    def _set_up_sampling(self, data: Survey, scorer: Scorer) -> None:
+        args, context = self.args, context_length(self.model)
+        codec = PromptCodec(self.processing_class, args.chat_template_kwargs, context)
+        longest = codec.most_tokens(data.longest_rows)  # which refuses one that fills the context
+        if self._ranks.team_size > 1:
+            self._policy.check_can_split(longest + (args.max_completion_length or context or 0))
+        sampling = Sampling.from_config(args, codec.stop_ids(self.model, data.has_chat), self._policy.head.out_features)
+        sampler, self._stop = self._sampler(), threading.Event()  # set to end a producer's work
+        engine = (
+            VllmRollout(sampler, sampling, args, self._stop, self._savers.choices.micro_batch_size)
+            if args.use_vllm
+            else LocalRollout(sampler, sampling, self._stop, self._savers.rollout_size())
+        )
+        self._collector = Collector(engine, codec, scorer, args, self._ranks, self._version_reader())
 
     def _loop(self, run: Run, stop_requests: StopRequests) -> None:
         state = self.state
@@ -298,7 +313,7 @@ class GRPOTrainer(ScriptHelpers):
         """A new generation batch gets the log-probabilities that later steps could not compute."""
         outlasts_a_step = self.args.steps_per_generation_batch().numerator > 1
         if outlasts_a_step and (corrected := [group for group in groups if group.is_corrected]):
-            anchored = iter(with_logps("anchor_logps", corrected, self._policy, self.args.per_device_train_batch_size))
+            anchored = iter(self._rescorer.with_logps("anchor_logps", corrected, self._policy))
             groups = [next(anchored) if group.is_corrected else group for group in groups]
         return groups if self._reference is None else self._reference.with_logps(groups)
 
@@ -337,8 +352,12 @@ class GRPOTrainer(ScriptHelpers):
             raise InputError(f"`{mode}` is set, so use the class from `GRPOStrategy.get_trainer_class({mode}=True)`.")
         return args
 
-    def _check_arguments(self) -> None:
+    def _check_arguments(self, optimizer: Any) -> None:
         args = self.args
+        if args.fsdp and world()[1] > 1 and optimizer is not None:
+            raise InputError(
+                "`fsdp` replaces the model's weights, so it cannot use `optimizers` that were made before."
+            )
         if self.eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
             raise InputError("`eval_strategy` or `eval_on_start` is set, but there is no `eval_dataset`.")
         tracker_names(args)

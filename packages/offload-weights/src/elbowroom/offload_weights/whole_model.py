@@ -140,7 +140,7 @@ def _attach(
         origins: list[torch.device] = []
         before = model.register_forward_pre_hook(partial(_send_inputs, device, origins), with_kwargs=True)
         after = model.register_forward_hook(partial(_return_outputs, origins), always_call=True)
-        handle.on_remove += [before.remove, after.remove]
+        handle._on_remove += [before.remove, after.remove]
 
 
 def _send_inputs(device: torch.device, origins: list[torch.device], _: nn.Module, *inputs: Any) -> Any:

@@ -14,13 +14,17 @@ from ..layout import WIDE_DTYPES, Block, check_dtype, checked_block, naming
 from ..model.quantizer import mark_fp8
 from ..model.selection import chosen_slots, possible_slots
 from ..quantized import MODEL_BLOCK, Quantized
+from .parking import Parking
 from .rearrange import rearranged
 from .routing import Route, check_shape, empty_model, find_routes, refuse_missing
 from .weights import StoredWeights
 
 logger = logging.getLogger(__name__)
 
-_CPU_FEATURES = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "fp16_arith")}
+_CPU_FEATURES = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
 
 
 def load_fp8_model(
@@ -30,6 +34,7 @@ def load_fp8_model(
     device: torch.device | str | int = "cpu",
     block_size: Sequence[int] | None = None,
     skip: Sequence[str] = (),
+    offload_dir: str | os.PathLike[str] | None = None,
     model_class: Any = None,
     attn_implementation: str | None = None,
     trust_remote_code: bool = False,
@@ -44,6 +49,9 @@ def load_fp8_model(
     `dtype` is that of everything that stays wide: by default the checkpoint's, or float32 on a CPU with no
     instructions for that. `block_size` and `skip` are as in `quantize_model`, for an ordinary checkpoint.
     `model_class` defaults to the one that the config names. `settings` override the config, as `num_labels=1` does.
+
+    With `offload_dir`, the weights lie in mapped files there, which have no name. The model is then on the CPU, and
+    `device` only quantizes. That is for one that is to be streamed, and need never be in memory whole.
     """
     hub_options = {"revision": revision, "token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
     stored, device = StoredWeights(name_or_path, **hub_options), torch.device(device)
@@ -57,18 +65,20 @@ def load_fp8_model(
 
     wide: dict[str, Tensor] = {}
     weights: dict[str, Quantized] = {}
+    parking = Parking(offload_dir)
     for route in tqdm(routes, "Loading FP8 weights", disable=not transformers.logging.is_progress_bar_enabled()):
         fits = all(target in slots for target in route.targets)
         if fits and (stored.layout is None or all(map(stored.is_fp8, route.sources))):
-            weights |= _read_fp8(stored, route, block, device)
+            weights |= {name: parking.quantized(each) for name, each in _read_fp8(stored, route, block, device).items()}
         else:
-            wide |= _read_wide(stored, route, dtype)
+            wide |= {name: parking.wide(each, dtype) for name, each in _read_wide(stored, route, dtype)}
     if not weights:
         raise ValueError(f"{name_or_path} has no linear layer or experts that can be held in FP8.")
     if widened := [name for name in wide if stored.is_fp8(name)]:
         logger.warning("%d FP8 tensors are held wide, as no FP8 layer can take them: %s, ...", len(widened), widened[0])
 
-    model = _assemble(outline, stored, wide, weights, dtype, attn_implementation).to(device)
+    model = _assemble(outline, stored, wide, weights, dtype, attn_implementation)
+    model.to(device if offload_dir is None else "cpu")
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     model._weight_conversions = conversions
     mark_fp8(model, block)

@@ -31,7 +31,7 @@ def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
         adapter = _lora_config(job) if job.use_peft else None
         quantization = _four_bit_config(config) if job.load_in_4bit else None
         if only_plan:
-            print(_plan(source, config, train_rows + (eval_rows or []), adapter, quantization))
+            print(_plan(source, rewards, config, train_rows + (eval_rows or []), adapter, quantization))
             return
         kind = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)
         trainer = kind(
@@ -54,14 +54,20 @@ def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
     trainer.accelerator.print(f"The {what} and its metrics are in {output_dir}.")
 
 
-def _plan(source: str, config: GRPOConfig, rows: list[Any], adapter: Any, quantization: Any) -> object:
+def _plan(source: str, rewards: Any, config: GRPOConfig, rows: list[Any], adapter: Any, quantization: Any) -> object:
     from ..data.survey import survey
-    from ..memory.planning import plan_run
+    from ..memory.planner import make_plan
+    from ..memory.workload import describe_work
     from ..model.hardware import choose_hardware
     from ..model.loading import load_tokenizer
+    from ..model.origin import find_origin
+    from ..model.refusals import check_can_train
+    from ..rewards.models import reward_callables
 
-    tokenizer, longest = load_tokenizer(source, None, config), survey([("dataset", rows)]).longest_rows
-    return plan_run(source, tokenizer, longest, config, choose_hardware(config), adapter, quantization)
+    hardware, tokenizer = choose_hardware(config), load_tokenizer(source, None, config)
+    check_can_train(origin := find_origin(source, config, hardware, adapter, quantization), config, adapter)
+    longest, rewards = survey([("dataset", rows)]).longest_rows, reward_callables(rewards, None, config, hardware)
+    return make_plan(describe_work(origin, rewards, longest, tokenizer, config, hardware, adapter))
 
 
 def _load_data(job: Job, config: GRPOConfig) -> tuple[list[Any], list[Any] | None]:

@@ -70,6 +70,9 @@ class PromptCodec:
         self._template_options = dict(template_options or {})
         self._context = context
 
+    def most_tokens(self, rows: Sequence[Row]) -> int:
+        return max((len(self.encode(row).token_ids) for row in rows), default=1)
+
     def encode(self, row: Row) -> Prompt:
         prompt = row["prompt"]
         if isinstance(prompt, str):

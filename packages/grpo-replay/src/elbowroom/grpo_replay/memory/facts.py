@@ -1,34 +1,45 @@
 """What the planner needs to know of a model. It is read from a skeleton with no weights."""
 
-import copy
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import peft
 import torch
-from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.utils.peft_utils import find_adapter_config_file
+from peft.tuners.lora import ParamWrapper
+from torch import Tensor, nn
 
 from ..config import GRPOConfig
 from ..model.architecture import attention_window, context_length, has_only_attention_layers, unwrapped
 from ..model.hardware import Hardware
-from ..model.loading import ModelSource, hub_options, storage_dtype
+from ..model.origin import Origin, narrowing_of, stored_quantization
+from .skeleton import Saved, build_skeleton, measure_saved
 
 _NARROW_BYTES = {"fp8": 9 / 8, "4-bit": 0.57, "8-bit": 1.0}  # for each weight, with its scales
 
 
 @dataclass(frozen=True)
-class Facts:
-    frozen_bytes: int
-    fp8_frozen_bytes: int  # the same, were its layers in FP8
-    trainable_bytes: int
-    head_bytes: int  # if it is frozen
-    table_bytes: int  # of a frozen embedding that is only looked up in
-    largest_bytes: int  # of any other frozen module
-    is_adapted: bool
+class Frozen:
+    """The bytes of the weights that do not train, in one form."""
+
+    total: int
+    head: int
+    table: int  # of an embedding that is only looked up in
+    largest: int  # of any other module
+    loading: int  # held beside the model while it loads
+    casts: int  # that autocast makes of all weights, and keeps for backward
+    is_fp8: bool
     can_stream: bool
+
+
+@dataclass(frozen=True)
+class Facts:
+    frozen: Frozen
+    frozen_in_fp8: Frozen | None  # where `fp8` is off and could be on
+    trainable_bytes: int
+    is_adapted: bool
+    can_checkpoint: bool
+    saved: Saved
+    itemsize: int  # of activations
     layers: int
     width: int
     inner_width: int  # of a token's way through a layer's MLP or experts
@@ -38,71 +49,87 @@ class Facts:
     longest_shared: int | None  # the longest sequence whose prompt can be shared
 
 
-def read_facts(
-    source: ModelSource, config: GRPOConfig, hardware: Hardware, peft_config: Any, quantization: Any
-) -> Facts:
-    model = _skeleton(source, config, hardware, peft_config)
-    base, text = unwrapped(model), model.config.get_text_config()
-    head, table = base.get_output_embeddings().weight, base.get_input_embeddings().weight
-    quantization = quantization or (config.model_init_kwargs or {}).get("quantization_config")
-    quantization = quantization or getattr(model.config, "quantization_config", None)
-    narrowing = "fp8" if config.fp8 else _narrowing(quantization)
+def read_facts(source: Origin | nn.Module, config: GRPOConfig, hardware: Hardware, peft_config: Any) -> Facts:
+    model = build_skeleton(source, config, hardware, peft_config)
+    text, is_adapted = model.config.get_text_config(), isinstance(model, peft.PeftModel)
+    narrowing = source.narrowing if isinstance(source, Origin) else narrowing_of(stored_quantization(source.config))
+    frozen = _frozen(model, source, hardware, narrowing or ("fp8" if config.fp8 else None))
+    in_fp8 = _frozen(model, source, hardware, "fp8") if is_adapted and not (narrowing or config.fp8) else None
+    trainable = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
 
-    def size(weight: torch.Tensor, narrowing: str | None) -> int:
-        is_narrowed = narrowing and weight.ndim > 1 and weight is not head and weight is not table
-        return int(weight.numel() * (_NARROW_BYTES[str(narrowing)] if is_narrowed else weight.itemsize))
-
-    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
-    modules = [[w for w in module.parameters(recurse=False) if not w.requires_grad] for module in model.modules()]
     heads = getattr(text, "num_attention_heads", 1)
-    inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None)
-    inner = max(inner) if isinstance(inner, list) else inner or 4 * text.hidden_size
     head_width = getattr(text, "head_dim", None) or text.hidden_size // heads
+    width, cache_width = heads * head_width, 2 * head_width * (getattr(text, "num_key_value_heads", None) or heads)
+    width, inner_width = max(text.hidden_size, width), _inner_width(text)
+    itemsize = (hardware.mixed_dtype or model.dtype).itemsize
+    if hardware.mixed_dtype:  # the meta device has no autocast
+        model.to(hardware.mixed_dtype)
+    # As in Llama: four tensors of the MLP's width, and the norms', projections' and attention's.
+    guess = text.num_hidden_layers * (4 * inner_width + 7 * width + 2 * cache_width) * itemsize
+    # peft adapts stacked experts by adding to the whole stack, and autograd saves that sum. FP8 ones have none.
+    sums = sum(each.get_param().nbytes for each in model.modules() if isinstance(each, ParamWrapper))
+    saved = measure_saved(model, not config.disable_dropout) or Saved(guess, 0 if frozen.is_fp8 else sums, True)
+    can_share = config.share_prompts and saved.can_share and has_only_attention_layers(model)
     return Facts(
-        frozen_bytes=sum(size(weight, narrowing) for weight in frozen),
-        fp8_frozen_bytes=sum(size(weight, narrowing or "fp8") for weight in frozen),
-        trainable_bytes=sum(weight.numel() * 4 for weight in model.parameters() if weight.requires_grad),
-        head_bytes=0 if head.requires_grad else size(head, None),
-        table_bytes=0 if table is head or table.requires_grad else size(table, None),
-        largest_bytes=max(sum(size(w, narrowing) for w in own if w is not head and w is not table) for own in modules),
-        is_adapted=isinstance(model, peft.PeftModel),
-        can_stream=bool(frozen) and narrowing in (None, "fp8"),
+        frozen=frozen,
+        frozen_in_fp8=in_fp8,
+        trainable_bytes=trainable,
+        is_adapted=is_adapted,
+        can_checkpoint=unwrapped(model).supports_gradient_checkpointing,
+        saved=saved,
+        itemsize=itemsize,
         layers=text.num_hidden_layers,
-        width=max(text.hidden_size, heads * head_width),
-        inner_width=inner * (getattr(text, "num_experts_per_tok", None) or 1),
-        cache_width=2 * head_width * (getattr(text, "num_key_value_heads", None) or heads),
-        vocabulary=len(head),
+        width=width,
+        inner_width=inner_width,
+        cache_width=cache_width,
+        vocabulary=len(unwrapped(model).get_output_embeddings().weight),
         context=context_length(model),
-        longest_shared=attention_window(model) if has_only_attention_layers(model) and config.share_prompts else 0,
+        longest_shared=attention_window(model) if can_share else 0,
     )
 
 
-def _skeleton(source: ModelSource, config: GRPOConfig, hardware: Hardware, peft_config: Any) -> Any:
-    if isinstance(source, nn.Module):
-        loaded: Any = source
-        own, dtype = loaded.config, loaded.dtype
-        peft_config = loaded.active_peft_config if isinstance(loaded, peft.PeftModel) else peft_config
-    else:
-        name, options = os.fspath(source), hub_options(config)
-        if find_adapter_config_file(name, **options) is not None:
-            peft_config = peft.PeftConfig.from_pretrained(name, **options)
-            name, options = peft_config.base_model_name_or_path, hub_options(config, for_base=True)
-        own = AutoConfig.from_pretrained(name, trust_remote_code=config.trust_remote_code, **options)
-        dtype = storage_dtype(config, hardware, is_frozen=peft_config is not None)
-        dtype = (own.dtype or torch.float32) if dtype == "auto" else dtype
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(own), dtype=dtype, trust_remote_code=config.trust_remote_code
-        )
-        if peft_config is None:
-            return model
-        peft_config = copy.deepcopy(peft_config)
-        vars(peft_config).update(inference_mode=False, init_lora_weights=True)  # others would read the weights
-        return peft.get_peft_model(model, peft_config)
+def _inner_width(text: Any) -> int:
+    names = ("moe_intermediate_size", "intermediate_size", "ffn_dim", "n_inner")
+    inner = next(filter(None, (getattr(text, name, None) for name in names)), 4 * text.hidden_size)
+    return int(max(inner) if isinstance(inner, list) else inner) * (getattr(text, "num_experts_per_tok", None) or 1)
 
 
-def _narrowing(quantization: Any) -> str | None:
-    settings = quantization if isinstance(quantization, dict) or not quantization else quantization.to_dict()
-    if not settings:
-        return None
-    return "4-bit" if settings.get("load_in_4bit") or settings.get("bits") == 4 else "8-bit"
+def _frozen(model: Any, source: Origin | nn.Module, hardware: Hardware, narrowing: str | None) -> Frozen:
+    head, table = unwrapped(model).get_output_embeddings().weight, unwrapped(model).get_input_embeddings().weight
+
+    def is_narrowed(weight: Tensor) -> bool:
+        is_layer = weight.ndim > 1 and weight is not head and weight is not table
+        return narrowing is not None and is_layer and not weight.requires_grad
+
+    def size(weight: Tensor) -> int:
+        each = _NARROW_BYTES[str(narrowing)] if is_narrowed(weight) else weight.itemsize
+        return 0 if weight.requires_grad else int(weight.numel() * each)
+
+    total, weights = sum(map(size, model.parameters())), list(model.parameters())
+    modules = [
+        [w for w in each.parameters(recurse=False) if w is not head and w is not table] for each in model.modules()
+    ]
+    can_stream, loading = isinstance(model, peft.PeftModel) and narrowing in (None, "fp8"), 0
+    if isinstance(source, Origin):
+        stored = (source.config.dtype or torch.float32).itemsize
+        if narrowing == "fp8":  # a tensor at a time, as it is stored and as it is held
+            loading = max(weight.numel() * stored + size(weight) for weight in weights)
+        elif hardware.device.type == "cpu" and (narrowing or not source.has_safetensors()):
+            # transformers maps the whole file while it makes the model.
+            is_as_stored = stored_quantization(source.config) or (not narrowing and stored == head.itemsize)
+            can_stream, loading = False, 0 if is_as_stored else sum(each.numel() for each in weights) * stored
+    elif streamed := [each.nbytes for each in source.parameters() if hasattr(each, "is_streamed")]:
+        can_stream, total = False, max(total - sum(streamed), 0) + max(streamed)  # its own budget holds
+
+    mixed = hardware.mixed_dtype
+    multiplied = [w for w in weights if w.ndim > 1 and (w is head or w is not table) and not is_narrowed(w)]
+    return Frozen(
+        total=total,
+        head=size(head),
+        table=0 if table is head else size(table),
+        largest=max(sum(map(size, own)) for own in modules),
+        loading=loading,
+        casts=sum(w.numel() * mixed.itemsize for w in multiplied if w.dtype != mixed) if mixed else 0,
+        is_fp8=narrowing == "fp8",
+        can_stream=can_stream,
+    )

@@ -1,6 +1,8 @@
 """The one place where options turn into elbowroom's other packages. Each is imported only if it is needed."""
 
+import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
@@ -12,14 +14,17 @@ from transformers import AutoModelForCausalLM
 
 from ..config import GRPOConfig
 from ..model.hardware import Hardware
+from ..model.origin import Origin
 from ..types import InputError, Metrics
-from .planner import GPU, OFFLOAD_BUDGET, Choices, Plan
+from .footprint import CUDA_BYTES, OFFLOAD_BUDGET
+from .plan import Choices, Plan
+from .shrinking import ShrinkingSize, is_out_of_gpu_memory
 
 _UNGUARDED = 0.02  # of a CPU's budget, for what is not a tensor and so cannot be refused
 _ALL = 2**62
 
 
-def _sibling(name: str, option: str) -> Any:
+def _sibling(name: str, user: str) -> Any:
     try:
         return import_module(f"elbowroom.{name}")
     except ModuleNotFoundError as error:
@@ -27,45 +32,47 @@ def _sibling(name: str, option: str) -> Any:
             raise
         folder = name.replace("_", "-")
         advice = f"From a clone of elbowroom, run `pip install ./packages/{folder}`."
-        raise InputError(f"`{option}` needs elbowroom-{folder}. {advice}") from None
+        raise InputError(f"{user} needs elbowroom-{folder}. {advice}") from None
 
 
 class Savers:
     def __init__(self, config: GRPOConfig, hardware: Hardware, plan: Plan | None = None) -> None:
-        self._config, self._device, self.plan = config, hardware.device, plan
+        self._config, self._device, self._ranks, self.plan = config, hardware.device, hardware.ranks, plan
         self.choices = choices = Choices.by_hand(config) if plan is None else plan.choices
         self._can_measure = self._device.type == "cuda" or sys.platform == "linux"
         self.will_stream = choices.weight_budget is not None
-        self._memory = None if plan is None else _sibling("memory_utils", "memory_budget")
-        self._fp8 = _sibling("fp8_kernels", "fp8") if config.fp8 else None
+        self._memory = None if plan is None else _sibling("memory_utils", "`memory_budget`")
+        self._fp8 = _sibling("fp8_kernels", "`fp8`") if config.fp8 else None
         # Under a CPU's budget it also loads, as `from_pretrained` holds the file beside the weights.
-        reads_in_place = self.will_stream or (plan is not None and self._device.type == "cpu")
-        option = "memory_budget" if config.weight_budget is None else "weight_budget"
-        self._weights = _sibling("offload_weights", option) if reads_in_place else None
+        reads_in_place = self.will_stream or (plan is not None and self._device.type == "cpu" and os.name == "posix")
+        user = "`memory_budget`" if config.weight_budget is None else "`weight_budget`"
+        self._weights = _sibling("offload_weights", user) if reads_in_place else None
         self.offloader = None
         if choices.offload_activations:
-            kind = _sibling("offload_activations", "offload_activations").OffloadActivations
+            user = "`offload_activations`" if config.offload_activations else "`memory_budget`"
+            kind = _sibling("offload_activations", user).OffloadActivations
             self.offloader = kind(offload_dir=config.offload_dir, device_budget=OFFLOAD_BUDGET)
 
-    def load(self, name: str, options: dict[str, Any]) -> Any:
-        """A base model, or None if transformers is to load it."""
-        own = {key: value for key, value in options.items() if key != "device_map"}
-        if "quantization_config" in own:
+    def load(self, origin: Origin) -> Any:
+        """The base model, or None if transformers is to load it."""
+        options = {key: value for key, value in origin.options.items() if key != "device_map"}
+        options |= {"device": self._device, "model_class": AutoModelForCausalLM}
+        if "quantization_config" in options:
             return None
-        if self._fp8 is not None:
-            own["dtype"] = None if own["dtype"] == "auto" else own["dtype"]
-            device = "cpu" if self.will_stream else self._device
-            return self._fp8.load_fp8_model(name, device=device, model_class=AutoModelForCausalLM, **own)
-        if self._weights is None:
+        if self._fp8 is not None or origin.narrowing == "fp8":
+            fp8, folder = _sibling("fp8_kernels", "An FP8 checkpoint"), self._disk() if self.will_stream else None
+            return fp8.load_fp8_model(origin.name, offload_dir=folder, **options)
+        if self._weights is None or origin.narrowing or not origin.has_safetensors():
             return None
-        places = {"device": self._device, "offload_dir": self._config.offload_dir, "model_class": AutoModelForCausalLM}
-        model = self._weights.load_streamed(name, budget=self.choices.weight_budget or _ALL, **places, **own)
+        budget = self.choices.weight_budget if self.will_stream else _ALL
+        model = self._weights.load_streamed(origin.name, budget=budget, offload_dir=self._config.offload_dir, **options)
         if not self.will_stream:
             self._weights.streaming_handle(model).remove()
         return model
 
     def quantize(self, model: Any) -> None:
-        if self._fp8 is not None and not any(isinstance(each, self._fp8.FP8Linear) for each in model.modules()):
+        """One that was loaded already."""
+        if self._fp8 is not None and not getattr(model, "is_quantized", False):
             self._fp8.quantize_model(model)
 
     def stream(self, model: Any) -> None:
@@ -82,30 +89,42 @@ class Savers:
     def saving_activations(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.offloader is None else self.offloader
 
+    def pass_size(self, what: str, size: int | None) -> ShrinkingSize:
+        """Ranks that make their passes together cannot start one again."""
+        keeps_step = self._ranks.is_sharded or self._ranks.team_size > 1
+        return ShrinkingSize(what, size, lambda error: not keeps_step and self._is_lack_of_memory(error))
+
+    def rollout_size(self) -> ShrinkingSize:
+        return ShrinkingSize("A rollout", self.choices.rollout_batch_size, self._is_lack_of_memory)
+
     @contextmanager
     def within_budget(self) -> Iterator[None]:
         if self._memory is None or self.plan is None or self.plan.budget is None or not self._can_measure:
             yield
             return
         budget = self.plan.budget
-        limit = budget - GPU.libraries if self._device.type == "cuda" else int(budget * (1 - _UNGUARDED))
+        limit = budget - CUDA_BYTES if self._device.type == "cuda" else int(budget * (1 - _UNGUARDED))
         try:
             with self._memory.memory_budget(limit, self._device):
                 yield
         finally:
             self._memory.clear_device_cache()  # for what follows, such as the plot
 
-    def is_lack_of_memory(self, error: Exception) -> bool:
-        is_known = self._memory is not None and self._memory.should_reduce_batch_size(error)
-        return is_known or isinstance(error, torch.OutOfMemoryError)
-
     def peaks(self) -> Metrics:
         """Since the process began."""
         if self.plan is None or not self._can_measure:
             return {}
         if self._device.type == "cuda":
-            peak = torch.cuda.max_memory_reserved(self._device) + GPU.libraries
+            peak = torch.cuda.max_memory_reserved(self._device) + CUDA_BYTES
         else:
             # Not `ru_maxrss`, which starts from the parent's.
             peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
         return {"memory/peak_bytes": peak, "memory/predicted_bytes": self.plan.peak}
+
+    def _is_lack_of_memory(self, error: Exception) -> bool:
+        return is_out_of_gpu_memory(error) if self._memory is None else self._memory.should_reduce_batch_size(error)
+
+    def _disk(self) -> str:
+        """/tmp is often memory."""
+        usual = tempfile.gettempdir()
+        return self._config.offload_dir or ("/var/tmp" if usual == "/tmp" and os.access("/var/tmp", os.W_OK) else usual)

@@ -1,5 +1,6 @@
 """A causal language model as a GRPO policy: it scores completions, and decodes new ones."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..batching import ENOUGH_CPU_TOKENS
 from ..config import GRPOConfig
 from ..logprobs import chunked_logprobs
 from ..parallel.sequence import own_stretch
@@ -41,6 +43,7 @@ class Policy:
         self.model = model
         self.device: torch.device = model.device
         self.hardware = hardware
+        self.enough_tokens = ENOUGH_CPU_TOKENS if self.device.type == "cpu" else math.inf  # for one pass
         self._config = config
         self._shards: Shards | None = None
         self.router_loss_weight = _router_loss_weight(model, config)
@@ -125,9 +128,13 @@ class Policy:
         with self._running(False, shared), no_grad(), self.hardware.autocast():
             yield ((batch, decoder([prompts[index] for index in batch], count)) for batch in batches.values())
 
+    @property
+    def can_checkpoint(self) -> bool:
+        return bool(unwrapped(self.model).supports_gradient_checkpointing)
+
     def enable_checkpointing(self) -> None:
         base = unwrapped(self.model)
-        if not base.supports_gradient_checkpointing:
+        if not self.can_checkpoint:
             raise InputError(f"{type(base).__name__} does not support activation checkpointing.")
         options = {"use_reentrant": False, **(self._config.activation_checkpointing_kwargs or {})}
         enable = getattr(base, "activation_checkpointing_enable", None) or base.gradient_checkpointing_enable

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .attention import Attention, Scoring
 
-_GROWTH = 64  # tokens of room added to the rows' cache at a time
+GROWTH = 64  # tokens of room added to the rows' cache at a time
 
 
 @dataclass
@@ -91,7 +91,7 @@ class PromptCache:
 
     def _appended(self, stored: Tensor, new: Tensor) -> Tensor:
         if stored.shape[2] < self._length:
-            stored = torch.cat([stored, new.new_empty(*new.shape[:2], _GROWTH, new.shape[3])], 2)
+            stored = torch.cat([stored, new.new_empty(*new.shape[:2], GROWTH, new.shape[3])], 2)
         stored[:, :, self._length - 1 : self._length] = new
         return stored
 

@@ -11,7 +11,7 @@ import torch
 from ..config import GRPOConfig
 from ..types import Group, InputError
 from .policy import Policy
-from .rescoring import with_logps
+from .rescoring import Rescorer
 
 logger = logging.getLogger(__name__)
 
@@ -19,8 +19,8 @@ logger = logging.getLogger(__name__)
 class Reference:
     """Under an adapter, the policy with its adapter off. Otherwise a frozen copy of the policy as it began."""
 
-    def __init__(self, policy: Policy, config: GRPOConfig) -> None:
-        self._config = config
+    def __init__(self, policy: Policy, config: GRPOConfig, rescorer: Rescorer) -> None:
+        self._config, self._rescorer = config, rescorer
         self._trained = policy.model
         self._is_adapter = isinstance(policy.model, peft.PeftModel)
         if not self._is_adapter:
@@ -39,7 +39,7 @@ class Reference:
     def with_logps(self, groups: Sequence[Group]) -> list[Group]:
         """The groups, with `ref_logps` in every completion."""
         with self._trained.disable_adapter() if self._is_adapter else nullcontext():
-            return with_logps("ref_logps", groups, self._policy, self._config.per_device_train_batch_size)
+            return self._rescorer.with_logps("ref_logps", groups, self._policy)
 
     def moving_weights(self) -> dict[str, torch.Tensor]:
         """Those that a new reference would not have."""

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..model.architecture import is_quantized, unwrapped
-from ..types import InputError
+from ..model.architecture import unwrapped
 from .ranks import Ranks
 
 
@@ -19,8 +18,6 @@ class Shards:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        if is_quantized(model):
-            raise InputError("`fsdp` cannot shard a quantized model. Leave it off, so that each rank has its own.")
         device, names = model.device, getattr(unwrapped(model), "_no_split_modules", None) or ()
         mesh = init_device_mesh(device.type, (ranks.count,))
         self._layers: list[Any] = [each for each in model.modules() if type(each).__name__ in names]

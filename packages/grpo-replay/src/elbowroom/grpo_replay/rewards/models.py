@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from ..config import GRPOConfig
 from ..model.architecture import is_quantized
@@ -25,6 +25,10 @@ def reward_callables(rewards: Any, tokenizers: Any, config: GRPOConfig, hardware
     ]
 
 
+def reward_models_among(rewards: Sequence[Any]) -> "list[RewardModel]":
+    return [each for each in rewards if isinstance(each, RewardModel)]
+
+
 def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
@@ -34,26 +38,38 @@ def _is_model(reward: Any) -> bool:
 
 
 class RewardModel:
-    """Scores a prompt followed by its completion with the model's first logit."""
+    """Scores a prompt followed by its completion with the model's first logit, once it is loaded."""
 
     is_model = True
 
     def __init__(self, source: str | nn.Module, tokenizer: Any, config: GRPOConfig, hardware: Hardware) -> None:
-        trust: dict[str, Any] = {"trust_remote_code": config.trust_remote_code}
-        model: Any = source
-        if isinstance(source, str):
-            dtype = hardware.mixed_dtype or torch.float32
-            model = AutoModelForSequenceClassification.from_pretrained(source, num_labels=1, dtype=dtype, **trust)
+        self._model: Any = source
+        self._tokenizer, self._config, self._device = tokenizer, config, hardware.device
+        self._dtype = hardware.mixed_dtype or torch.float32
+        self._trust: dict[str, Any] = {"trust_remote_code": config.trust_remote_code}
+        self._path = source if isinstance(source, str) else self._model.name_or_path
+        self.__name__ = self._path.rstrip("/").rpartition("/")[2] or type(source).__name__
+
+    def outline(self) -> Any:
+        """The model on the meta device, unless it is loaded already."""
+        if not isinstance(self._model, str):
+            return self._model
+        own = AutoConfig.from_pretrained(self._path, num_labels=1, **self._trust)
+        with torch.device("meta"):
+            return AutoModelForSequenceClassification.from_config(own, dtype=self._dtype, **self._trust)
+
+    def load(self) -> None:
+        if isinstance(model := self._model, str):
+            kind = AutoModelForSequenceClassification
+            model = kind.from_pretrained(self._path, num_labels=1, dtype=self._dtype, **self._trust)
         if not is_quantized(model) and not getattr(model, "hf_device_map", None):
-            model.to(hardware.device)
+            model.to(self._device)
         self._model = model.eval()
-        self._tokenizer = tokenizer or AutoTokenizer.from_pretrained(model.name_or_path, **trust)
+        self._tokenizer = self._tokenizer or AutoTokenizer.from_pretrained(self._path, **self._trust)
         if self._tokenizer.pad_token is None:
             self._tokenizer.pad_token = self._tokenizer.eos_token
         # A decoder scores its last token that is not padding, so it has to know which that is.
         model.config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
-        self._config = config
-        self.__name__ = model.name_or_path.rstrip("/").rpartition("/")[2] or type(model).__name__
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:

@@ -1,6 +1,5 @@
 """Rollouts from the policy itself, in this process."""
 
-import gc
 import logging
 import math
 import random
@@ -8,11 +7,12 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 
 import torch
 
-from ..memory.savers import Savers
+from ..memory.shrinking import ShrinkingSize
 from ..model.architecture import context_length, rotary_switch_length
 from ..model.decoders import Decoder
 from ..model.policy import Policy
@@ -39,10 +39,9 @@ class _Row:
 
 class LocalRollout:
     def __init__(
-        self, policy: Policy, sampling: Sampling, stop: threading.Event | None = None, savers: Savers | None = None
+        self, policy: Policy, sampling: Sampling, stop: threading.Event | None = None, size: ShrinkingSize | None = None
     ) -> None:
-        self._savers, self._most_rows = savers, savers and savers.choices.rollout_batch_size
-        self._policy, self._stop = policy, stop
+        self._policy, self._stop, self._size = policy, stop, size or ShrinkingSize("A rollout")
         self.sampling = sampling
         self._lengths = Lengths(sampling.max_tokens, context_length(policy.model))
         self._rotary_switch = rotary_switch_length(policy.model)  # None once it has been said
@@ -51,30 +50,18 @@ class LocalRollout:
         self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int = 0
     ) -> list[list[Completion]]:
         with self._policy.whole():
-            while prompts:
-                try:
-                    return self._generate(prompts, count, seed, first)
-                except Exception as error:
-                    rows = min(self._most_rows or math.inf, len(prompts) * count)
-                    if self._savers is None or rows == 1 or not self._savers.is_lack_of_memory(error):
-                        raise
-                self._most_rows = math.ceil(rows / 2)
-                logger.warning(
-                    "A rollout ran out of memory. From here on, it decodes %d rows at once.", self._most_rows
-                )
-                gc.collect()
-        return []
+            work = partial(self._generate, prompts, count, seed, first)
+            return self._size.attempt(work, len(prompts) * count) if prompts else []
 
-    def _generate(self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int) -> list[list[Completion]]:
+    def _generate(
+        self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int, most: int
+    ) -> list[list[Completion]]:
         groups = [
             [_Row(prompt, room, random.Random(f"{seed}/{index}/{n}")) for n in range(count)]
             for index, prompt in enumerate(prompts, first)
             for room in [self._lengths.room_after(len(prompt))]
         ]
-        longest, most = (
-            max(len(rows[0].prompt) + rows[0].room for rows in groups),
-            self._most_rows or len(groups) * count,
-        )
+        longest = max(len(rows[0].prompt) + rows[0].room for rows in groups)
         for start, first_row in product(range(0, len(groups), max(most // count, 1)), range(0, count, most)):
             batch = [rows[first_row : first_row + most] for rows in groups[start : start + max(most // count, 1)]]
             with self._policy.decoding([rows[0].prompt for rows in batch], len(batch[0]), longest) as decoders:

@@ -1,5 +1,6 @@
 """`load_streamed`."""
 
+import copy
 import logging
 import os
 from pathlib import Path
@@ -50,8 +51,9 @@ def load_streamed(
     folder = local_folder(
         name_or_path, subfolder, {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
     )
+    trusts = options.get("trust_remote_code")
     config, options = _config(folder, options)
-    store, model_class = DiskStore(offload_dir), _model_class(config, model_class)
+    store, model_class = DiskStore(offload_dir), _model_class(config, model_class, trusts)
     with torch.inference_mode(False):
         tensors = {name: Unread.of(source, shape, store) for name, (source, shape) in mapped_tensors(folder).items()}
         stored = config.dtype or next((each.dtype for each in tensors.values() if each.dtype in _DTYPES), None)
@@ -100,14 +102,14 @@ def _config(folder: Path, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]
     return config, options | kept
 
 
-def _model_class(config: Any, wanted: Any) -> Any:
+def _model_class(config: Any, wanted: Any, trust_remote_code: bool | None) -> Any:
     import transformers
 
     if wanted is None:
         wanted = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM)
     if not hasattr(wanted, "base_model_prefix"):  # an Auto class, which picks by the config
         with torch.device("meta"):
-            wanted = type(wanted.from_config(type(config).from_dict(config.to_dict())))
+            wanted = type(wanted.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code))
     return wanted
 
 

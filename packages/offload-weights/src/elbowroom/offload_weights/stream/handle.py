@@ -18,7 +18,7 @@ from ..tiers.interface import Tier
 from ..tiers.source import ALIGNMENT, Source
 from ..tiers.stores import DiskStore, MemoryStore, Store
 from .binding import flat
-from .plan import Plan, make_plan, room_to_read_ahead, smallest_room
+from .plan import CAST_DEPTH, DEPTH, Plan, make_plan, room_to_read_ahead, smallest_room
 from .stats import Stats
 from .survey import Candidate, Survey, survey
 from .tensor import StreamedTensor, become
@@ -65,7 +65,7 @@ def execution_device(model: nn.Module | None, device: Device | None) -> torch.de
     return torch.device("cuda", index)
 
 
-def checked_plan(found: Survey, budget: int | None) -> tuple[Plan, int]:
+def checked_plan(found: Survey, budget: int | None, depth: int = DEPTH) -> tuple[Plan, int]:
     """With no budget, it is the least that still reads ahead."""
     items = [candidate.item for candidate in found.candidates]
     budget = found.fixed_bytes + room_to_read_ahead(items) if budget is None else budget
@@ -75,7 +75,7 @@ def checked_plan(found: Survey, budget: int | None) -> tuple[Plan, int]:
             f"({-(-smallest * 100 // 2**20) / 100}MiB): {found.fixed_bytes} for trainable parameters and buffers, and "
             "the rest for the largest module's weights."
         )
-    return make_plan(items, budget - found.fixed_bytes), budget
+    return make_plan(items, budget - found.fixed_bytes, depth), budget
 
 
 class Handle:
@@ -90,7 +90,8 @@ class Handle:
         store: Store,
         sources: Mapping[int, Source] | None = None,
     ) -> None:
-        plan, budget = checked_plan(found, budget)
+        is_cast = device.type == "cpu" and any(each.source and each.source.is_cast for each in found.candidates)
+        plan, budget = checked_plan(found, budget, CAST_DEPTH if is_cast else DEPTH)
         kept = [each for index, each in enumerate(found.candidates) if index in plan.kept]
         leaving = [each for index, each in enumerate(found.candidates) if index not in plan.kept]
         resident = found.fixed_bytes + sum(each.item.size for each in kept)
@@ -100,7 +101,7 @@ class Handle:
         self._window = Window(device, store, self.stats)
         self._home = execution_device(None, None) if sources else next(model.parameters(), torch.empty(0)).device
         self._frozen, self._streamed = found.to_freeze, [each for own in leaving for each in own.parameters]
-        self.on_remove: list[Callable[[], None]] = []
+        self._on_remove: list[Callable[[], None]] = []
 
         with torch.inference_mode(False), torch.no_grad():
             # All is stored before the model changes, so that a full disk leaves it as it was.
@@ -157,8 +158,8 @@ class Handle:
         for each in () if is_adapted else self._frozen:
             each.requires_grad_(each.is_floating_point() or each.is_complex())
         self._frozen, self._streamed = [], []
-        while self.on_remove:
-            self.on_remove.pop()()
+        while self._on_remove:
+            self._on_remove.pop()()
         for module in modules:
             del _handles[module]
         if model is not None and self._home != self._window.device:

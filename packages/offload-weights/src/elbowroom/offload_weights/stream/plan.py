@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from ..tiers.arena import padded
 
-_DEPTH = 4  # modules that the window should hold: the one that runs, and those on their way
+DEPTH = 4  # modules that the window should hold: the one that runs, and those on their way
+CAST_DEPTH = 2  # a CPU casts a weight only when it is due, so a deeper window would lie unused
 _SMALL = 2**16  # bytes. Streaming such a tensor costs time and saves nothing
 
 
@@ -28,15 +29,15 @@ def smallest_room(items: Sequence[Item], depth: int = 1) -> int:
 
 def room_to_read_ahead(items: Sequence[Item]) -> int:
     """The least with which the plan has its full depth."""
-    return min(forced + _DEPTH * need for forced, need, _ in _choices(items))
+    return min(forced + DEPTH * need for forced, need, _ in _choices(items))
 
 
-def make_plan(items: Sequence[Item], room: int) -> Plan:
+def make_plan(items: Sequence[Item], room: int, most_depth: int = DEPTH) -> Plan:
     """`items` are in their order of use, and `room` is at least `smallest_room`."""
     if sum(item.size for item in items) <= room:
         return Plan(set(range(len(items))), 0)
     # A few huge weights, such as an output head, are better kept than given room in the window.
-    for depth in range(_DEPTH, 0, -1):
+    for depth in range(most_depth, 0, -1):
         if fitting := [
             (depth * need, count) for forced, need, count in _choices(items) if forced + depth * need <= room
         ]:

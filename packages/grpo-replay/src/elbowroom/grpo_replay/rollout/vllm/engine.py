@@ -24,9 +24,11 @@ _TRIAL_PROMPT, _TRIAL_TOKENS, _TRIAL_COUNT = 6, 8, 4
 
 
 class VllmRollout:
-    def __init__(self, policy: Policy, sampling: Sampling, config: GRPOConfig, stop: threading.Event) -> None:
+    def __init__(
+        self, policy: Policy, sampling: Sampling, config: GRPOConfig, stop: threading.Event, pass_size: int
+    ) -> None:
         check_is_servable(policy.model)
-        self._policy, self._sampling, self._config = policy, sampling, config
+        self._policy, self._sampling, self._config, self._pass_size = policy, sampling, config, pass_size
         self._client = Client(config, stop)
         self._adapter = ServedAdapter(policy.model, self._client, config)
         self._client.wait_until_up()
@@ -122,7 +124,7 @@ class VllmRollout:
     def _rescored(
         self, prompt: Sequence[int], completions: list[Completion], temperature: float | None = None
     ) -> list[Completion]:
-        found, size = [], self._config.per_device_train_batch_size
+        found, size = [], self._pass_size
         for start in range(0, len(completions), size):
             group = Group(Prompt({}, tuple(prompt)), tuple(completions[start : start + size]), 0)
             with self._policy.scoring([group], training=False, alone=True, temperature=temperature) as scores:

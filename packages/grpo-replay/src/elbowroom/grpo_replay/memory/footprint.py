@@ -1,0 +1,86 @@
+"""The memory that a run takes at its peak, by part."""
+
+from ..logprobs import chunk_tokens
+from ..model.prompt_cache import GROWTH
+from .plan import Choices, Workload
+
+MIB = 2**20
+OFFLOAD_BUDGET = 32 * MIB  # of activations that stay while the rest is offloaded
+CUDA_BYTES = 768 * MIB  # for its context and libraries, which PyTorch's allocator does not see
+
+_CPU_LIBRARY_BYTES = 110 * MIB  # code and buffers that come with the first real step
+_NUMBA_BYTES = 80 * MIB
+_STAGING_BYTES = 16 * MIB  # on their way to a disk
+_KEPT_SHARE = 0.45
+
+
+def memory_parts(work: Workload, choices: Choices) -> dict[str, int]:
+    """What lasts, and the largest phase."""
+    facts, config, frozen = work.facts, work.config, work.facts.frozen
+    states = {"sgd": 0, "adafactor": 0.1}.get(config.optim, 0.5 if "8bit" in config.optim else 2)
+    reference = facts.trainable_bytes + frozen.total if config.beta and not facts.is_adapted else 0
+    libraries = CUDA_BYTES if work.is_gpu else _CPU_LIBRARY_BYTES + _NUMBA_BYTES * frozen.is_fp8
+    models = {
+        "process": work.held_bytes + libraries,
+        "frozen weights": min(frozen.total, choices.weight_budget or frozen.total),
+        "trainable weights": facts.trainable_bytes,
+        "reward models": work.reward_bytes,
+    }
+    lasting = models | {
+        "optimiser state": int(facts.trainable_bytes * states),
+        "reference model": reference,
+        "sampler's weights": facts.trainable_bytes * config.async_grpo,
+    }
+    update = {
+        "gradients": facts.trainable_bytes,
+        "activations": _activations(work, choices),
+        "logits": _logits(work, choices),
+    }
+    sampling = {"rollout": max(0 if config.use_vllm else _rollout(work, choices), work.scoring_bytes)}
+    # Unfused, AdamW makes a copy of its second moments on a GPU.
+    stepping = {"gradients": facts.trainable_bytes * (2 if work.is_gpu and config.optim == "adamw_torch" else 1)}
+    phases = [update | sampling, stepping | sampling] if config.async_grpo else [update, sampling, stepping]
+    loading = models | {"loading": frozen.loading}
+    if frozen.is_fp8 and choices.weight_budget is not None:  # its weights wait in a file until then
+        loading["frozen weights"] = 0
+    return max(loading, *(lasting | phase for phase in phases), key=lambda parts: sum(parts.values()))
+
+
+def kept_by_allocator(work: Workload, choices: Choices) -> int:
+    """glibc keeps the holes among a pass's tensors, until a budget has it give them back."""
+    return int(_KEPT_SHARE * (_activations(work, choices) + _logits(work, choices) + work.facts.trainable_bytes))
+
+
+def saved_bytes(work: Workload, choices: Choices) -> int:
+    """By the largest pass, for its backward."""
+    facts, tokens = work.facts, work.largest_pass(choices)[1]
+    if choices.activation_checkpointing:
+        return facts.layers * tokens * facts.width * facts.itemsize
+    return tokens * facts.saved.per_token + facts.saved.per_pass
+
+
+def _activations(work: Workload, choices: Choices) -> int:
+    facts, (completions, tokens) = work.facts, work.largest_pass(choices)
+    layer, saved = (tokens * facts.saved.per_token + facts.saved.per_pass) // facts.layers, saved_bytes(work, choices)
+    if choices.offload_activations:
+        saved = min(saved, max(OFFLOAD_BUDGET, layer) + _STAGING_BYTES)
+    # In backward, attention has a copy of the prompt's keys and values for each completion, and its gradient.
+    keys = 2 * completions * work.sequence_tokens * facts.cache_width * facts.itemsize
+    return saved + layer * (1 + choices.activation_checkpointing) + keys + facts.frozen.casts
+
+
+def _logits(work: Workload, choices: Choices) -> int:
+    facts, tokens = work.facts, work.largest_pass(choices)[0] * work.completion_tokens
+    chunk = min(tokens, chunk_tokens(facts.vocabulary, is_cpu=not work.is_gpu))
+    head_gradient = 0 if facts.frozen.head else facts.vocabulary * facts.width * 4  # before it joins the sum
+    return 3 * 4 * chunk * facts.vocabulary + head_gradient
+
+
+def _rollout(work: Workload, choices: Choices) -> int:
+    facts, (rows, prefill) = work.facts, work.rollout_batch(choices)
+    prompts = prefill if work.shares_prompts else rows * work.prompt_tokens
+    room = work.completion_tokens + -work.completion_tokens % GROWTH
+    cache = (prompts + rows * room) * facts.layers * facts.cache_width * facts.itemsize
+    reading = prefill * (3 * facts.inner_width + 4 * facts.width) * facts.itemsize
+    drawing = rows * facts.vocabulary * 28  # five tensors of float32, and a running sum in float64
+    return cache + max(reading, drawing)

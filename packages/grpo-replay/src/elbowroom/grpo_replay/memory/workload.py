@@ -1,0 +1,66 @@
+"""From the trainer's arguments to the planner's numbers, before any weight is loaded."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from ..config import GRPOConfig
+from ..data.prompts import PromptCodec
+from ..model.hardware import Hardware
+from ..model.origin import Origin
+from ..rewards.models import reward_models_among
+from ..types import InputError, Row
+from .facts import read_facts
+from .plan import Workload
+
+
+def describe_work(
+    source: Origin | nn.Module,
+    rewards: Sequence[Any],
+    longest_rows: Sequence[Row],
+    tokenizer: Any,
+    config: GRPOConfig,
+    hardware: Hardware,
+    peft_config: Any,
+) -> Workload:
+    facts = read_facts(source, config, hardware, peft_config)
+    prompt = PromptCodec(tokenizer, config.chat_template_kwargs, facts.context).most_tokens(longest_rows)
+    lengths = [config.max_completion_length, facts.context and facts.context - prompt]
+    if not any(lengths):
+        raise InputError("This model has no context limit, so `max_completion_length` must be set.")
+    completion = min(filter(None, lengths))
+    judges = [each.outline() for each in reward_models_among(rewards)]
+    # Without gradients, a pass holds about four tensors of the MLP's width at once.
+    widest = max((16 * each.config.get_text_config().hidden_size * each.dtype.itemsize for each in judges), default=0)
+    loaded = [each for each in (source, *judges) if isinstance(each, nn.Module)]
+    return Workload(
+        config,
+        facts,
+        prompt_tokens=prompt,
+        completion_tokens=completion,
+        prompts=math.ceil((config.generation_batch_size or 1) / config.num_generations / hardware.ranks.count),
+        is_gpu=hardware.device.type == "cuda",
+        held_bytes=_held_beside([weight for each in loaded for weight in each.parameters()], hardware.device),
+        reward_bytes=sum(weight.nbytes for each in judges for weight in each.parameters()),
+        scoring_bytes=widest * config.per_device_train_batch_size * (prompt + completion),
+    )
+
+
+def _held_beside(weights: Sequence[Tensor], device: torch.device) -> int:
+    """What the process has on the device, apart from these."""
+    weights = [each for each in weights if each.device == device and not hasattr(each, "is_streamed")]
+    if device.type == "cuda":
+        return max(torch.cuda.memory_allocated(device) - sum(each.nbytes for each in weights), 0)
+    process, sizes = psutil.Process(), {each.data_ptr(): each.nbytes for each in weights}
+    held = int(process.memory_info().rss)
+    if sizes and sys.platform == "linux":  # of weights in a mapped file, only the pages that were read count
+        for mapping in (each for each in process.memory_maps(grouped=False) if each.path.startswith("/")):
+            start, end = (int(address, 16) for address in mapping.addr.split("-"))
+            if sum(sizes.pop(address) for address in list(sizes) if start <= address < end):
+                held -= mapping.rss
+    return max(held - sum(sizes.values()), 0)

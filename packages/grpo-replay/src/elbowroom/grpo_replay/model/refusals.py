@@ -1,0 +1,47 @@
+"""Models, adapters and ways to hold weights that cannot train together. They are refused before anything loads."""
+
+from typing import Any
+
+import peft
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..config import GRPOConfig
+from ..types import InputError
+from .architecture import is_quantized, unwrapped
+from .origin import Origin, narrowing_of, stored_quantization
+
+
+def check_can_train(source: Origin | nn.Module, config: GRPOConfig, peft_config: Any) -> None:
+    if isinstance(source, Origin):
+        model_config, adapter, narrowing = source.config, source.adapter_config, source.narrowing
+    else:
+        _check_has_language_head(source)
+        model_config, adapter = source.config, source.active_peft_config if isinstance(source, peft.PeftModel) else None
+        narrowing = narrowing_of(stored_quantization(model_config)) if is_quantized(source) else None
+    if getattr(model_config, "is_encoder_decoder", False):
+        raise InputError(f"{model_config.model_type} is an encoder-decoder. Only causal language models train.")
+    if peft_config is not None and adapter is not None:
+        raise InputError("The model has an adapter already. Train that, with no `peft_config` or LoRA options.")
+    if config.fp8 and narrowing not in (None, "fp8"):
+        raise InputError(f"`fp8` and {narrowing} quantization are two ways to hold the frozen weights. Choose one.")
+    if config.weight_budget is not None and narrowing not in (None, "fp8"):
+        raise InputError(f"`weight_budget` streams plain or FP8 weights, and these are {narrowing}.")
+    if config.fsdp and narrowing:
+        raise InputError("`fsdp` cannot be used with quantized weights.")
+    if (adapter := adapter or peft_config) is not None:
+        if adapter.is_prompt_learning:
+            raise InputError("Prompt-learning adapters are not supported. Use LoRA, or another weight adapter.")
+    elif config.weight_budget is not None:
+        raise InputError("`weight_budget` streams frozen weights, so it needs an adapter. Give a `peft_config`.")
+    elif config.fp8 or narrowing:
+        what = "`fp8`" if config.fp8 else "Quantized"
+        raise InputError(f"{what} weights cannot be trained. Pass a `peft_config` to train an adapter.")
+
+
+def _check_has_language_head(model: nn.Module) -> None:
+    base = unwrapped(model)
+    if hasattr(base, "v_head"):
+        raise InputError("GRPO has no critic, so it cannot train a value head. Pass the model's `pretrained_model`.")
+    if not isinstance(base, PreTrainedModel) or base.get_output_embeddings() is None:
+        raise InputError(f"{type(base).__name__} is not a transformers model with a language-model head.")
