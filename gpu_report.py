@@ -23,7 +23,7 @@ BENCHMARKS = {
     "fp8-kernels/mlp": ("", "--width 128 --tokens 8"),
     "offload-weights/gpu": ("--layers 6 --rounds 3", "--device cpu --width 128 --layers 2 --tokens 4 --rounds 1"),
     "offload-activations/gpu": ("--layers 6 --steps 2", "--device cpu --width 128 --layers 1 --tokens 8 --steps 1"),
-    "grpo-replay/budget": ("large --device cuda --layers 4 --budgets 3GiB", "large --layers 1 --width 128"),
+    "grpo-replay/budget": ("large --device cuda --layers 4 --budgets 3GiB", "large --layers 1 --width 128 --fp8"),
     "memory-utils/overhead": ("--device cuda --rounds 5", "--layers 1 --vocabulary 64 --tokens 4 --rounds 1"),
 }
 

@@ -1,5 +1,6 @@
 """Project tasks. Run them with `nox -s NAME`, or with `python3 run.py NAME` where nox is not installed."""
 
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -16,6 +17,12 @@ PACKAGES = sorted(path.parent.name for path in Path("packages").glob("*/pyprojec
 TORCH = "torch==2.13.0"
 OLDEST = ("torch==2.11.0", "transformers==5.17.0", "peft==0.20.0")
 ALL_EXTRAS = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
+IMPORT_EXACTLY = """
+import importlib, pkgutil, sys, elbowroom
+assert [each.name for each in pkgutil.iter_modules(elbowroom.__path__)] == sys.argv[1:]
+for module in (importlib.import_module(f"elbowroom.{name}") for name in sys.argv[1:]):
+    assert all(getattr(module, name) for name in module.__all__)
+"""
 
 
 def group(name: str) -> tuple[str, ...]:
@@ -62,15 +69,42 @@ def oldest(session: nox.Session) -> None:
 @nox.session(reuse_venv=False)
 @nox.parametrize("name", PACKAGES, ids=PACKAGES)
 def isolated(session: nox.Session, name: str) -> None:
-    """Install one package alone from its wheel, and run its tests, with its README's example, outside the checkout."""
-    with tempfile.TemporaryDirectory() as scratch:
-        session.run("pip", "wheel", "--no-deps", "--wheel-dir", scratch, f"packages/{name}", silent=True)
-        session.install(TORCH, *map(str, Path(scratch).glob("*.whl")))
-        session.run("python", "-c", f"import elbowroom.{name.replace('-', '_')}")  # before the tests' own needs
-        session.install("peft", *group("test"), *(["bitsandbytes", "tensorboard", "wandb"] * (name == "grpo-replay")))
-        shutil.copytree(f"packages/{name}", Path(scratch, name), ignore=shutil.ignore_patterns("src", "pyproject.toml"))
-        with session.chdir(Path(scratch, name)):
-            run_tests(session, "--import-mode=importlib", "tests", *session.posargs)
+    """Install one package alone from its wheel, and run its README's example and its tests outside the checkout."""
+    package = Path("packages", name).resolve()
+    extras = nox.project.load_toml(package / "pyproject.toml")["project"].get("optional-dependencies", {})
+    (example,) = re.findall(r"```python\n(.*?)```", (package / "README.md").read_text(), re.DOTALL)
+    with tempfile.TemporaryDirectory() as scratch, session.chdir(scratch):
+        session.run("pip", "wheel", "--no-deps", str(package), silent=True)
+        session.install(TORCH, *map(str, Path().glob("*.whl")))
+        Path("example.py").write_text(example)
+        session.run("python", "example.py")  # with no more than the package asks for
+        session.install("peft", *group("test"), *(need for needs in extras.values() for need in needs))
+        shutil.copytree(package, name, ignore=shutil.ignore_patterns("src", "pyproject.toml"))
+        run_tests(session, "--import-mode=importlib", f"{name}/tests", *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+@nox.parametrize("installer", ["pip", "uv"], ids=["pip", "uv"])
+def installs(session: nox.Session, installer: str) -> None:
+    """Install each package and the whole from a path, a wheel and the last commit's git URL. Then run the demo."""
+    session.install(TORCH, "build", "uv", *PROJECT["project"]["dependencies"])
+    pip, yes = (["uv", "pip"], []) if installer == "uv" else (["python", "-m", "pip"], ["--yes"])
+    root, installed = Path.cwd(), None
+    with tempfile.TemporaryDirectory() as scratch, session.chdir(scratch):
+        for folder, names in [*((f"packages/{name}", [name]) for name in PACKAGES), (".", PACKAGES)]:
+            project = nox.project.load_toml(root / folder / "pyproject.toml")["project"]
+            session.run("python", "-m", "build", "--outdir", project["name"], str(root / folder), silent=True)
+            (wheel,) = Path(project["name"]).resolve().glob("*.whl")
+            url = f"git+{root.as_uri()}" + f"#subdirectory={folder}" * (folder != ".")
+            for source in (root / folder, wheel, url):
+                if installed:
+                    session.run(*pip, "uninstall", *yes, installed, silent=True)
+                session.run(*pip, "install", str(source), silent=True)
+                installed = project["name"]
+                session.run("python", "-c", IMPORT_EXACTLY, *(name.replace("-", "_") for name in names), log=False)
+                for script in project.get("scripts", ()):
+                    session.run(script, "--help", silent=True)
+        session.run("elbowroom-grpo", "demo", *session.posargs)
 
 
 @nox.session(venv_backend="none")

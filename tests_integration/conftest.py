@@ -1,5 +1,6 @@
 """A small model in a folder, with its tokenizer."""
 
+import shutil
 import string
 
 import pytest
@@ -27,3 +28,10 @@ def folder(tmp_path_factory):
     for each in (model, tokenizer):
         each.save_pretrained(place := tmp_path_factory.getbasetemp() / "model")
     return place
+
+
+@pytest.fixture
+def folder_without_weights(folder, tmp_path):
+    shutil.copytree(folder, own := tmp_path / "model")
+    (own / "model.safetensors").write_bytes(b"")
+    return own

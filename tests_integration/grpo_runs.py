@@ -1,19 +1,19 @@
-"""A GRPO run with savers, held to the same run without them. As a script, it does so on several ranks."""
+"""A GRPO run with savers, held to the same run without them."""
 
-import sys
 import tempfile
 from types import SimpleNamespace
 from unittest.mock import patch
 
-import torch
 from peft import LoraConfig
 from transformers import TrainerCallback
 
 from elbowroom.grpo_replay import GRPOConfig, GRPOStrategy
 from elbowroom.grpo_replay.memory import savers
 from elbowroom.grpo_replay.model.policy import Policy
+from elbowroom.grpo_replay.optimizer import Stepper
 from elbowroom.grpo_replay.report.files import RunFiles
 from elbowroom.offload_weights import streaming_handle
+from measures import Rises, assert_same_result, assert_saved_memory, resident_bytes
 
 SAVERS = {
     "stream": {"weight_budget": "600KiB"},
@@ -31,61 +31,58 @@ OTHERS = {
 }
 
 
-def run(folder, names, device):
-    seen, scoring = SimpleNamespace(gradients=[], rows=[], forwards=0), Policy.scoring
+def run(model, names, device, callbacks=(), prompt="count on from", **options):
+    seen = SimpleNamespace(gradients=[], rows=[], rises=Rises(device))
+    scoring, backward = Policy.scoring, Stepper.backward
 
     class Keep(TrainerCallback):
         def on_pre_optimizer_step(self, *_, model, **__):
             grads = (each.grad for each in model.parameters() if each.requires_grad)
             seen.gradients.append([getattr(each, "to_local", each.detach)().clone() for each in grads])
 
-    def noting(policy, groups, **options):
-        seen.rows += [sum(len(group.completions) for group in groups)] * options["training"]
+    def noting_forward(policy, groups, **options):
+        seen.rows.append(sum(len(group.completions) for group in groups))
+        seen.rises.forward()
         return scoring(policy, groups, **options)
 
-    options = {"max_steps": 2, "num_generations": 4, "max_completion_length": 5, "learning_rate": 0.05, "optim": "sgd"}
-    options |= {"save_strategy": "no", "disable_tqdm": True, "log_completions": False, "bf16": False}
-    options |= {key: value for name in names for key, value in (SAVERS | OTHERS)[name].items()}
+    def noting_backward(stepper, loss):
+        seen.rises.backward()
+        backward(stepper, loss)
+
+    settings = {"max_steps": 2, "num_generations": 4, "max_completion_length": 9, "learning_rate": 0.05, "optim": "sgd"}
+    settings |= {"save_strategy": "no", "disable_tqdm": True, "log_completions": False, "bf16": False}
+    settings |= {key: value for name in names for key, value in (SAVERS | OTHERS)[name].items()}
     with (
         tempfile.TemporaryDirectory() as output,
-        patch.object(Policy, "scoring", noting),
+        patch.object(Policy, "scoring", noting_forward),
+        patch.object(Stepper, "backward", noting_backward),
         patch.object(RunFiles, "plot_reward"),
         patch.object(savers, "OFFLOAD_BUDGET", 2**14),  # in proportion to the model
     ):
-        config = GRPOConfig(output, use_cpu=device == "cpu", **options)
-        trainer = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)(
-            str(folder),
+        config = GRPOConfig(output, use_cpu=device == "cpu", **settings | options)
+        seen.trainer = trainer = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)(
+            model,
             lambda completion_ids, **_: [ids[0] / 40 for ids in completion_ids],
             config,
-            [{"prompt": f"count on from {n}"} for n in range(8)],
+            [{"prompt": f"{prompt} {n}"} for n in range(8)],
             peft_config=LoraConfig(r=2, target_modules="all-linear") if "lora" in names else None,
-            callbacks=[Keep()],
+            callbacks=[Keep(), *callbacks],
         )
-        seen.loss, seen.trainer = trainer.train().training_loss, trainer
+        seen.loss = trainer.train().training_loss
     return seen
 
 
 def check(folder, names, device):
-    got, plain = run(folder, names, device), run(folder, [name for name in names if name not in SAVERS], device)
-    tolerance = {"rtol": 1e-3, "atol": 1e-5} if "pieces" in names or device == "cuda" else {"rtol": 0, "atol": 0}
-    torch.testing.assert_close([got.loss, got.gradients], [plain.loss, plain.gradients], **tolerance)
-    assert any(each.any() for each in got.gradients[-1])
-    model = got.trainer.model
-    if "stream" in names:
-        stats = streaming_handle(model).stats
-        assert stats.peak_bytes <= stats.budget_bytes < stats.streamed_bytes
-    if "offload" in names:
-        assert got.trainer._savers.offloader.stats.offloaded_bytes
+    got, plain = (run(folder, own, device) for own in (names, [name for name in names if name not in SAVERS]))
+    assert_same_result(got, plain, names, device)
+    for seen in (got, plain) if "lora" in names else ():  # where the reference and the sampler share the frozen base
+        trainer, handle = seen.trainer, streaming_handle(seen.trainer.model)
+        others = [trainer._collector.engine._policy, *([trainer._reference._policy] if "reference" in names else [])]
+        seen.weight_bytes = resident_bytes(trainer.model, *(each.model for each in others))
+        seen.weight_bytes += handle.stats.window_bytes if handle else 0
+        seen.wide_bytes = 4 * sum(each.numel() for each in trainer.model.parameters())
+        assert seen.weight_bytes < 1.05 * seen.wide_bytes
+    got.offloaded_bytes = "offload" in names and got.trainer._savers.offloader.stats.offloaded_bytes
+    assert_saved_memory(got, plain, names, device)
     if "pieces" in names:
         assert max(got.rows) == 2 < max(plain.rows)
-    if "checkpoint" in names:
-        assert any(vars(each).get("gradient_checkpointing") for each in model.modules())
-    if "fp8" in names:
-        assert sum(each.nbytes for each in model.parameters()) < sum(each.numel() for each in model.parameters()) * 2
-
-
-if __name__ == "__main__":
-    device = "cuda" if torch.cuda.device_count() > 1 else "cpu"
-    check(sys.argv[1], [*SAVERS, "lora", "fp8", "async", "reference"], device)
-    check(sys.argv[1], [*SAVERS, "lora", "fp8", "split"], device)
-    check(sys.argv[1], ["offload", "checkpoint", "pieces", "fsdp", "reference"], device)

@@ -251,19 +251,31 @@ def test_pickles_are_read_as_tensors_only(make_model, logits, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_loading_never_holds_the_wide_model(make_model, tmp_path):
+@pytest.mark.parametrize(("is_parked", "most"), [(False, 0.5), (True, 0.12)])
+def test_loading_never_holds_the_wide_model_nor_with_a_folder_the_narrow_one(make_model, tmp_path, is_parked, most):
     make_model().save_pretrained(tmp_path / "small")
     make_model(hidden_size=512, intermediate_size=1024, num_hidden_layers=32).save_pretrained(tmp_path / "large")
     script = """
 import re, sys
 from elbowroom.fp8_kernels import load_fp8_model
-for folder in sys.argv[1:]:
-    model = load_fp8_model(folder)
+for folder in sys.argv[2:]:
+    model = load_fp8_model(folder, offload_dir=sys.argv[1] or None)
     print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
-    output = subprocess.check_output([sys.executable, "-c", script, tmp_path / "small", tmp_path / "large"], text=True)
+    arguments = tmp_path / "parked" if is_parked else "", tmp_path / "small", tmp_path / "large"
+    output = subprocess.check_output([sys.executable, "-c", script, *arguments], text=True)
     before, after = (int(kilobytes) * 1024 for kilobytes in output.split())
-    assert after - before < 0.5 * (tmp_path / "large/model.safetensors").stat().st_size
+    assert after - before < most * (tmp_path / "large/model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "gpt2"])
+def test_a_parked_model_has_the_same_weights_and_leaves_no_file(make_model, tmp_path, device, kind):
+    make_model(kind, hidden_size=256, intermediate_size=512, vocab_size=256).bfloat16().save_pretrained(tmp_path)
+    parked, plain = (load(tmp_path, device=device, offload_dir=folder) for folder in (tmp_path / "parked", None))
+    assert parked.device.type == "cpu"
+    values = ({name: each.float().cpu() for name, each in own.state_dict().items()} for own in (parked, plain))
+    torch.testing.assert_close(*values, atol=0, rtol=0)
+    assert not list((tmp_path / "parked").iterdir())
 
 
 def test_saving_honours_a_given_state_dict_over_an_earlier_model(make_model, tmp_path):

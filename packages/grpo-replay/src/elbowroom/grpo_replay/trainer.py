@@ -96,9 +96,9 @@ class GRPOTrainer(ScriptHelpers):
         scorer = Scorer(rewards := reward_callables(reward_funcs, reward_processing_classes, args, hardware), args)
         if data.columns:
             scorer.check_arguments(data.columns)
-        self.processing_class = tokenizer = load_tokenizer(model, processing_class, args)
         source = find_origin(model, args, hardware, peft_config, quantization_config)
         check_can_train(source, args, peft_config)
+        self.processing_class = tokenizer = load_tokenizer(model, processing_class, args)
 
         plan = None
         if args.memory_budget is not None:
@@ -138,7 +138,7 @@ class GRPOTrainer(ScriptHelpers):
             given = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
             run, stop_requests = self._begin_run(given, resources), resources.enter_context(StopRequests())
             first_step = self.state.global_step
-            resources.enter_context(self._savers.within_budget())
+            resources.enter_context(self._savers.within_budget(self.model))
             if self._savers.plan is not None and self.is_world_process_zero():
                 say(str(self._savers.plan))
             self._notify("on_train_begin")
@@ -168,7 +168,7 @@ class GRPOTrainer(ScriptHelpers):
         for name, part in _named_parts(dataset, metric_key_prefix):
             rows = checked_rows(part, "eval_dataset")
             try:
-                with self._savers.within_budget() if self._run is None else nullcontext():
+                with self._savers.within_budget(self.model) if self._run is None else nullcontext():
                     figures = evaluate_rows(rows, self._collector, self._measure, self.args, self.state)
             finally:
                 if self._run is None:

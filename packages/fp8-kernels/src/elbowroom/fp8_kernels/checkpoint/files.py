@@ -77,10 +77,10 @@ def _local_folder(name: str, hub_options: dict[str, Any]) -> Path:
         raise FileNotFoundError(f"There is no folder {name}. Give a model's folder, or its name on the hub.")
     from huggingface_hub import snapshot_download
 
-    # Of the folders, only that of chat templates.
-    download = partial(snapshot_download, name, ignore_patterns=["[!a]*/*", "a[!d]*/*"], **hub_options)
+    download = partial(snapshot_download, name, ignore_patterns=["*/*"], **hub_options)
     try:
         folder = Path(download(allow_patterns=[*COMPANIONS, SINGLE_FILE, "model*-of-*.safetensors"]))
+        download(allow_patterns=[f"{CHAT_TEMPLATES}/*"], ignore_patterns=None)
         listed = _weight_files(folder)
         if listed is None or not all((folder / file_name).exists() for file_name in listed):
             download(allow_patterns=list(listed or _WEIGHT_FILES))

@@ -96,40 +96,42 @@ def _inner_width(text: Any) -> int:
 
 def _frozen(model: Any, source: Origin | nn.Module, hardware: Hardware, narrowing: str | None) -> Frozen:
     head, table = unwrapped(model).get_output_embeddings().weight, unwrapped(model).get_input_embeddings().weight
-
-    def is_narrowed(weight: Tensor) -> bool:
-        is_layer = weight.ndim > 1 and weight is not head and weight is not table
-        return narrowing is not None and is_layer and not weight.requires_grad
+    weights, mixed = list(model.parameters()), hardware.mixed_dtype
+    frozen = {id(each) for each in weights if not each.requires_grad}
+    in_layers = {id(each) for each in weights if each is not head and each is not table}
+    narrowed = {id(each) for each in weights if narrowing and each.ndim > 1} & in_layers & frozen
 
     def size(weight: Tensor) -> int:
-        each = _NARROW_BYTES[str(narrowing)] if is_narrowed(weight) else weight.itemsize
-        return 0 if weight.requires_grad else int(weight.numel() * each)
+        each = _NARROW_BYTES[str(narrowing)] if id(weight) in narrowed else weight.itemsize
+        return int(weight.numel() * each) if id(weight) in frozen else 0
 
-    total, weights = sum(map(size, model.parameters())), list(model.parameters())
-    modules = [
-        [w for w in each.parameters(recurse=False) if w is not head and w is not table] for each in model.modules()
-    ]
-    can_stream, loading = isinstance(model, peft.PeftModel) and narrowing in (None, "fp8"), 0
-    if isinstance(source, Origin):
+    total, loading = sum(map(size, weights)), 0
+    can_stream = isinstance(model, peft.PeftModel) and narrowing in (None, "fp8")
+    if isinstance(source, Origin) and hardware.device.type == "cpu":
         stored = (source.config.dtype or torch.float32).itemsize
-        if narrowing == "fp8":  # a tensor at a time, as it is stored and as it is held
-            loading = max(weight.numel() * stored + size(weight) for weight in weights)
-        elif hardware.device.type == "cpu" and (narrowing or not source.has_safetensors()):
-            # transformers maps the whole file while it makes the model.
-            is_as_stored = stored_quantization(source.config) or (not narrowing and stored == head.itemsize)
-            can_stream, loading = False, 0 if is_as_stored else sum(each.numel() for each in weights) * stored
-    elif streamed := [each.nbytes for each in source.parameters() if hasattr(each, "is_streamed")]:
+        if narrowing == "fp8":  # what stays wide is cast last, and the rest is quantized a tensor at a time
+            wide = sum(each.numel() for each in weights if id(each) in frozen and id(each) not in narrowed)
+            loading = max(
+                wide * stored, *(each.numel() * stored + size(each) for each in weights if id(each) in narrowed)
+            )
+        elif narrowing or not source.has_safetensors():  # transformers maps the whole file while it makes the model
+            is_used_as_stored = stored_quantization(source.config) or (not narrowing and stored == head.itemsize)
+            can_stream, loading = False, 0 if is_used_as_stored else sum(map(Tensor.numel, weights)) * stored
+    given = source.parameters() if isinstance(source, nn.Module) else ()
+    if streamed := [each.nbytes for each in given if hasattr(each, "is_streamed")]:
         can_stream, total = False, max(total - sum(streamed), 0) + max(streamed)  # its own budget holds
 
-    mixed = hardware.mixed_dtype
-    multiplied = [w for w in weights if w.ndim > 1 and (w is head or w is not table) and not is_narrowed(w)]
+    multiplied = [
+        each for each in weights if each.ndim > 1 and id(each) not in narrowed and (each is head or each is not table)
+    ]
+    modules = [[each for each in own.parameters(recurse=False) if id(each) in in_layers] for own in model.modules()]
     return Frozen(
         total=total,
         head=size(head),
         table=0 if table is head else size(table),
         largest=max(sum(map(size, own)) for own in modules),
         loading=loading,
-        casts=sum(w.numel() * mixed.itemsize for w in multiplied if w.dtype != mixed) if mixed else 0,
+        casts=sum(each.numel() * mixed.itemsize for each in multiplied if each.dtype != mixed) if mixed else 0,
         is_fp8=narrowing == "fp8",
         can_stream=can_stream,
     )

@@ -8,10 +8,12 @@ MIB = 2**20
 OFFLOAD_BUDGET = 32 * MIB  # of activations that stay while the rest is offloaded
 CUDA_BYTES = 768 * MIB  # for its context and libraries, which PyTorch's allocator does not see
 
-_CPU_LIBRARY_BYTES = 110 * MIB  # code and buffers that come with the first real step
+_CPU_LIBRARY_BYTES = 85 * MIB  # code and buffers that come with the first real step
 _NUMBA_BYTES = 80 * MIB
 _STAGING_BYTES = 16 * MIB  # on their way to a disk
-_KEPT_SHARE = 0.45
+# Of a pass's activations, in the holes that freed tensors leave among them. LoRA adds in place only to a plain layer's
+# output, so quantized layers leave more. Fitted to `bench_budget.py mixes`, on seeds below 100.
+_KEPT_SHARE, _KEPT_SHARE_IN_FP8 = 0.4, 0.9
 
 
 def memory_parts(work: Workload, choices: Choices) -> dict[str, int]:
@@ -19,21 +21,21 @@ def memory_parts(work: Workload, choices: Choices) -> dict[str, int]:
     facts, config, frozen = work.facts, work.config, work.facts.frozen
     states = {"sgd": 0, "adafactor": 0.1}.get(config.optim, 0.5 if "8bit" in config.optim else 2)
     reference = facts.trainable_bytes + frozen.total if config.beta and not facts.is_adapted else 0
-    libraries = CUDA_BYTES if work.is_gpu else _CPU_LIBRARY_BYTES + _NUMBA_BYTES * frozen.is_fp8
     models = {
-        "process": work.held_bytes + libraries,
+        "process": work.held_bytes + CUDA_BYTES * work.is_gpu,
         "frozen weights": min(frozen.total, choices.weight_budget or frozen.total),
         "trainable weights": facts.trainable_bytes,
         "reward models": work.reward_bytes,
     }
     lasting = models | {
+        "libraries": 0 if work.is_gpu else _CPU_LIBRARY_BYTES + _NUMBA_BYTES * frozen.is_fp8,
         "optimiser state": int(facts.trainable_bytes * states),
         "reference model": reference,
         "sampler's weights": facts.trainable_bytes * config.async_grpo,
     }
     update = {
         "gradients": facts.trainable_bytes,
-        "activations": _activations(work, choices),
+        "activations": _activations(work, choices) - _room_for_gradients(work, choices),
         "logits": _logits(work, choices),
     }
     sampling = {"rollout": max(0 if config.use_vllm else _rollout(work, choices), work.scoring_bytes)}
@@ -47,23 +49,34 @@ def memory_parts(work: Workload, choices: Choices) -> dict[str, int]:
 
 
 def kept_by_allocator(work: Workload, choices: Choices) -> int:
-    """glibc keeps the holes among a pass's tensors, until a budget has it give them back."""
-    return int(_KEPT_SHARE * (_activations(work, choices) + _logits(work, choices) + work.facts.trainable_bytes))
+    """By glibc, until a budget has it give that back."""
+    whole_weights = 0 if choices.activation_checkpointing else work.facts.saved.per_pass  # they are mapped apart
+    share = _KEPT_SHARE_IN_FP8 if work.facts.frozen.is_fp8 else _KEPT_SHARE
+    return int(share * max(_activations(work, choices) - whole_weights, 0))
 
 
-def saved_bytes(work: Workload, choices: Choices) -> int:
-    """By the largest pass, for its backward."""
+def _saved(work: Workload, choices: Choices) -> tuple[int, int]:
+    """What the largest pass keeps on the device for its backward, and what one layer makes."""
     facts, tokens = work.facts, work.largest_pass(choices)[1]
+    saved = whole = tokens * facts.saved.per_token + facts.saved.per_pass
     if choices.activation_checkpointing:
-        return facts.layers * tokens * facts.width * facts.itemsize
-    return tokens * facts.saved.per_token + facts.saved.per_pass
+        saved = facts.layers * tokens * facts.width * facts.itemsize
+    if choices.offload_activations:
+        saved = min(saved, max(OFFLOAD_BUDGET, whole // facts.layers) + _STAGING_BYTES)
+    return saved, whole // facts.layers
+
+
+def _room_for_gradients(work: Workload, choices: Choices) -> int:
+    """A step's first backward makes the gradients as it frees the activations. A later pass holds both."""
+    config = work.config
+    is_one_pass = (
+        work.largest_pass(choices)[0] >= config.per_device_train_batch_size * config.gradient_accumulation_steps
+    )
+    return min(_saved(work, choices)[0], work.facts.trainable_bytes) if is_one_pass else 0
 
 
 def _activations(work: Workload, choices: Choices) -> int:
-    facts, (completions, tokens) = work.facts, work.largest_pass(choices)
-    layer, saved = (tokens * facts.saved.per_token + facts.saved.per_pass) // facts.layers, saved_bytes(work, choices)
-    if choices.offload_activations:
-        saved = min(saved, max(OFFLOAD_BUDGET, layer) + _STAGING_BYTES)
+    facts, completions, (saved, layer) = work.facts, work.largest_pass(choices)[0], _saved(work, choices)
     # In backward, attention has a copy of the prompt's keys and values for each completion, and its gradient.
     keys = 2 * completions * work.sequence_tokens * facts.cache_width * facts.itemsize
     return saved + layer * (1 + choices.activation_checkpointing) + keys + facts.frozen.casts

@@ -13,7 +13,7 @@ from .sizes import byte_count, size_text
 from .timing import step_time
 
 _HEADROOM = 0.97  # of the budget, which a plan may fill
-_DRIFT = 4 * MIB  # of the process itself, from one start to the next
+_DRIFT = 16 * MIB  # of the process itself, from one start to the next, or to a second try
 _WORTH_FP8 = 0.85  # of the time or the budget without it
 
 

@@ -4,13 +4,14 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
 
 from ..config import GRPOConfig
 from ..model.hardware import Hardware
@@ -21,6 +22,7 @@ from .plan import Choices, Plan
 from .shrinking import ShrinkingSize, is_out_of_gpu_memory
 
 _UNGUARDED = 0.02  # of a CPU's budget, for what is not a tensor and so cannot be refused
+_OVER_PLAN = 1.05  # times the prediction, from where glibc is made to give back what it keeps
 _ALL = 2**62
 
 
@@ -98,14 +100,17 @@ class Savers:
         return ShrinkingSize("A rollout", self.choices.rollout_batch_size, self._is_lack_of_memory)
 
     @contextmanager
-    def within_budget(self) -> Iterator[None]:
+    def within_budget(self, model: Any) -> Iterator[None]:
         if self._memory is None or self.plan is None or self.plan.budget is None or not self._can_measure:
             yield
             return
         budget = self.plan.budget
         limit = budget - CUDA_BYTES if self._device.type == "cuda" else int(budget * (1 - _UNGUARDED))
         try:
-            with self._memory.memory_budget(limit, self._device):
+            with self._memory.memory_budget(limit, self._device), ExitStack() as hooks:
+                for layer in model.modules() if self._device.type == "cpu" else ():
+                    if isinstance(layer, GradientCheckpointingLayer):
+                        hooks.enter_context(layer.register_forward_hook(self._keep_near_plan))
                 yield
         finally:
             self._memory.clear_device_cache()  # for what follows, such as the plot
@@ -120,6 +125,12 @@ class Savers:
             # Not `ru_maxrss`, which starts from the parent's.
             peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
         return {"memory/peak_bytes": peak, "memory/predicted_bytes": self.plan.peak}
+
+    def _keep_near_plan(self, *_: object) -> None:
+        assert self._memory is not None
+        assert self.plan is not None
+        if torch.is_grad_enabled() and psutil.Process().memory_info().rss > _OVER_PLAN * self.plan.peak:
+            self._memory.clear_device_cache()
 
     def _is_lack_of_memory(self, error: Exception) -> bool:
         return is_out_of_gpu_memory(error) if self._memory is None else self._memory.should_reduce_batch_size(error)

@@ -47,7 +47,7 @@ class RewardModel:
         self._tokenizer, self._config, self._device = tokenizer, config, hardware.device
         self._dtype = hardware.mixed_dtype or torch.float32
         self._trust: dict[str, Any] = {"trust_remote_code": config.trust_remote_code}
-        self._path = source if isinstance(source, str) else self._model.name_or_path
+        self._path = source if isinstance(source, str) else str(source.name_or_path)
         self.__name__ = self._path.rstrip("/").rpartition("/")[2] or type(source).__name__
 
     def outline(self) -> Any:

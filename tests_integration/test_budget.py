@@ -1,0 +1,160 @@
+"""`memory_budget`: the plan, staying within it, and going on when a step runs out all the same."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+
+from elbowroom.fp8_kernels import quantize_model
+from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
+from elbowroom.grpo_replay.cli.main import main
+from elbowroom.memory_utils import available_memory, clear_device_cache
+from elbowroom.offload_weights import streaming_handle
+from grpo_runs import run
+from measures import assert_same_result
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="a CPU's budget needs it")
+AMPLE = "64GiB"
+
+
+def flags_for(folder, tmp_path, prompt):
+    (rows := tmp_path / "rows.jsonl").write_text((json.dumps({"prompt": prompt}) + "\n") * 4)
+    text = "--reward length(target=2) --lora-r 4 --max-completion-length 8 --max-steps 1 --entropy-coef 0.1 --use-cpu"
+    return [*text.split(), "--model", str(folder), "--dataset", str(rows), "--output-dir", str(tmp_path / "out")]
+
+
+def command(*arguments):
+    full = [sys.executable, "-m", "elbowroom.grpo_replay", *arguments]
+    done = subprocess.run(full, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    return done.stdout + done.stderr
+
+
+def mib(pattern, text):
+    found = re.search(pattern.format(r"([\d.]+)([MG])iB"), text)
+    assert found, text
+    return float(found[1]) * (1024 if found[2] == "G" else 1)
+
+
+@pytest.mark.parametrize(
+    ("budget", "message"),
+    [("much", "`memory_budget` must be"), ("10MiB", r"The smallest that would do is [\d.]+.iB\. With LoRA")],
+)
+def test_a_budget_that_cannot_do_is_refused_before_any_weight_is_read(folder_without_weights, budget, message):
+    with pytest.raises(ValueError, match=message):
+        GRPOTrainer(folder_without_weights, lambda **_: [], GRPOConfig(memory_budget=budget), [{"prompt": "a"}])
+
+
+def test_plan_prints_and_reads_no_weights(folder_without_weights, capsys, tmp_path):
+    flags = flags_for(folder_without_weights, tmp_path, "a")
+    assert main(["plan", *flags, "--memory-budget", AMPLE, "--micro-batch-size", "2"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"micro_batch_size +2\n.*activations .* of a budget of 64\.00GiB", printed, re.DOTALL)
+    assert not (tmp_path / "out").exists()
+
+
+@on_linux
+def test_activations_stay_within_a_budget_that_they_would_pass(folder, tmp_path):
+    flags = [*flags_for(folder, tmp_path, "a" * 800), "--share-prompts", "false", "--beta", "0.1", "--memory-budget"]
+    budget = mib("would do is {}", command("plan", *flags, "1MiB")) + 10
+    tight, loose = (mib("memory: {} measured", command("train", *flags, size)) for size in (f"{budget}MiB", AMPLE))
+    assert tight <= budget < loose
+
+
+@on_linux
+@pytest.mark.parametrize("fp8", ["false", "true"])
+def test_weights_that_pass_the_budget_are_never_held_even_while_they_load(folder, tmp_path, fp8):
+    shutil.copytree(folder, large := tmp_path / "large")
+    config = transformers.AutoConfig.from_pretrained(folder, intermediate_size=2**15, num_hidden_layers=12)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.to_empty(device="cpu").requires_grad_(False)
+    for weight in model.parameters():
+        weight.fill_(0.01)
+    model.save_pretrained(large)  # 579 MiB in float32, and 163 in FP8
+    flags = [*flags_for(large, tmp_path, "a"), "--lora-target-modules", "q_proj", "--fp8", fp8]
+    flags += ["--max-completion-length", "2", "--num-generations", "2", "--per-device-train-batch-size", "2"]
+    budget = mib("would do is {}", command("plan", *flags, "--memory-budget", "1MiB")) + 10
+    printed = command("train", *flags, "--memory-budget", f"{budget}MiB")
+    assert mib("weight_budget +{}", printed) < 80
+    assert mib("memory: {} measured", printed) <= budget
+
+
+@on_linux
+@pytest.mark.parametrize("may_checkpoint", [None, False])
+def test_a_step_that_really_runs_out_shrinks_and_has_the_same_gradient(folder, device, may_checkpoint, caplog):
+    class Hog(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            clear_device_cache(garbage_collection=True)
+            self.held = torch.ones(available_memory(device) - 160 * 2**20, dtype=torch.uint8, device=device)
+
+    held = torch.cuda.memory_reserved() + 2**30 if device == "cuda" else psutil.Process().memory_info().rss
+    options = {"prompt": "a" * 800, "share_prompts": False, "activation_checkpointing": may_checkpoint, "max_steps": 1}
+    options |= {"memory_budget": held + 2**30, "micro_batch_size": 4, "offload_activations": False}
+    got = run(folder, ["lora"], device, [Hog()], **options)
+    assert "A step ran out of memory" in caplog.text
+    assert_same_result(got, run(folder, ["lora"], device, **options | {"memory_budget": None}), ["pieces"], device)
+
+
+def test_rollouts_and_passes_without_gradients_shrink_too(folder, tmp_path):
+    def evaluated(most_rows):
+        def limit(_, inputs):
+            if len(inputs[0]) > most_rows:
+                raise torch.OutOfMemoryError
+
+        options = {"max_completion_length": 4, "per_device_eval_batch_size": 16, "share_prompts": False, "beta": 0.1}
+        found, config = [], GRPOConfig(tmp_path, bf16=False, **options)
+        adapter = LoraConfig(init_lora_weights=False)
+        trainer = GRPOTrainer(
+            folder, lambda completion_ids, **_: found.extend(completion_ids) or [0] * 16, config, peft_config=adapter
+        )
+        trainer.model.get_input_embeddings().register_forward_pre_hook(limit)
+        return found, trainer.evaluate([{"prompt": "a"}, {"prompt": "bc"}])["eval_kl"]
+
+    tokens, kl = evaluated(99)
+    assert kl > 1e-3
+    assert evaluated(3) == (tokens, pytest.approx(kl, rel=1e-3))
+
+
+@pytest.mark.parametrize("form", ["bin", "fp8", "adapter", "own code", "loaded", "bf16"])
+def test_every_form_of_a_model_trains_as_it_does_with_no_budget(folder, tmp_path, device, form):
+    shutil.copytree(folder, own := tmp_path / "model")
+    names, options = ["lora"], {}
+    if form == "bin":
+        torch.save(load_file(own / "model.safetensors"), own / "pytorch_model.bin")
+        (own / "model.safetensors").unlink()
+    elif form == "fp8":
+        quantize_model(transformers.AutoModelForCausalLM.from_pretrained(folder)).save_pretrained(own)
+    elif form == "adapter":
+        for name in ("model.safetensors", "config.json"):
+            (own / name).unlink()
+        get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder), LoraConfig()).save_pretrained(own)
+        names = []
+    elif form == "own code":
+        code = "from transformers import LlamaForCausalLM\nclass Own(LlamaForCausalLM): pass\n"
+        (own / "own.py").write_text(code)
+        classes = {"auto_map": {"AutoModelForCausalLM": "own.Own"}}
+        (own / "config.json").write_text(json.dumps(json.loads((own / "config.json").read_text()) | classes))
+        options = {"trust_remote_code": True}
+    elif form == "bf16":
+        options = {"model_init_kwargs": {"dtype": "bfloat16"}}
+
+    def source():
+        return transformers.AutoModelForCausalLM.from_pretrained(folder) if form == "loaded" else own
+
+    plain = run(source(), names, device, **options)
+    for streams in ([], ["stream"]):
+        got = run(source(), [*names, *streams], device, memory_budget=AMPLE, **options)
+        assert_same_result(got, plain, ["pieces"], device)  # a weight's alignment differs, and a BLAS's order with it
+        assert type(got.trainer.model.get_base_model()) is type(plain.trainer.model.get_base_model())
+        assert got.trainer.model.dtype == plain.trainer.model.dtype
+    stats = streaming_handle(got.trainer.model).stats
+    assert stats.peak_bytes <= stats.budget_bytes < stats.streamed_bytes
