@@ -92,7 +92,7 @@ def run(model, shape, budget, extra, steps):
     done = subprocess.run([sys.executable, __file__, "--job", job], capture_output=True, text=True)
     title = f"{Path(model).name} {'/'.join(map(str, shape.values()))} {budget} {extra or ''}"
     if done.returncode:
-        print(f"{title}: failed: {done.stderr[-600:]}", flush=True)
+        print(f"{title}: failed: {done.stderr.strip().splitlines()[-1:]}", flush=True)
         return None
     found = json.loads(done.stdout.splitlines()[-1])
     print(
