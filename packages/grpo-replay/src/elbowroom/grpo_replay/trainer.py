@@ -106,10 +106,12 @@ class GRPOTrainer(ScriptHelpers):
             # Ranks differ a little in what they hold, and all must make the same choices.
             plan = make_plan(replace(work, held_bytes=max(self._ranks.gather(work.held_bytes))))
         self._savers = Savers(args, hardware, plan)
-        for judge in reward_models_among(rewards):
-            judge.load()
-        self._set_up_learning(source, hardware, peft_config, optimizers)
-        self._set_up_sampling(data, scorer)
+        # A model that is loaded already may be over the budget until it is streamed.
+        with self._savers.within_budget() if isinstance(source, Origin) else nullcontext():
+            for judge in reward_models_among(rewards):
+                judge.load()
+            self._set_up_learning(source, hardware, peft_config, optimizers)
+            self._set_up_sampling(data, scorer)
 
         self.state, self.control = TrainerState(), TrainerControl()
         self.callback_handler = CallbackHandler(

@@ -100,7 +100,7 @@ class Savers:
         return ShrinkingSize("A rollout", self.choices.rollout_batch_size, self._is_lack_of_memory)
 
     @contextmanager
-    def within_budget(self, model: Any) -> Iterator[None]:
+    def within_budget(self, model: Any = None) -> Iterator[None]:
         if self._memory is None or self.plan is None or self.plan.budget is None or not self._can_measure:
             yield
             return
@@ -108,7 +108,7 @@ class Savers:
         limit = budget - CUDA_BYTES if self._device.type == "cuda" else int(budget * (1 - _UNGUARDED))
         try:
             with self._memory.memory_budget(limit, self._device), ExitStack() as hooks:
-                for layer in model.modules() if self._device.type == "cpu" else ():
+                for layer in model.modules() if model is not None and self._device.type == "cpu" else ():
                     if isinstance(layer, GradientCheckpointingLayer):
                         hooks.enter_context(layer.register_forward_hook(self._keep_near_plan))
                 yield
