@@ -33,6 +33,7 @@ class Rises:
 
     def __init__(self, device):
         self._device, self._start, self.all = device, 0, []
+        gc.collect()  # earlier runs' models
 
     def forward(self):
         gc.collect(1)  # or an earlier pass's garbage might go during this one

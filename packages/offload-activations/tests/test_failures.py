@@ -59,12 +59,15 @@ def test_a_failed_read_is_an_error_and_backward_may_try_again(manager, chain, sa
     same(torch.autograd.grad(loss, x), torch.autograd.grad(chain(x, 12), x))
 
 
-def test_a_file_that_was_cut_short(manager, chain, x, open_files):
-    with manager:
-        loss = chain(x)
-    os.ftruncate(open_files()[0], 4096)
-    with pytest.raises(RuntimeError, match="the file ends early"):
-        loss.backward()
+def test_a_file_that_was_cut_short(manager, chain, x):
+    read = os.preadv
+    with pytest.MonkeyPatch.context() as patch:
+        # At each read, as a write that is still under way would make the file long again.
+        patch.setattr(os, "preadv", lambda file, *rest: os.ftruncate(file, 4096) or read(file, *rest))
+        with manager:
+            loss = chain(x)
+        with pytest.raises(RuntimeError, match="the file ends early"):
+            loss.backward()
 
 
 def test_short_reads_and_writes_are_carried_on(manager, chain, same, x):

@@ -1,7 +1,9 @@
 """Loading a model with FP8 weights, a tensor at a time."""
 
+import ctypes
 import logging
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -72,6 +74,7 @@ def load_fp8_model(
             weights |= {name: parking.quantized(each) for name, each in _read_fp8(stored, route, block, device).items()}
         else:
             wide |= {name: parking.wide(each, dtype) for name, each in _read_wide(stored, route, dtype)}
+        _trim_heap()
     if not weights:
         raise ValueError(f"{name_or_path} has no linear layer or experts that can be held in FP8.")
     if widened := [name for name in wide if stored.is_fp8(name)]:
@@ -83,6 +86,12 @@ def load_fp8_model(
     model._weight_conversions = conversions
     mark_fp8(model, block)
     return model
+
+
+def _trim_heap() -> None:
+    """glibc keeps the holes that wide tensors leave among small ones, which can add up to half of the wide model."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _read_fp8(stored: StoredWeights, route: Route, block: Block, device: torch.device) -> dict[str, Quantized]:
