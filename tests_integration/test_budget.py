@@ -89,6 +89,20 @@ def test_weights_that_pass_the_budget_are_never_held_even_while_they_load(folder
 
 
 @on_linux
+def test_all_weights_train_in_the_smallest_budget_though_a_tied_head_has_three_gradients(folder, tmp_path):
+    shutil.copytree(folder, large := tmp_path / "large")
+    config = transformers.AutoConfig.from_pretrained(folder, vocab_size=2**18, tie_word_embeddings=True)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(large)  # the head has 128 MiB
+    flags = [flag for flag in flags_for(large, tmp_path, "a") if flag not in ("--lora-r", "4")]
+    flags += ["--max-completion-length", "1", "--micro-batch-size", "4", "--optim", "sgd", "--memory-budget"]
+    budget = mib("would do is {}", command("plan", *flags, "1MiB"))
+    printed = command("train", *flags, f"{budget}MiB")
+    assert mib("trainable weights +{}", printed) > 128
+    assert mib("memory: {} measured", printed) <= budget
+    assert "ran out of memory" not in printed
+
+
+@on_linux
 @pytest.mark.parametrize("may_checkpoint", [None, False])
 def test_a_step_that_really_runs_out_shrinks_and_has_the_same_gradient(folder, device, may_checkpoint, caplog):
     class Hog(transformers.TrainerCallback):

@@ -110,7 +110,10 @@ def draw_mix(seed, folder):
     model, shape = MODELS[seed % len(MODELS)], {"prompts": chance.choice([1, 2, 3])}
     shape |= {"prompt": chance.choice([16, 64, 200, 500]), "count": chance.choice([2, 4, 8])}
     shape |= {"completion": chance.choice([4, 8, 24])}
-    return folder / model if model in SMALL_SHAPES else model, shape, chance.choice(SLACKS), chance.choice(OPTIONS)
+    slack, extra = chance.choice(SLACKS), chance.choice(OPTIONS)
+    if model == "mixtral" and extra.get("lora"):  # peft has no dropout for stacked experts
+        extra = {}
+    return folder / model if model in SMALL_SHAPES else model, shape, slack, extra
 
 
 def mixes(options):
@@ -175,7 +178,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", nargs="?", choices=commands, default="mixes")
     parser.add_argument("--steps", type=int, default=2, help="of which the first is not timed")
-    parser.add_argument("--first-seed", type=int, default=100, help="of the mixes. Those below 100 tuned the planner")
+    parser.add_argument("--first-seed", type=int, default=200, help="of the mixes. Those below 200 tuned the planner")
     parser.add_argument("--count", type=int, default=21, help="of the mixes")
     parser.add_argument("--seeds", type=int, nargs="+", help="these mixes alone")
     parser.add_argument("--at-once", type=int, default=1, help="mixes. With more, their times mean nothing")

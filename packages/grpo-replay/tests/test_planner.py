@@ -25,7 +25,7 @@ SEVEN_B = Facts(
     **{"frozen": WIDE, "frozen_in_fp8": replace(WIDE, total=7 * GIB, largest=GIB // 20, is_fp8=True)},
     **{"trainable_bytes": GIB // 8, "is_adapted": True, "can_checkpoint": True, "saved": Saved(5 * 2**20, 0, True)},
     **{"itemsize": 2, "layers": 32, "width": 4096, "inner_width": 11008, "cache_width": 2048, "vocabulary": 32000},
-    **{"context": None, "longest_shared": None},
+    **{"context": None, "longest_shared": None, "head_gradient_bytes": 0, "is_tied": False},
 )
 
 

@@ -36,6 +36,8 @@ class Facts:
     frozen: Frozen
     frozen_in_fp8: Frozen | None  # where `fp8` is off and could be on
     trainable_bytes: int
+    head_gradient_bytes: int
+    is_tied: bool  # the head is the embedding
     is_adapted: bool
     can_checkpoint: bool
     saved: Saved
@@ -56,6 +58,8 @@ def read_facts(source: Origin | nn.Module, config: GRPOConfig, hardware: Hardwar
     frozen = _frozen(model, source, hardware, narrowing or ("fp8" if config.fp8 else None))
     in_fp8 = _frozen(model, source, hardware, "fp8") if is_adapted and not (narrowing or config.fp8) else None
     trainable = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+    head, table = _head_and_table(model)
+    head_gradient = head.nbytes * head.requires_grad
 
     heads = getattr(text, "num_attention_heads", 1)
     head_width = getattr(text, "head_dim", None) or text.hidden_size // heads
@@ -74,6 +78,8 @@ def read_facts(source: Origin | nn.Module, config: GRPOConfig, hardware: Hardwar
         frozen=frozen,
         frozen_in_fp8=in_fp8,
         trainable_bytes=trainable,
+        head_gradient_bytes=head_gradient,
+        is_tied=head is table,
         is_adapted=is_adapted,
         can_checkpoint=unwrapped(model).supports_gradient_checkpointing,
         saved=saved,
@@ -82,10 +88,14 @@ def read_facts(source: Origin | nn.Module, config: GRPOConfig, hardware: Hardwar
         width=width,
         inner_width=inner_width,
         cache_width=cache_width,
-        vocabulary=len(unwrapped(model).get_output_embeddings().weight),
+        vocabulary=len(head),
         context=context_length(model),
         longest_shared=attention_window(model) if can_share else 0,
     )
+
+
+def _head_and_table(model: Any) -> tuple[Tensor, Tensor]:
+    return unwrapped(model).get_output_embeddings().weight, unwrapped(model).get_input_embeddings().weight
 
 
 def _inner_width(text: Any) -> int:
@@ -95,7 +105,7 @@ def _inner_width(text: Any) -> int:
 
 
 def _frozen(model: Any, source: Origin | nn.Module, hardware: Hardware, narrowing: str | None) -> Frozen:
-    head, table = unwrapped(model).get_output_embeddings().weight, unwrapped(model).get_input_embeddings().weight
+    head, table = _head_and_table(model)
     weights, mixed = list(model.parameters()), hardware.mixed_dtype
     frozen = {id(each) for each in weights if not each.requires_grad}
     in_layers = {id(each) for each in weights if each is not head and each is not table}

@@ -12,8 +12,8 @@ _CPU_LIBRARY_BYTES = 85 * MIB  # code and buffers that come with the first real 
 _NUMBA_BYTES = 80 * MIB
 _STAGING_BYTES = 16 * MIB  # on their way to a disk
 # Of a pass's activations, in the holes that freed tensors leave among them. LoRA adds in place only to a plain layer's
-# output, so quantized layers leave more. Fitted to `bench_budget.py mixes`, on seeds below 100.
-_KEPT_SHARE, _KEPT_SHARE_IN_FP8 = 0.4, 0.9
+# output, so quantized layers leave more. Fitted to `bench_budget.py mixes`, on seeds below 200.
+_KEPT_SHARE, _KEPT_SHARE_IN_FP8 = 0.4, 0.65
 
 
 def memory_parts(work: Workload, choices: Choices) -> dict[str, int]:
@@ -34,7 +34,7 @@ def memory_parts(work: Workload, choices: Choices) -> dict[str, int]:
         "sampler's weights": facts.trainable_bytes * config.async_grpo,
     }
     update = {
-        "gradients": facts.trainable_bytes,
+        "gradients": _gradients(work, choices),
         "activations": _activations(work, choices) - _room_for_gradients(work, choices),
         "logits": _logits(work, choices),
     }
@@ -66,13 +66,21 @@ def _saved(work: Workload, choices: Choices) -> tuple[int, int]:
     return saved, whole // facts.layers
 
 
+def _is_one_pass(work: Workload, choices: Choices) -> bool:
+    config = work.config
+    return work.largest_pass(choices)[0] >= config.per_device_train_batch_size * config.gradient_accumulation_steps
+
+
 def _room_for_gradients(work: Workload, choices: Choices) -> int:
     """A step's first backward makes the gradients as it frees the activations. A later pass holds both."""
-    config = work.config
-    is_one_pass = (
-        work.largest_pass(choices)[0] >= config.per_device_train_batch_size * config.gradient_accumulation_steps
-    )
-    return min(_saved(work, choices)[0], work.facts.trainable_bytes) if is_one_pass else 0
+    return min(_saved(work, choices)[0], work.facts.trainable_bytes) if _is_one_pass(work, choices) else 0
+
+
+def _gradients(work: Workload, choices: Choices) -> int:
+    """The head's is made beside that of earlier passes, and beside that of another chunk or of the embedding."""
+    facts, tokens = work.facts, work.largest_pass(choices)[0] * work.completion_tokens
+    has_parts = facts.is_tied or tokens > chunk_tokens(facts.vocabulary, is_cpu=not work.is_gpu)
+    return facts.trainable_bytes + (has_parts + (not _is_one_pass(work, choices))) * facts.head_gradient_bytes
 
 
 def _activations(work: Workload, choices: Choices) -> int:
@@ -84,9 +92,7 @@ def _activations(work: Workload, choices: Choices) -> int:
 
 def _logits(work: Workload, choices: Choices) -> int:
     facts, tokens = work.facts, work.largest_pass(choices)[0] * work.completion_tokens
-    chunk = min(tokens, chunk_tokens(facts.vocabulary, is_cpu=not work.is_gpu))
-    head_gradient = 0 if facts.frozen.head else facts.vocabulary * facts.width * 4  # before it joins the sum
-    return 3 * 4 * chunk * facts.vocabulary + head_gradient
+    return 3 * 4 * min(tokens, chunk_tokens(facts.vocabulary, is_cpu=not work.is_gpu)) * facts.vocabulary
 
 
 def _rollout(work: Workload, choices: Choices) -> int:

@@ -110,7 +110,7 @@ class Savers:
             with self._memory.memory_budget(limit, self._device), ExitStack() as hooks:
                 for layer in model.modules() if model is not None and self._device.type == "cpu" else ():
                     if isinstance(layer, GradientCheckpointingLayer):
-                        hooks.enter_context(layer.register_forward_hook(self._keep_near_plan))
+                        hooks.enter_context(layer.register_forward_hook(self._after_layer))
                 yield
         finally:
             self._memory.clear_device_cache()  # for what follows, such as the plot
@@ -126,10 +126,16 @@ class Savers:
             peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
         return {"memory/peak_bytes": peak, "memory/predicted_bytes": self.plan.peak}
 
+    def _after_layer(self, _: object, __: object, output: Any) -> None:
+        hidden = output[0] if isinstance(output, tuple) else output
+        if getattr(hidden, "requires_grad", False):
+            self._keep_near_plan()
+            hidden.register_hook(self._keep_near_plan)  # and before the layer's backward
+
     def _keep_near_plan(self, *_: object) -> None:
         assert self._memory is not None
         assert self.plan is not None
-        if torch.is_grad_enabled() and psutil.Process().memory_info().rss > _OVER_PLAN * self.plan.peak:
+        if psutil.Process().memory_info().rss > _OVER_PLAN * self.plan.peak:
             self._memory.clear_device_cache()
 
     def _is_lack_of_memory(self, error: Exception) -> bool:
