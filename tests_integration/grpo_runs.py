@@ -32,8 +32,8 @@ OTHERS = {
 
 
 def run(model, names, device, callbacks=(), prompt="count on from", **options):
-    seen = SimpleNamespace(gradients=[], rows=[], rises=Rises(device))
-    scoring, backward = Policy.scoring, Stepper.backward
+    seen = SimpleNamespace(gradients=[], rows=[], sampled_rows=[], rises=Rises(device))
+    scoring, decoding, backward = Policy.scoring, Policy.decoding, Stepper.backward
 
     class Keep(TrainerCallback):
         def on_pre_optimizer_step(self, *_, model, **__):
@@ -45,6 +45,10 @@ def run(model, names, device, callbacks=(), prompt="count on from", **options):
         seen.rises.forward()
         return scoring(policy, groups, **options)
 
+    def noting_rollout(policy, prompts, count, longest):
+        seen.sampled_rows.append(len(prompts) * count)  # each has its part of the cache
+        return decoding(policy, prompts, count, longest)
+
     def noting_backward(stepper, loss):
         seen.rises.backward()
         backward(stepper, loss)
@@ -55,6 +59,7 @@ def run(model, names, device, callbacks=(), prompt="count on from", **options):
     with (
         tempfile.TemporaryDirectory() as output,
         patch.object(Policy, "scoring", noting_forward),
+        patch.object(Policy, "decoding", noting_rollout),
         patch.object(Stepper, "backward", noting_backward),
         patch.object(RunFiles, "plot_reward"),
         patch.object(savers, "OFFLOAD_BUDGET", 2**14),  # in proportion to the model
@@ -86,3 +91,4 @@ def check(folder, names, device):
     assert_saved_memory(got, plain, names, device)
     if "pieces" in names:
         assert max(got.rows) == 2 < max(plain.rows)
+        assert max(got.sampled_rows) == 3 < max(plain.sampled_rows)

@@ -23,18 +23,20 @@ from grpo_runs import run
 from measures import assert_same_result
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="a CPU's budget needs it")
-AMPLE = "64GiB"
+AMPLE = "64GiB"  # or all that the device has
 
 
-def flags_for(folder, tmp_path, prompt):
+def flags_for(folder, tmp_path, prompt, device="cpu"):
     (rows := tmp_path / "rows.jsonl").write_text((json.dumps({"prompt": prompt}) + "\n") * 4)
-    text = "--reward length(target=2) --lora-r 4 --max-completion-length 8 --max-steps 1 --entropy-coef 0.1 --use-cpu"
+    text = "--reward length(target=2) --lora-r 4 --max-completion-length 8 --max-steps 1 --entropy-coef 0.1"
+    text += " --use-cpu" * (device == "cpu")
     return [*text.split(), "--model", str(folder), "--dataset", str(rows), "--output-dir", str(tmp_path / "out")]
 
 
 def command(*arguments):
     full = [sys.executable, "-m", "elbowroom.grpo_replay", *arguments]
     done = subprocess.run(full, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    assert bool(done.returncode) == ("1MiB" in arguments), done.stderr[-3000:]  # that one is refused
     return done.stdout + done.stderr
 
 
@@ -57,13 +59,20 @@ def test_plan_prints_and_reads_no_weights(folder_without_weights, capsys, tmp_pa
     flags = flags_for(folder_without_weights, tmp_path, "a")
     assert main(["plan", *flags, "--memory-budget", AMPLE, "--micro-batch-size", "2"]) == 0
     printed = capsys.readouterr().out
-    assert re.search(r"micro_batch_size +2\n.*activations .* of a budget of 64\.00GiB", printed, re.DOTALL)
+    assert re.search(r"micro_batch_size +2\n.*\n  frozen weights +\d+.iB\n.* of a budget of ", printed, re.DOTALL)
     assert not (tmp_path / "out").exists()
 
 
 @on_linux
-def test_activations_stay_within_a_budget_that_they_would_pass(folder, tmp_path):
-    flags = [*flags_for(folder, tmp_path, "a" * 800), "--share-prompts", "false", "--beta", "0.1", "--memory-budget"]
+def test_activations_stay_within_a_budget_that_they_would_pass(folder, tmp_path, device):
+    flags = [
+        *flags_for(folder, tmp_path, "a" * 800, device),
+        "--share-prompts",
+        "false",
+        "--beta",
+        "0.1",
+        "--memory-budget",
+    ]
     budget = mib("would do is {}", command("plan", *flags, "1MiB")) + 10
     tight, loose = (mib("memory: {} measured", command("train", *flags, size)) for size in (f"{budget}MiB", AMPLE))
     assert tight <= budget < loose
@@ -71,7 +80,7 @@ def test_activations_stay_within_a_budget_that_they_would_pass(folder, tmp_path)
 
 @on_linux
 @pytest.mark.parametrize("fp8", ["false", "true"])
-def test_weights_that_pass_the_budget_are_never_held_even_while_they_load(folder, tmp_path, fp8):
+def test_weights_that_pass_the_budget_are_never_held_even_while_they_load(folder, tmp_path, device, fp8):
     shutil.copytree(folder, large := tmp_path / "large")
     config = transformers.AutoConfig.from_pretrained(folder, intermediate_size=2**15, num_hidden_layers=12)
     with torch.device("meta"):
@@ -80,7 +89,7 @@ def test_weights_that_pass_the_budget_are_never_held_even_while_they_load(folder
     for weight in model.parameters():
         weight.fill_(0.01)
     model.save_pretrained(large)  # 579 MiB in float32, and 163 in FP8
-    flags = [*flags_for(large, tmp_path, "a"), "--lora-target-modules", "q_proj", "--fp8", fp8]
+    flags = [*flags_for(large, tmp_path, "a", device), "--lora-target-modules", "q_proj", "--fp8", fp8]
     flags += ["--max-completion-length", "2", "--num-generations", "2", "--per-device-train-batch-size", "2"]
     budget = mib("would do is {}", command("plan", *flags, "--memory-budget", "1MiB")) + 10
     printed = command("train", *flags, "--memory-budget", f"{budget}MiB")
@@ -89,17 +98,18 @@ def test_weights_that_pass_the_budget_are_never_held_even_while_they_load(folder
 
 
 @on_linux
-def test_all_weights_train_in_the_smallest_budget_though_a_tied_head_has_three_gradients(folder, tmp_path):
+def test_all_weights_train_and_resume_in_the_smallest_budget(folder, tmp_path, device):
     shutil.copytree(folder, large := tmp_path / "large")
     config = transformers.AutoConfig.from_pretrained(folder, vocab_size=2**18, tie_word_embeddings=True)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(large)  # the head has 128 MiB
-    flags = [flag for flag in flags_for(large, tmp_path, "a") if flag not in ("--lora-r", "4")]
-    flags += ["--max-completion-length", "1", "--micro-batch-size", "4", "--optim", "sgd", "--memory-budget"]
-    budget = mib("would do is {}", command("plan", *flags, "1MiB"))
-    printed = command("train", *flags, f"{budget}MiB")
-    assert mib("trainable weights +{}", printed) > 128
-    assert mib("memory: {} measured", printed) <= budget
-    assert "ran out of memory" not in printed
+    flags = [flag for flag in flags_for(large, tmp_path, "a", device) if flag not in ("--lora-r", "4")]
+    flags += "--max-completion-length 1 --micro-batch-size 4 --optim sgd --beta 0.1 --sync-ref-model".split()  # noqa: SIM905
+    budget = mib("would do is {}", command("plan", *flags, "--memory-budget", "1MiB"))
+    for more in ([], ["--max-steps", "2", "--resume-from-checkpoint", str(tmp_path / "out/checkpoint-1")]):
+        printed = command("train", *flags, *more, "--memory-budget", f"{budget}MiB")
+        assert mib("trainable weights +{}", printed) > 128
+        assert mib("memory: {} measured", printed) <= budget
+        assert "ran out of memory" not in printed
 
 
 @on_linux

@@ -20,12 +20,13 @@ from elbowroom.grpo_replay.model.origin import find_origin
 from elbowroom.grpo_replay.rewards.models import reward_callables
 
 GIB = 2**30
-WIDE = Frozen(13 * GIB, GIB // 4, GIB // 4, GIB // 12, loading=0, casts=0, is_fp8=False, can_stream=True)
+WIDE = Frozen(13 * GIB, GIB // 4, GIB // 4, GIB // 12, 0, casts=0, lasting_casts=0, is_fp8=False, can_stream=True)
 SEVEN_B = Facts(
     **{"frozen": WIDE, "frozen_in_fp8": replace(WIDE, total=7 * GIB, largest=GIB // 20, is_fp8=True)},
     **{"trainable_bytes": GIB // 8, "is_adapted": True, "can_checkpoint": True, "saved": Saved(5 * 2**20, 0, True)},
     **{"itemsize": 2, "layers": 32, "width": 4096, "inner_width": 11008, "cache_width": 2048, "vocabulary": 32000},
     **{"context": None, "longest_shared": None, "head_gradient_bytes": 0, "is_tied": False},
+    **{"largest_trainable": 2**20, "eager_heads": 0, "has_soft_cap": False},
 )
 
 
@@ -80,6 +81,22 @@ def test_what_is_set_by_hand_stays():
     options = {"micro_batch_size": 3, "rollout_batch_size": 5, "activation_checkpointing": False}
     options |= {"offload_activations": True, "weight_budget": "2GiB"}
     assert plan("200GiB", **options).choices == Choices(3, 5, False, True, 2 * GIB)
+    with pytest.raises(ValueError, match=r"left as it is: `weight_budget`\.$"):
+        plan("8GiB", weight_budget="9GiB")
+    with pytest.raises(ValueError, match="`weight_budget` must hold at least the largest module"):
+        plan("8GiB", weight_budget=0)
+
+
+def test_a_budget_is_cut_to_what_the_device_has():
+    found = make_plan(Workload(GRPOConfig(memory_budget="200GiB"), SEVEN_B, 256, 256, 4, True, device_bytes=12 * GIB))
+    assert (found.choices, found.budget) == (plan("12GiB").choices, 12 * GIB)
+    assert "The device has only 12.00GiB" in str(found)
+
+
+def test_checkpointing_spares_autocasts_copies_of_the_weights():
+    facts = replace(SEVEN_B, frozen=replace(WIDE, casts=13 * GIB))
+    assert plan(None, facts).peak > plan(None).peak + 13 * GIB
+    assert plan("4GiB", facts).peak <= 4 * GIB
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "gpt2"])
@@ -111,6 +128,18 @@ def test_a_reward_model_counts_by_name_and_as_an_object(describe, make_model, tm
     judge.save_pretrained(tmp_path)
     work = describe(make_model(), rewards=[len, str(tmp_path), judge])
     assert make_plan(work).parts["reward models"] == 2 * sum(each.nbytes for each in judge.parameters())
+    assert not work.reward_loading_bytes
+    judge.bfloat16().save_pretrained(tmp_path)
+    assert describe(make_model(), rewards=str(tmp_path)).reward_loading_bytes == 2 * judge.num_parameters()
+
+
+def test_eager_attentions_scores_and_an_unfused_optimisers_copies_count(describe, make_model):
+    fused, eager = (describe(make_model(attn_implementation=kind), share_prompts=False) for kind in ("sdpa", "eager"))
+    fused_peak, eager_peak = (make_plan(replace(work, prompt_tokens=2000)).peak for work in (fused, eager))
+    assert eager_peak - fused_peak > eager.facts.layers * eager.facts.eager_heads * 8 * 2000**2 * 4 > 0
+    model = make_model(vocab_size=2**16)
+    parts = make_plan(describe(model, optim="adafactor", num_generations=2, per_device_train_batch_size=2)).parts
+    assert parts["optimiser's step"] >= 2 * model.lm_head.weight.nbytes
 
 
 @pytest.mark.parametrize(

@@ -162,6 +162,21 @@ def test_a_reward_model_scores_prompt_and_completion(make_trainer, make_model, t
         assert log[f"rewards/judge/{figure}"] == pytest.approx(log[f"rewards/one_at_a_time/{figure}"], abs=1e-5)
 
 
+def test_a_reward_model_that_runs_out_scores_fewer_at_once(make_trainer, make_model, tokenizer, tmp_path, caplog):
+    def limit(_, inputs):
+        if len(inputs[0]) > 2:
+            raise torch.OutOfMemoryError
+
+    judge = make_model(auto=transformers.AutoModelForSequenceClassification, num_labels=1)
+    tokenizer.save_pretrained(tmp_path / "judge")
+    judge.name_or_path = tmp_path / "judge"
+    whole = first_log(make_trainer, judge)
+    judge.get_input_embeddings().register_forward_pre_hook(limit)
+    shrunk = first_log(make_trainer, judge)
+    assert shrunk["reward"] == pytest.approx(whole["reward"], abs=1e-5)
+    assert "A reward model ran out of memory" in caplog.text
+
+
 def test_a_reward_may_edit_what_it_is_given(make_trainer):
     def takes_three(numbers, prompts, **_):
         rewards = []

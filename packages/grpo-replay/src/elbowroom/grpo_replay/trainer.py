@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar
@@ -102,14 +101,12 @@ class GRPOTrainer(ScriptHelpers):
 
         plan = None
         if args.memory_budget is not None:
-            work = describe_work(source, rewards, data.longest_rows, tokenizer, args, hardware, peft_config)
-            # Ranks differ a little in what they hold, and all must make the same choices.
-            plan = make_plan(replace(work, held_bytes=max(self._ranks.gather(work.held_bytes))))
+            plan = make_plan(describe_work(source, rewards, data.longest_rows, tokenizer, args, hardware, peft_config))
         self._savers = Savers(args, hardware, plan)
         # A model that is loaded already may be over the budget until it is streamed.
         with self._savers.within_budget() if isinstance(source, Origin) else nullcontext():
             for judge in reward_models_among(rewards):
-                judge.load()
+                judge.load(self._savers.own_size("A reward model"))
             self._set_up_learning(source, hardware, peft_config, optimizers)
             self._set_up_sampling(data, scorer)
 
@@ -138,8 +135,9 @@ class GRPOTrainer(ScriptHelpers):
         started = time.perf_counter()
         with ExitStack() as resources:
             given = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-            run, stop_requests = self._begin_run(given, resources), resources.enter_context(StopRequests())
-            first_step = self.state.global_step
+            with self._savers.within_budget():
+                run = self._begin_run(given, resources)
+            first_step, stop_requests = self.state.global_step, resources.enter_context(StopRequests())
             resources.enter_context(self._savers.within_budget(self.model))
             if self._savers.plan is not None and self.is_world_process_zero():
                 say(str(self._savers.plan))
@@ -226,7 +224,7 @@ class GRPOTrainer(ScriptHelpers):
         self._learner = Learner(self._policy, self._stepper, args, savers)
 
     def _set_up_sampling(self, data: Survey, scorer: Scorer) -> None:
-        args, context = self.args, context_length(self.model)
+        args, context, choices = self.args, context_length(self.model), self._savers.choices
         codec = PromptCodec(self.processing_class, args.chat_template_kwargs, context)
         longest = codec.most_tokens(data.longest_rows)  # which refuses one that fills the context
         if self._ranks.team_size > 1:
@@ -234,9 +232,11 @@ class GRPOTrainer(ScriptHelpers):
         sampling = Sampling.from_config(args, codec.stop_ids(self.model, data.has_chat), self._policy.head.out_features)
         sampler, self._stop = self._sampler(), threading.Event()  # set to end a producer's work
         engine = (
-            VllmRollout(sampler, sampling, args, self._stop, self._savers.choices.micro_batch_size)
+            VllmRollout(sampler, sampling, args, self._stop, choices.micro_batch_size)
             if args.use_vllm
-            else LocalRollout(sampler, sampling, self._stop, self._savers.rollout_size())
+            else LocalRollout(
+                sampler, sampling, self._stop, self._savers.own_size("A rollout", choices.rollout_batch_size)
+            )
         )
         self._collector = Collector(engine, codec, scorer, args, self._ranks, self._version_reader())
 

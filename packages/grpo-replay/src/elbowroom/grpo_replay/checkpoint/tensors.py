@@ -44,10 +44,11 @@ def check_weights(stored: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -
 
 
 @torch.no_grad()
-def load_weights(stored: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
+def load_weights(stored: dict[str, Tensor], weights: Mapping[str, Tensor]) -> None:
+    """Empties `stored` on the way, so that each tensor's memory goes once it is copied."""
     check_weights(stored, weights)
     for name, weight in weights.items():
-        weight.copy_(like(stored[name], weight))
+        weight.copy_(like(stored.pop(name), weight))
 
 
 def random_state(device: torch.device) -> dict[str, Any]:

@@ -26,7 +26,8 @@ class Frozen:
     table: int  # of an embedding that is only looked up in
     largest: int  # of any other module
     loading: int  # held beside the model while it loads
-    casts: int  # that autocast makes of all weights, and keeps for backward
+    casts: int  # that autocast makes of the frozen layers' weights, and that are saved as activations are
+    lasting_casts: int  # of the head, and of trainable weights, which autocast keeps for a whole forward
     is_fp8: bool
     can_stream: bool
 
@@ -36,6 +37,7 @@ class Facts:
     frozen: Frozen
     frozen_in_fp8: Frozen | None  # where `fp8` is off and could be on
     trainable_bytes: int
+    largest_trainable: int  # bytes of one weight
     head_gradient_bytes: int
     is_tied: bool  # the head is the embedding
     is_adapted: bool
@@ -46,6 +48,8 @@ class Facts:
     width: int
     inner_width: int  # of a token's way through a layer's MLP or experts
     cache_width: int  # of a token's keys and values in one layer
+    eager_heads: int  # none where attention is fused, and so holds no scores
+    has_soft_cap: bool  # then a shared prompt's attention is eager too
     vocabulary: int
     context: int | None
     longest_shared: int | None  # the longest sequence whose prompt can be shared
@@ -57,7 +61,7 @@ def read_facts(source: Origin | nn.Module, config: GRPOConfig, hardware: Hardwar
     narrowing = source.narrowing if isinstance(source, Origin) else narrowing_of(stored_quantization(source.config))
     frozen = _frozen(model, source, hardware, narrowing or ("fp8" if config.fp8 else None))
     in_fp8 = _frozen(model, source, hardware, "fp8") if is_adapted and not (narrowing or config.fp8) else None
-    trainable = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+    trainable = [weight.nbytes for weight in model.parameters() if weight.requires_grad]
     head, table = _head_and_table(model)
     head_gradient = head.nbytes * head.requires_grad
 
@@ -77,7 +81,8 @@ def read_facts(source: Origin | nn.Module, config: GRPOConfig, hardware: Hardwar
     return Facts(
         frozen=frozen,
         frozen_in_fp8=in_fp8,
-        trainable_bytes=trainable,
+        trainable_bytes=sum(trainable),
+        largest_trainable=max(trainable, default=0),
         head_gradient_bytes=head_gradient,
         is_tied=head is table,
         is_adapted=is_adapted,
@@ -88,6 +93,8 @@ def read_facts(source: Origin | nn.Module, config: GRPOConfig, hardware: Hardwar
         width=width,
         inner_width=inner_width,
         cache_width=cache_width,
+        eager_heads=heads if text._attn_implementation == "eager" else 0,
+        has_soft_cap=bool(getattr(text, "attn_logit_softcapping", None)),
         vocabulary=len(head),
         context=context_length(model),
         longest_shared=attention_window(model) if can_share else 0,
@@ -134,6 +141,8 @@ def _frozen(model: Any, source: Origin | nn.Module, hardware: Hardware, narrowin
     multiplied = [
         each for each in weights if each.ndim > 1 and id(each) not in narrowed and (each is head or each is not table)
     ]
+    casts = {id(each): each.numel() * mixed.itemsize for each in multiplied if mixed and each.dtype != mixed}
+    saved_casts = sum(casts.pop(key, 0) for key in frozen & in_layers)
     modules = [[each for each in own.parameters(recurse=False) if id(each) in in_layers] for own in model.modules()]
     return Frozen(
         total=total,
@@ -141,7 +150,8 @@ def _frozen(model: Any, source: Origin | nn.Module, hardware: Hardware, narrowin
         table=0 if table is head else size(table),
         largest=max(sum(map(size, own)) for own in modules),
         loading=loading,
-        casts=sum(each.numel() * mixed.itemsize for each in multiplied if each.dtype != mixed) if mixed else 0,
+        casts=saved_casts,
+        lasting_casts=sum(casts.values()),
         is_fp8=narrowing == "fp8",
         can_stream=can_stream,
     )

@@ -36,7 +36,9 @@ class Workload:
     prompts: int  # that this rank samples at once
     is_gpu: bool
     held_bytes: int = 0  # by the process, before any model
+    device_bytes: int | None = None  # the most that it could hold
     reward_bytes: int = 0  # of reward models' weights
+    reward_loading_bytes: int = 0
     scoring_bytes: int = 0  # of a pass through one
 
     @property

@@ -1,7 +1,7 @@
 """The fastest mix of savings that fits. It sees numbers, and no tensors."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from itertools import product
 from typing import NoReturn
@@ -19,12 +19,17 @@ _WORTH_FP8 = 0.85  # of the time or the budget without it
 
 def make_plan(work: Workload) -> Plan:
     """What the config sets by hand stays. With no budget, that is all."""
+    given, largest = Choices.by_hand(work.config), work.facts.frozen.largest
+    if given.weight_budget is not None and given.weight_budget < largest:
+        raise InputError(f"`weight_budget` must hold at least the largest module, which has {size_text(largest)}.")
     if work.config.memory_budget is None:
-        budget, choices, advice = None, Choices.by_hand(work.config), ""
+        budget, choices, advice = None, given, ""
     else:
-        budget = byte_count("memory_budget", work.config.memory_budget)
-        choices = _fastest(work, budget) or _refuse(work, budget)
-        advice = _advice(work, choices, budget)
+        wanted = byte_count("memory_budget", work.config.memory_budget)
+        budget = min(wanted, work.device_bytes or wanted)
+        cut = f"The device has only {size_text(budget)}, so that is the budget. " * (budget < wanted)
+        choices = _fastest(work, budget) or _refuse(work, budget, cut)
+        advice = (cut + _advice(work, choices, budget)).strip()
     parts = memory_parts(work, choices)
     if not work.is_gpu and "loading" not in parts:
         kept = kept_by_allocator(work, choices)
@@ -39,14 +44,16 @@ def _advice(work: Workload, choices: Choices, budget: int) -> str:
     return "With `fp8`, which changes the numbers, more weights would stay, and a step would be faster." * is_faster
 
 
-def _refuse(work: Workload, budget: int) -> NoReturn:
+def _refuse(work: Workload, budget: int, opening: str) -> NoReturn:
     smallest, narrow = _smallest_budget(work), _in_fp8(work)
-    message = f"This run does not fit in a `memory_budget` of {size_text(budget)}. "
+    message = f"{opening}This run does not fit in a `memory_budget` of {size_text(budget)}. "
     message += f"The smallest that would do is {size_text(smallest)}."
     if not work.facts.is_adapted:
         message += " With LoRA, gradients and optimiser state would take little, and weights could be streamed."
     elif narrow and (other := _smallest_budget(narrow)) < max(budget, _WORTH_FP8 * smallest):
         message += f" With `fp8`, which changes the numbers, it is {size_text(other)}."
+    if fixed := [f"`{each.name}`" for each in fields(Choices) if getattr(work.config, each.name) is not None]:
+        message += f" What you have set was left as it is: {', '.join(fixed)}."
     raise InputError(message)
 
 

@@ -96,8 +96,9 @@ class Savers:
         keeps_step = self._ranks.is_sharded or self._ranks.team_size > 1
         return ShrinkingSize(what, size, lambda error: not keeps_step and self._is_lack_of_memory(error))
 
-    def rollout_size(self) -> ShrinkingSize:
-        return ShrinkingSize("A rollout", self.choices.rollout_batch_size, self._is_lack_of_memory)
+    def own_size(self, what: str, size: int | None = None) -> ShrinkingSize:
+        """For work that a rank does alone."""
+        return ShrinkingSize(what, size, self._is_lack_of_memory)
 
     @contextmanager
     def within_budget(self, model: Any = None) -> Iterator[None]:

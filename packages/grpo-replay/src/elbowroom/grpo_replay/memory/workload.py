@@ -16,6 +16,7 @@ from ..model.origin import Origin
 from ..rewards.models import reward_models_among
 from ..types import InputError, Row
 from .facts import read_facts
+from .footprint import CUDA_BYTES
 from .plan import Workload
 
 
@@ -34,10 +35,11 @@ def describe_work(
     if not any(lengths):
         raise InputError("This model has no context limit, so `max_completion_length` must be set.")
     completion = min(filter(None, lengths))
-    judges = [each.outline() for each in reward_models_among(rewards)]
+    outlines = [each.outline() for each in reward_models_among(rewards)]
+    judges = [each.model for each in outlines]
     # Without gradients, a pass holds about four tensors of the MLP's width at once.
     widest = max((16 * each.config.get_text_config().hidden_size * each.dtype.itemsize for each in judges), default=0)
-    loaded = [each for each in (source, *judges) if isinstance(each, nn.Module)]
+    weights = [weight for each in (source, *judges) if isinstance(each, nn.Module) for weight in each.parameters()]
     return Workload(
         config,
         facts,
@@ -45,14 +47,24 @@ def describe_work(
         completion_tokens=completion,
         prompts=math.ceil((config.generation_batch_size or 1) / config.num_generations / hardware.ranks.count),
         is_gpu=hardware.device.type == "cuda",
-        held_bytes=_held_beside([weight for each in loaded for weight in each.parameters()], hardware.device),
+        # Ranks differ a little in these, and all must make the same choices.
+        held_bytes=max(hardware.ranks.gather(_held_beside(weights, hardware.device, keeps_files=config.fp8))),
+        device_bytes=min(hardware.ranks.gather(_device_bytes(hardware.device))),
         reward_bytes=sum(weight.nbytes for each in judges for weight in each.parameters()),
+        reward_loading_bytes=max((each.loading_bytes for each in outlines), default=0),
         scoring_bytes=widest * config.per_device_train_batch_size * (prompt + completion),
     )
 
 
-def _held_beside(weights: Sequence[Tensor], device: torch.device) -> int:
-    """What the process has on the device, apart from these."""
+def _device_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().total)
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free + torch.cuda.memory_reserved(device) + CUDA_BYTES, total)
+
+
+def _held_beside(weights: Sequence[Tensor], device: torch.device, keeps_files: bool) -> int:
+    """What the process has on the device, apart from these. Quantizing reads a mapped file whole, and it stays."""
     weights = [each for each in weights if each.device == device and not hasattr(each, "is_streamed")]
     if device.type == "cuda":
         return max(torch.cuda.memory_allocated(device) - sum(each.nbytes for each in weights), 0)
@@ -62,5 +74,5 @@ def _held_beside(weights: Sequence[Tensor], device: torch.device) -> int:
         for mapping in (each for each in process.memory_maps(grouped=False) if each.path.startswith("/")):
             start, end = (int(address, 16) for address in mapping.addr.split("-"))
             if sum(sizes.pop(address) for address in list(sizes) if start <= address < end):
-                held -= mapping.rss
+                held += mapping.size * keeps_files - mapping.rss
     return max(held - sum(sizes.values()), 0)

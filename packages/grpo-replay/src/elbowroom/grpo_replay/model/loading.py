@@ -14,7 +14,7 @@ from ..config import GRPOConfig
 from ..types import InputError
 from .architecture import is_quantized
 from .hardware import Hardware
-from .origin import ModelSource, Origin, hub_options, usable_dtype
+from .origin import ModelSource, Origin, hub_options, narrowing_of, stored_quantization, usable_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -50,9 +50,11 @@ def prepare_model(
     source: Origin | nn.Module, config: GRPOConfig, hardware: Hardware, peft_config: Any, holder: WeightHolder
 ) -> Any:
     model: Any = _load(source, config, holder) if isinstance(source, Origin) else source
-    if not holder.will_stream or hardware.device.type == "cpu":  # streaming takes it to a GPU
+    if hardware.device.type == "cpu":
         _place(model, hardware)
-    holder.quantize(model)
+    holder.quantize(model)  # before it goes to a GPU, where it may not fit wide
+    if hardware.device.type != "cpu" and not holder.will_stream:  # streaming takes it there
+        _place(model, hardware)
     if peft_config is not None:
         model = peft.get_peft_model(model, copy.deepcopy(peft_config))
     if is_quantized(model):
@@ -64,7 +66,8 @@ def prepare_model(
 
 def _load(origin: Origin, config: GRPOConfig, holder: WeightHolder) -> Any:
     if (model := holder.load(origin)) is None:
-        model = AutoModelForCausalLM.from_pretrained(origin.name, **origin.options)
+        options = origin.options | ({"device_map": None} if holder.will_stream else {})
+        model = AutoModelForCausalLM.from_pretrained(origin.name, **options)
     elif not (holder.will_stream or is_quantized(model)):
         model.requires_grad_()  # as `from_pretrained` leaves it
     if origin.adapter_name is None:
@@ -73,6 +76,8 @@ def _load(origin: Origin, config: GRPOConfig, holder: WeightHolder) -> Any:
 
 
 def _place(model: Any, hardware: Hardware) -> None:
+    if model.device.type == "cpu" and narrowing_of(stored_quantization(model.config)) == "fp8":
+        model.to(hardware.device)
     if is_quantized(model) or len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         if model.device.type != hardware.device.type:
             raise InputError(

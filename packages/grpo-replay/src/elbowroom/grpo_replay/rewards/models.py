@@ -1,13 +1,15 @@
 """A sequence-classification model as a reward function."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from ..config import GRPOConfig
+from ..memory.shrinking import ShrinkingSize
 from ..model.architecture import is_quantized
 from ..model.hardware import Hardware
 from ..types import InputError
@@ -37,6 +39,11 @@ def _is_model(reward: Any) -> bool:
     return isinstance(reward, str) or (isinstance(reward, nn.Module) and hasattr(reward, "config"))
 
 
+class Outline(NamedTuple):
+    model: Any  # on the meta device, unless it is loaded already
+    loading_bytes: int  # held beside it while it loads
+
+
 class RewardModel:
     """Scores a prompt followed by its completion with the model's first logit, once it is loaded."""
 
@@ -50,15 +57,18 @@ class RewardModel:
         self._path = source if isinstance(source, str) else str(source.name_or_path)
         self.__name__ = self._path.rstrip("/").rpartition("/")[2] or type(source).__name__
 
-    def outline(self) -> Any:
-        """The model on the meta device, unless it is loaded already."""
+    def outline(self) -> Outline:
         if not isinstance(self._model, str):
-            return self._model
+            return Outline(self._model, 0)
         own = AutoConfig.from_pretrained(self._path, num_labels=1, **self._trust)
+        stored = own.dtype or torch.float32
         with torch.device("meta"):
-            return AutoModelForSequenceClassification.from_config(own, dtype=self._dtype, **self._trust)
+            model = AutoModelForSequenceClassification.from_config(own, dtype=self._dtype, **self._trust)
+        is_cast_in_memory = self._device.type == "cpu" and stored != self._dtype  # beside the whole mapped file
+        return Outline(model, model.num_parameters() * stored.itemsize * is_cast_in_memory)
 
-    def load(self) -> None:
+    def load(self, pass_size: ShrinkingSize) -> None:
+        self._pass_size = pass_size
         if isinstance(model := self._model, str):
             kind = AutoModelForSequenceClassification
             model = kind.from_pretrained(self._path, num_labels=1, dtype=self._dtype, **self._trust)
@@ -70,11 +80,14 @@ class RewardModel:
             self._tokenizer.pad_token = self._tokenizer.eos_token
         # A decoder scores its last token that is not padding, so it has to know which that is.
         model.config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
+        model.config.get_text_config().use_cache = False
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
         texts = [self._text(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
-        size = self._config.per_device_train_batch_size
+        return self._pass_size.attempt(partial(self._scores, texts), self._config.per_device_train_batch_size)
+
+    def _scores(self, texts: Sequence[str], size: int) -> list[float]:
         scores: list[float] = []
         for start in range(0, len(texts), size):
             inputs = self._tokenizer(
