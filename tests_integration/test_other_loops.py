@@ -26,10 +26,13 @@ def test_in_a_trainer(folder, tmp_path, library, device):
             (tool.SFTTrainer, tool.SFTConfig) if library == "trl" else (tool.Trainer, tool.TrainingArguments)
         )
         options = {"max_steps": 2, "use_cpu": device == "cpu", "bf16": False, "report_to": [], "save_strategy": "no"}
-        with allow_fp8_training(), manager if saves else contextlib.nullcontext():
-            kind(
-                model, args=settings(tmp_path, per_device_train_batch_size=batch_size, **options), train_dataset=rows
-            ).train()
+        with allow_fp8_training():
+            args = settings(tmp_path, per_device_train_batch_size=batch_size, **options)
+            trainer = kind(model, args=args, train_dataset=rows)
+        if saves and library == "trl":  # as the manual says
+            trainer.maybe_activation_offload_context = manager
+        with manager if saves and library != "trl" else contextlib.nullcontext():
+            trainer.train()
         assert not saves or (handle.stats.loaded_bytes and manager.stats.offloaded_bytes)
         return [each for each in model.parameters() if each.requires_grad]
 

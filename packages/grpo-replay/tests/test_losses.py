@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from elbowroom.grpo_replay import GRPOConfig, completion_mask, kl_divergence, policy_loss
+from elbowroom.grpo_replay import GRPOConfig, kl_divergence, policy_loss
 from elbowroom.grpo_replay.config import LOSS_TYPES
 
 
@@ -54,13 +54,6 @@ def test_values_outside_the_mask_do_not_count(loss_type, junk):
     loss = policy_loss(*spoiled[:2], advantages, mask, config, ref_logps=spoiled[2]).loss
     assert loss == clean
     assert torch.equal(*(torch.autograd.grad(value, logps)[0] for value in (loss, clean)))
-
-
-def test_mask_ends_at_the_first_of_several_stop_tokens():
-    ids = torch.tensor([[5, 2, 1, 5], [5, 5, 5, 5], [1, 1, 0, 0], [5, 5, 5, 2]])
-    assert completion_mask(ids, [1, 2]).sum(1).tolist() == [2, 4, 1, 4]
-    assert completion_mask(ids, [1, 2], mask_truncated=True).sum(1).tolist() == [2, 0, 1, 4]
-    assert completion_mask(ids, 1).sum(1).tolist() == [3, 4, 1, 4]
 
 
 def test_shapes_that_would_broadcast_are_refused():

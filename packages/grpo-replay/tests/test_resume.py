@@ -1,5 +1,6 @@
 """A run that stops, for any reason, goes on as if it had not."""
 
+import dataclasses
 import datetime
 import errno
 import json
@@ -13,9 +14,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import TrainerCallback
 
-from elbowroom.grpo_replay.checkpoint import folders
+from elbowroom.grpo_replay.checkpoint import folders, keeper
 
 HERE = Path(__file__).parent
 REPLAY = {"replay_buffer_size": 4, "max_rerolls": 2, "reroll_delay": 2}
@@ -187,6 +189,24 @@ def test_the_stored_sample_of_format_1(make_trainer, lora, weights_of, column, t
     (resumed := make_trainer(**options)).train(sample)
     torch.testing.assert_close(weights_of(resumed), weights_of(whole), rtol=1e-3, atol=1e-4)
     assert column(resumed, "reward") == pytest.approx(column(whole, "reward"))
+
+
+def test_the_stored_sample_of_a_whole_model(make_trainer, make_model, same, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sample, options = HERE / "samples" / "whole" / "checkpoint-2", {"output_dir": "run", "beta": 0.1}
+    options |= {"sync_ref_model": True, "ref_model_sync_steps": 1, "save_strategy": "steps", "save_steps": 2}
+    shape = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
+    if not sample.exists() and os.environ.get("WRITE_SAMPLES"):
+        with monkeypatch.context() as patch:  # as another transformers might write it
+            patch.setattr(keeper, "asdict", lambda state: dataclasses.asdict(state) | {"unknown_field": 1})
+            make_trainer(make_model(**shape), **options).train()
+        shutil.copytree(tmp_path / "run/checkpoint-2", sample)
+    (trainer := make_trainer(make_model(**shape), **options | {"save_strategy": "no"})).train(sample)
+    stored = torch.load(sample / "training_state.pt", weights_only=True)
+    same(trainer.model.state_dict(), load_file(sample / "model.safetensors"))
+    same(trainer.optimizer.state_dict()["state"], stored["stepper"]["optimizer"]["state"])
+    same(trainer._reference.moving_weights(), stored["reference"])
+    assert trainer.state.global_step == 2
 
 
 def test_a_step_with_a_gradient_that_is_not_finite_is_skipped_and_reported(

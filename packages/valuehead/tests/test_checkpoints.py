@@ -51,6 +51,12 @@ def test_our_stored_sample():
     assert model.v_head.dropout.p == 0.25
 
 
+def test_the_stored_sample_with_an_adapter(monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.chdir(SAMPLES)  # its base is trl/base
+    assert_close(Causal.from_pretrained("format-1-adapter")(IDS)[2], load_file("trl/values.safetensors")["peft"])
+
+
 def write(tensors, path, shards=1):
     tensors = {key: each.clone() for key, each in tensors.items()}
     if shards == 1:

@@ -9,7 +9,7 @@ from .replay import ReplayBuffer
 if TYPE_CHECKING:
     from .advantages import compute_advantages
     from .logprobs import chunked_logprobs
-    from .losses import completion_mask, kl_divergence, policy_loss
+    from .losses import kl_divergence, policy_loss
     from .strategy import AsyncGRPOTrainer, GRPOStrategy, SequenceParallelGRPOTrainer
     from .trainer import GRPOTrainer
 
@@ -21,7 +21,6 @@ __all__ = [
     "ReplayBuffer",
     "SequenceParallelGRPOTrainer",
     "chunked_logprobs",
-    "completion_mask",
     "compute_advantages",
     "kl_divergence",
     "policy_loss",
@@ -34,7 +33,6 @@ _LAZY_MODULES = {
     "GRPOTrainer": "trainer",
     "SequenceParallelGRPOTrainer": "strategy",
     "chunked_logprobs": "logprobs",
-    "completion_mask": "losses",
     "compute_advantages": "advantages",
     "kl_divergence": "losses",
     "policy_loss": "losses",

@@ -56,7 +56,7 @@ class _RefusesAbsentOptions(type):
 
 @dataclass
 class GRPOConfig(metaclass=_RefusesAbsentOptions):
-    """Options for `GRPOTrainer`. Those that TRL 1.20 has mean the same here; any other is a ValueError."""
+    """Options for `GRPOTrainer`. They mean what TRL 1.20's do. Asking for one that is lacking is a ValueError."""
 
     output_dir: str | None = option("trainer_output", "Folder for metrics, the plot and saved models.")
     _: KW_ONLY
@@ -70,7 +70,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     fp16: bool = option(False, "fp16 mixed precision, with loss scaling.")
     tf32: bool | None = switch("Allow TF32 matrix products on a GPU.")
     activation_checkpointing: bool | None = switch(
-        "Recompute activations in backward. Unset: only once a step has run out of GPU memory."
+        "Recompute activations in backward. Unset: when a budget needs it, or a step runs out of memory."
     )
     activation_checkpointing_kwargs: _MappingOrNone = option(None, "Keywords for torch's checkpoint.")
     gradient_checkpointing: bool | None = switch("Older name of activation_checkpointing.")
@@ -136,14 +136,17 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     reroll_delay: int = option(8, "Steps that an unsolved prompt waits in the queue.", at_least=1)
     solved_reward: float = option(1.0, "A prompt is solved once a completion's reward reaches this.")
 
-    # Memory
-    memory_budget: _Size = option(None, "Fit the run in this much, such as 24GiB: a GPU's memory, or a CPU's RSS.")
+    # Memory. A budget chooses the sizes and savings that are unset
+    memory_budget: _Size = option(
+        None,
+        "Fit the run in this much, such as 24GiB: a GPU's memory, or a CPU's RSS. It picks the unset savings.",
+    )
     fp8: bool = option(False, "Hold the frozen weights in FP8. It changes the numbers, so no budget chooses it.")
     micro_batch_size: int | None = option(None, "Most completions in a pass, if fewer than a batch.", at_least=1)
     rollout_batch_size: int | None = option(None, "Most completions decoded at once. Unset: all.", at_least=1)
     offload_activations: bool | None = switch("Move saved activations to the host, or from a CPU to disk.")
     weight_budget: _Size = option(None, "Keep this much of the frozen weights on the device, and stream the rest.")
-    offload_dir: str | None = option(None, "A folder on disk for what is offloaded. Unset: the temporary one.")
+    offload_dir: str | None = option(None, "A folder on disk for what is offloaded. Unset: a temporary one.")
 
     # Async
     async_grpo: bool = option(False, "Sample and score later batches on a thread, during updates.")

@@ -1,7 +1,7 @@
 """The policy losses. Tensors are [completions, tokens] unless noted, padded on the right."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -19,16 +19,6 @@ class PolicyLoss(NamedTuple):
     kl: Tensor
     clipped_low: Tensor  # bool
     clipped_high: Tensor  # bool
-
-
-def completion_mask(
-    completion_ids: Tensor, eos_token_id: int | Collection[int], *, mask_truncated: bool = False
-) -> Tensor:
-    """True up to and with each row's first EOS token. With `mask_truncated`, a row with none is all False."""
-    stop_ids = [eos_token_id] if isinstance(eos_token_id, int) else list(eos_token_id)
-    is_stop = torch.isin(completion_ids, completion_ids.new_tensor(stop_ids))
-    mask = is_stop.cumsum(1) == is_stop  # no stop token comes earlier
-    return mask & is_stop.any(1, keepdim=True) if mask_truncated else mask
 
 
 def kl_divergence(logps: Tensor, ref_logps: Tensor) -> Tensor:

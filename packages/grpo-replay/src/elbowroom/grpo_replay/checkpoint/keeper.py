@@ -4,7 +4,7 @@ import json
 import os
 import secrets
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,8 @@ class Keeper:
                     "as `model` to start anew from its weights."
                 )
         check_weights(tensors["weights"], trainable(self._policy.model))
-        state = TrainerState(**json.loads((folder / _STATE).read_bytes()))
+        stored = json.loads((folder / _STATE).read_bytes())  # perhaps with another transformers' fields
+        state = TrainerState(**{each.name: stored[each.name] for each in fields(TrainerState) if each.name in stored})
         self._first_step = state.global_step
         self.last_step = state.global_step if folder == folder_for(self._output_dir, state.global_step) else None
 

@@ -87,7 +87,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             elif field.name in ("fsdp", "resume_from_checkpoint"):
                 form |= {"nargs": "?", "const": "true"}
             notes = [f"One of {', '.join(choices)}."] if choices else []
-            notes += [f"Default: {field.default}."] if field.default not in (None, False) else []
+            notes += [f"Default: {field.default}."] if field.default is not None and field.default is not False else []
             group.add_argument(
                 *(f"--{name.replace('_', '-')}" for name in names),
                 dest=field.name,

@@ -14,7 +14,8 @@ from ..data.prompts import PromptCodec
 from ..model.hardware import Hardware
 from ..model.origin import Origin
 from ..rewards.models import reward_models_among
-from ..types import InputError, Row
+from ..rollout.lengths import Lengths
+from ..types import Row
 from .facts import read_facts
 from .footprint import CUDA_BYTES
 from .plan import Workload
@@ -31,10 +32,7 @@ def describe_work(
 ) -> Workload:
     facts = read_facts(source, config, hardware, peft_config)
     prompt = PromptCodec(tokenizer, config.chat_template_kwargs, facts.context).most_tokens(longest_rows)
-    lengths = [config.max_completion_length, facts.context and facts.context - prompt]
-    if not any(lengths):
-        raise InputError("This model has no context limit, so `max_completion_length` must be set.")
-    completion = min(filter(None, lengths))
+    completion = Lengths(config.max_completion_length, facts.context).room_after(prompt)
     outlines = [each.outline() for each in reward_models_among(rewards)]
     judges = [each.model for each in outlines]
     # Without gradients, a pass holds about four tensors of the MLP's width at once.

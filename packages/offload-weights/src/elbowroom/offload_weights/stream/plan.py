@@ -23,8 +23,8 @@ class Plan(NamedTuple):
     window: int
 
 
-def smallest_room(items: Sequence[Item], depth: int = 1) -> int:
-    return min(sum(item.size for item in items), depth * max((need for need, _ in _modules(items)), default=0))
+def smallest_room(items: Sequence[Item]) -> int:
+    return min(sum(item.size for item in items), max((need for need, _ in _modules(items)), default=0))
 
 
 def room_to_read_ahead(items: Sequence[Item]) -> int:

@@ -43,12 +43,12 @@ class Gpu:
 
 
 class GpuTier:
-    def __init__(self, gpu: Gpu, room: int, threads: int = _THREADS) -> None:
+    def __init__(self, gpu: Gpu, room: int) -> None:
         self.gpu, self.arena, self.side = gpu, Arena(room), gpu.new_stream()
         with torch.inference_mode(False):
             self.buffer = gpu.device_memory(room)
         self.side.wait_stream(gpu.current_stream())  # until that memory's last use is over
-        self.workers = ThreadPoolExecutor(threads, "elbowroom-weights")
+        self.workers = ThreadPoolExecutor(_THREADS, "elbowroom-weights")
         self._own = threading.local()
         self._in_flight: deque[tuple[Any, Source]] = deque()
 
