@@ -98,6 +98,18 @@ def test_weights_that_pass_the_budget_are_never_held_even_while_they_load(folder
 
 
 @on_linux
+def test_a_large_head_beside_streamed_fp8_weights_is_held_once(folder, tmp_path):
+    shutil.copytree(folder, large := tmp_path / "large")
+    config = transformers.AutoConfig.from_pretrained(
+        folder, vocab_size=3 * 2**16, hidden_size=512, tie_word_embeddings=True
+    )
+    transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(large)  # 384 MiB in float32
+    flags = [*flags_for(large, tmp_path, "a"), "--fp8", "--weight-budget", "385MiB", "--max-completion-length", "1"]
+    budget = mib("would do is {}", command("plan", *flags, "--memory-budget", "1MiB"))
+    assert mib("memory: {} measured", command("train", *flags, "--memory-budget", f"{budget}MiB")) <= budget
+
+
+@on_linux
 def test_all_weights_train_and_resume_in_the_smallest_budget(folder, tmp_path, device):
     shutil.copytree(folder, large := tmp_path / "large")
     config = transformers.AutoConfig.from_pretrained(folder, vocab_size=2**18, tie_word_embeddings=True)

@@ -11,6 +11,7 @@ CUDA_BYTES = 768 * MIB  # for its context and libraries, which PyTorch's allocat
 _CPU_LIBRARY_BYTES = 85 * MIB  # code and buffers that come with the first real step
 _NUMBA_BYTES = 80 * MIB
 _STAGING_BYTES = 16 * MIB  # on their way to a disk
+_TRIAL_ROWS = 72  # of logits, that the trials of a model's attention hold at the start
 _STEP_COPIES = {"adamw_torch_fused": 0, "sgd": 0, "adamw_torch": 3, "adafactor": 4}  # of a weight, as it is updated
 _BITSANDBYTES_CPU_COPIES = 8
 # Of a pass's activations, in the holes that freed tensors leave among them. LoRA adds in place only to a plain layer's
@@ -43,6 +44,7 @@ def memory_parts(work: Workload, choices: Choices) -> dict[str, int]:
     sampling = {"rollout": max(0 if config.use_vllm else _rollout(work, choices), work.scoring_bytes)}
     stepping = {"gradients": facts.trainable_bytes, "optimiser's step": _optimizer_step(work)}
     phases = [update | sampling, stepping | sampling] if config.async_grpo else [update, sampling, stepping]
+    phases.append({"logits": _TRIAL_ROWS * 4 * facts.vocabulary})
     loading = models | {"loading": frozen.loading}
     if frozen.is_fp8 and choices.weight_budget is not None:  # its weights wait in a file until then
         loading["frozen weights"] = 0

@@ -28,6 +28,7 @@ logger = logging.getLogger("elbowroom.offload_weights")
 
 Device = torch.device | str | int
 
+_COPIED_AT_ONCE = 2**22  # elements
 _handles: weakref.WeakKeyDictionary[nn.Module, "Handle"] = weakref.WeakKeyDictionary()
 
 
@@ -208,7 +209,11 @@ def _part_from_neighbours(tensors: list[Tensor]) -> None:
     first, storage = tensors[0], tensors[0].untyped_storage()
     if not storage.resizable() or storage.nbytes() > first.nbytes + ALIGNMENT:
         lead = first.data_ptr() % ALIGNMENT // first.itemsize
-        values = first.new_empty(lead + first.numel())[lead:].copy_(flat(first))
+        values = first.new_empty(lead + first.numel())[lead:]
+        for new, old in zip(values.split(_COPIED_AT_ONCE), flat(first).split(_COPIED_AT_ONCE), strict=True):
+            new.copy_(old)
+            if first.is_cpu and not storage.resizable():  # or a large head would be held twice
+                page_out(old)
         for tensor in tensors:
             tensor.data = values.as_strided(tensor.shape, tensor.stride())
 
