@@ -1,5 +1,6 @@
 """`memory_budget`: the plan, staying within it, and going on when a step runs out all the same."""
 
+import gc
 import json
 import os
 import re
@@ -53,6 +54,21 @@ def mib(pattern, text):
 def test_a_budget_that_cannot_do_is_refused_before_any_weight_is_read(folder_without_weights, budget, message):
     with pytest.raises(ValueError, match=message):
         GRPOTrainer(folder_without_weights, lambda **_: [], GRPOConfig(memory_budget=budget), [{"prompt": "a"}])
+
+
+def test_garbage_does_not_count_against_the_budget(folder_without_weights, device):
+    def smallest():
+        config = GRPOConfig(memory_budget="1MiB", use_cpu=device == "cpu")
+        with pytest.raises(ValueError, match="would do") as refusal:
+            GRPOTrainer(folder_without_weights, lambda **_: [], config, [{"prompt": "a"}])
+        return mib("would do is {}", str(refusal.value))
+
+    first = smallest()
+    cycle = [torch.ones(2**28, dtype=torch.uint8, device=device)]
+    cycle.append(cycle)
+    gc.collect()  # it is old now, so no quick collection finds it
+    del cycle
+    assert smallest() < first + 64
 
 
 def test_plan_prints_and_reads_no_weights(folder_without_weights, capsys, tmp_path):

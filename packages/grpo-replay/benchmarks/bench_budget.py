@@ -178,7 +178,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", nargs="?", choices=commands, default="mixes")
     parser.add_argument("--steps", type=int, default=2, help="of which the first is not timed")
-    parser.add_argument("--first-seed", type=int, default=200, help="of the mixes. Those below 200 tuned the planner")
+    parser.add_argument("--first-seed", type=int, default=400, help="of the mixes. Those below 400 tuned the planner")
     parser.add_argument("--count", type=int, default=21, help="of the mixes")
     parser.add_argument("--seeds", type=int, nargs="+", help="these mixes alone")
     parser.add_argument("--at-once", type=int, default=1, help="mixes. With more, their times mean nothing")

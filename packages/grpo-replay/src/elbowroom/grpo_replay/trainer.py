@@ -25,7 +25,7 @@ from .evaluation import evaluate_rows
 from .experience import Collector
 from .learner import Learner
 from .memory.planner import make_plan
-from .memory.savers import Savers
+from .memory.savers import Savers, release_leftovers
 from .memory.sizes import size_text
 from .memory.workload import describe_work
 from .model.architecture import context_length
@@ -101,6 +101,7 @@ class GRPOTrainer(ScriptHelpers):
 
         plan = None
         if args.memory_budget is not None:
+            release_leftovers()
             plan = make_plan(describe_work(source, rewards, data.longest_rows, tokenizer, args, hardware, peft_config))
         self._savers = Savers(args, hardware, plan)
         # A model that is loaded already may be over the budget until it is streamed.

@@ -37,6 +37,11 @@ def _sibling(name: str, user: str) -> Any:
         raise InputError(f"{user} needs elbowroom-{folder}. {advice}") from None
 
 
+def release_leftovers() -> None:
+    """Of an earlier trainer or a refused one, which would count against the budget."""
+    _sibling("memory_utils", "`memory_budget`").clear_device_cache(garbage_collection=True)
+
+
 class Savers:
     def __init__(self, config: GRPOConfig, hardware: Hardware, plan: Plan | None = None) -> None:
         self._config, self._device, self._ranks, self.plan = config, hardware.device, hardware.ranks, plan
