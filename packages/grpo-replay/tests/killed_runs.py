@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 import traceback
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import peft
 import torch
 from safetensors.torch import load_file
+from tqdm import tqdm
 
 from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
 from elbowroom.grpo_replay.report.files import RunFiles
@@ -51,6 +53,8 @@ def ending(folder):
 
 
 torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+tqdm.set_lock(threading.RLock())  # its own is shared with forks, and stays held by one that is killed
+tqdm.monitor_interval = 0  # no thread to hold that lock during a fork
 RunFiles.plot_reward = lambda _: None
 for _ in range(2):  # the first loads libraries
     unbroken = trainer_for(folder := ROOT / f"unbroken-{_}")

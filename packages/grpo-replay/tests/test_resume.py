@@ -69,7 +69,7 @@ def test_a_resumed_run_is_bit_equal(make_trainer, lora, weights_of, same, column
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
 def test_kill_9_at_random_moments(model_folder, tmp_path):
     done = subprocess.run(
-        [sys.executable, HERE / "killed_runs.py", model_folder, tmp_path], capture_output=True, text=True
+        [sys.executable, HERE / "killed_runs.py", model_folder, tmp_path], capture_output=True, text=True, timeout=600
     )
     assert done.returncode == 0, done.stderr[-3000:]
     report = json.loads(done.stdout.splitlines()[-1])
