@@ -40,7 +40,8 @@ def chosen_packages(session: nox.Session) -> tuple[list[str], list[str]]:
 
 def run_tests(session: nox.Session, *arguments: str) -> None:
     """A process for each core, with one thread each: tiny models gain nothing from more."""
-    session.run("pytest", "--numprocesses=auto", "--dist=worksteal", *arguments, env={"OMP_NUM_THREADS": "1"})
+    environment = {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}  # TRL's trainers report their use
+    session.run("pytest", "--numprocesses=auto", "--dist=worksteal", *arguments, env=environment)
 
 
 @nox.session
