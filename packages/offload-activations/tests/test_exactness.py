@@ -231,15 +231,15 @@ def test_threads_share_one_manager(eager, chain, device, same):
 @pytest.mark.parametrize("host_budget", [None, "100MiB"])
 def test_a_gpu_that_lags_far_behind_on_a_stream_of_the_users(tmp_path, chain, same, host_budget):
     manager = OffloadActivations(device_budget="64MiB", host_budget=host_budget, offload_dir=tmp_path)
-    x, busy = torch.randn(2**22, device="cuda", requires_grad=True), torch.randn(8192, 8192, device="cuda")
+    x = torch.randn(2**22, device="cuda", requires_grad=True)
     expected = torch.autograd.grad(chain(x, 24), x)
     torch.cuda.synchronize()
     for stream in (torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.Stream()):
         with torch.cuda.stream(stream):
             with manager:
-                _ = busy @ busy @ busy
+                torch.cuda._sleep(10**8)  # That many cycles keep the stream busy for about 50 ms.
                 loss = chain(x, 24)
-            _ = busy @ busy
+            torch.cuda._sleep(10**8)
             same(torch.autograd.grad(loss, x), expected)
 
 

@@ -257,3 +257,23 @@ def test_work_for_each_tensor_does_not_grow_with_the_graph(monkeypatch):
             outputs.append(outputs[-1].tanh())
     outputs[-1].sum().backward()
     assert len(looks) < 50 * 1000
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("host_budget", ["64MiB", 0], ids=["the pool", "the disk's buffers"])
+def test_close_gives_pinned_memory_back_once_no_graph_needs_it(chain, same, tmp_path, host_budget):
+    def pinned():
+        return torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+
+    gc.collect()
+    torch._C._host_emptyCache()
+    x, before = leaf(2**20, "cuda"), pinned()
+    with (manager := OffloadActivations(device_budget=0, host_budget=host_budget, offload_dir=tmp_path)):
+        loss = chain(x, 4)
+    manager.close()
+    assert pinned() >= before + 2**23
+    got = torch.autograd.grad(loss, x)
+    del loss
+    assert pinned() <= before + 2**10
+    same(got, torch.autograd.grad(chain(x, 4), x))

@@ -65,6 +65,9 @@ class SimulatedGpu:
         self.waits.add(line)
         return line != self.ignored
 
+    def enter_thread(self):
+        pass
+
     def current_stream(self):
         return self.current
 

@@ -114,6 +114,12 @@ class SimulatedGpu:
         self.waits.add(line := sys._getframe(2).f_lineno)
         return line != self.ignored
 
+    def enter_thread(self):
+        pass
+
+    def release_pinned_memory(self):
+        pass
+
     def current_stream(self):
         return self.current
 

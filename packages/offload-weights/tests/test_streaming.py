@@ -81,7 +81,7 @@ USES = [
     lambda w: w[torch.arange(len(w)).flip(0)],
     lambda w: F.dropout(w, training=False).type_as(w),
     lambda w: torch.tensor(w.tolist()),
-    lambda w: pickle.loads(pickle.dumps(w)),
+    lambda w: pickle.loads(pickle.dumps(w)).cpu(),  # Only a parameter is pickled on its own device.
     lambda w: torch.empty(w.shape, dtype=w.dtype, device=w.device).copy_(w),
 ]
 
@@ -196,7 +196,8 @@ def test_state_moves_in_and_out(stream, same, device):
     model.load_state_dict(other.state_dict())
     same(model.to(device).float()(x), other(x))
     file.seek(0)
-    same(torch.load(file, weights_only=True), old.state_dict())
+    # A whole state dict would not fit on the device, so it is pickled from the host.
+    same(torch.load(file, weights_only=True), {name: each.cpu() for name, each in old.state_dict().items()})
     model[0][0].weight.data = other[0][0].weight.data = torch.eye(32, device=device)
     model[1][0].weight.data += 1
     other[1][0].weight.data += 1

@@ -23,6 +23,8 @@ _LARGEST_REQUEST, _STAGE = 2**26, 2**23
 
 
 class Route(Protocol):
+    enter_thread: Callable[[], None] | None  # Each worker calls it as it starts.
+
     def lead(self, payload: Tensor) -> int:
         """Bytes that go into the file before the payload's."""
 
@@ -39,6 +41,7 @@ class HostRoute:
     """A tensor comes back at the same place in a page. Its own pages are scattered, so it is written from a copy."""
 
     def __init__(self) -> None:
+        self.enter_thread: Callable[[], None] | None = None
         self._heap, self._buffers = HeapTrimmer(), ReadBuffers()
         self._workers = threading.local()
 
@@ -82,7 +85,7 @@ class DiskTier:
     def __init__(self, route: Route, folder: Path | None, in_background: bool) -> None:
         self.route, self.extents = route, Extents()
         self._folder = folder
-        self._workers = ThreadPoolExecutor(_THREADS, "elbowroom-offload") if in_background else None
+        self._workers = ThreadPoolExecutor(_THREADS, "elbowroom-offload", route.enter_thread) if in_background else None
 
     @cached_property
     def file(self) -> ScratchFile:

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ class StagedRoute:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
+        self.enter_thread: Callable[[], None] | None = gpu.enter_thread
         self._workers = threading.local()
 
     def lead(self, payload: Tensor) -> int:

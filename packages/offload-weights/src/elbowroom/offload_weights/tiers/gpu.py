@@ -24,6 +24,10 @@ class Gpu:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
+    def enter_thread(self) -> None:
+        """A new thread starts on GPU 0, and would open a context there as it leaves another GPU's stream."""
+        torch.cuda.set_device(self._device)
+
     def current_stream(self) -> Any:
         return torch.cuda.current_stream(self._device)
 
@@ -37,6 +41,10 @@ class Gpu:
     def pinned_memory(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
+    def release_pinned_memory(self) -> None:
+        """PyTorch would keep freed pinned memory for its own later use."""
+        torch._C._host_emptyCache()
+
     def copy(self, target: Tensor, source: Tensor, stream: Any) -> None:
         with torch.cuda.stream(stream), torch.inference_mode():
             target.copy_(source, non_blocking=True)
@@ -48,7 +56,7 @@ class GpuTier:
         with torch.inference_mode(False):
             self.buffer = gpu.device_memory(room)
         self.side.wait_stream(gpu.current_stream())  # until that memory's last use is over
-        self.workers = ThreadPoolExecutor(_THREADS, "elbowroom-weights")
+        self.workers = ThreadPoolExecutor(_THREADS, "elbowroom-weights", gpu.enter_thread)
         self._own = threading.local()
         self._in_flight: deque[tuple[Any, Source]] = deque()
 
@@ -73,6 +81,7 @@ class GpuTier:
     def close(self) -> None:
         self.workers.shutdown()
         self.side.synchronize()  # before the buffer and the stages are freed
+        self.gpu.release_pinned_memory()
 
     def _copy_pinned(self, target: Tensor, source: Source, first: int) -> Any:
         self.gpu.copy(target, source.runs[0].part(first, first + target.numel()).values(), self.side)
