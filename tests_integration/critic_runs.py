@@ -20,7 +20,7 @@ IDS = torch.arange(96).view(6, 16) % 37 + 3
 
 
 def backbone(folder, names, device):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder).to(device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False).to(device)
     if "fp8" in names:
         quantize_model(model)
     torch.manual_seed(0)

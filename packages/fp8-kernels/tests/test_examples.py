@@ -47,8 +47,8 @@ def test_smollm2_survives_blocks_that_do_not_divide_its_width():
 
 
 def test_the_speed_benchmarks_run(benchmark_output, device):
-    options = "--device", device, "--width", 256, "--rounds", 1
-    assert benchmark_output("bench_linear.py", *options).count("times dense") == 6
+    options = "--device", device, "--width", 128, "--rounds", 1
+    assert benchmark_output("bench_linear.py", *options, "--layers", 1).count("times dense") == 6
     assert "times axolotl's way" in benchmark_output("bench_mlp.py", *options, "--tokens", 8)
 
 

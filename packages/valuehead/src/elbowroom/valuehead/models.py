@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from .backbone import bare, cache_name, last_hidden_state
 from .head import HEAD_OPTIONS, ValueHead
+from .hub_kernels import use_training_kernels
 from .wrapper import PreTrainedModelWrapper
 
 
@@ -34,6 +35,8 @@ class _WithValueHead(PreTrainedModelWrapper):
         **kwargs: Any,
     ) -> tuple[Any, ...]:
         """`(logits, loss, values)`, and the cache if it is asked for. With `values_only`, the first two are None."""
+        if torch.is_grad_enabled():  # PPO often trains in eval mode, to have no dropout.
+            use_training_kernels(self.pretrained_model)
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **kwargs, "return_dict": True}
         cache = inputs.pop("cache", past_key_values)
         name = cache_name(self.pretrained_model) if cache is not None or return_past_key_values else ""

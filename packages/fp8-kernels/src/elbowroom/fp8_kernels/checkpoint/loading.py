@@ -39,6 +39,7 @@ def load_fp8_model(
     offload_dir: str | os.PathLike[str] | None = None,
     model_class: Any = None,
     attn_implementation: str | None = None,
+    use_kernels: bool = False,
     trust_remote_code: bool = False,
     revision: str | None = None,
     token: str | bool | None = None,
@@ -51,6 +52,7 @@ def load_fp8_model(
     `dtype` is that of everything that stays wide: by default the checkpoint's, or float32 on a CPU with no
     instructions for that. `block_size` and `skip` are as in `quantize_model`, for an ordinary checkpoint.
     `model_class` defaults to the one that the config names. `settings` override the config, as `num_labels=1` does.
+    `use_kernels` has transformers fetch kernels from the Hub for the layers that stay wide.
 
     With `offload_dir`, the weights lie in mapped files there, which have no name. The model is then on the CPU, and
     `device` only quantizes. That is for one that is to be streamed, and need never be in memory whole.
@@ -85,6 +87,8 @@ def load_fp8_model(
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     model._weight_conversions = conversions
     mark_fp8(model, block)
+    if use_kernels:  # They are chosen by the model's device, so it has to be there first.
+        model.set_use_kernels(True)
     return model
 
 
@@ -141,6 +145,7 @@ def _assemble(
         generation_config=generation,
         attn_implementation=attn_implementation,
         output_loading_info=True,
+        use_kernels=False,
     )
     # Only a head that the checkpoint's own class lacks may start afresh.
     has_new_head = type(model).__name__ not in (outline.config.architectures or [type(model).__name__])

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 ModelSource = str | os.PathLike[str] | nn.Module
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
-_NOT_FOR_CONFIGS = ("device_map", "dtype", "quantization_config")
+_NOT_FOR_CONFIGS = ("device_map", "dtype", "quantization_config", "use_kernels")
 _FP8_METHODS = ("fp8", "mxfp8", "fbgemm_fp8")
 
 
@@ -97,6 +97,8 @@ def _loading_options(config: GRPOConfig, hardware: Hardware, quantization_config
     options = {"trust_remote_code": config.trust_remote_code, **(config.model_init_kwargs or {})}
     options["dtype"] = options.get("dtype") or options.get("torch_dtype")
     options.pop("torch_dtype", None)
+    # On a GPU, transformers 5.27 would fetch Hub kernels unasked, and fail to load where it cannot.
+    options.setdefault("use_kernels", "kernel_config" in options)
     if quantization_config is not None:
         if "quantization_config" in options:
             raise InputError("`quantization_config` is given twice: to the trainer, and in `model_init_kwargs`.")

@@ -41,7 +41,7 @@ def load_streamed(
 
     `dtype` is by default the checkpoint's, or float32 on a CPU with no instructions for that. `model_class` is by
     default the one that the config names. `offload_dir` takes weights that get edited. Other options are those of
-    `from_pretrained`.
+    `from_pretrained`. Kernels from the Hub are fetched only with `use_kernels=True`.
     """
     budget, place = byte_count("budget", budget), execution_device(None, device)
     for name in ("device_map", "max_memory", "offload_folder", "quantization_config", "state_dict", "variant"):
@@ -51,7 +51,7 @@ def load_streamed(
     folder = local_folder(
         name_or_path, subfolder, {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
     )
-    trusts = options.get("trust_remote_code")
+    trusts, use_kernels = options.get("trust_remote_code"), options.pop("use_kernels", "kernel_config" in options)
     config, options = _config(folder, options)
     store, model_class = DiskStore(offload_dir), _model_class(config, model_class, trusts)
     with torch.inference_mode(False):
@@ -63,6 +63,7 @@ def load_streamed(
             state_dict=tensors,
             dtype=_compute_dtype(dtype, stored, place),
             output_loading_info=True,
+            use_kernels=use_kernels,
             **options,
         )
     # Only a head that the checkpoint's own class lacks may start afresh.
@@ -74,6 +75,8 @@ def load_streamed(
     unread = [each for each in (*model.parameters(), *model.buffers()) if isinstance(each, Unread)]
     sources = {id(each): vars(each).pop("_unread")[0] for each in unread}
     Handle(model, survey(model, sources, freeze_all=True), budget, place, store, sources)
+    if model.use_kernels:  # They were chosen for the CPU, where the model was assembled.
+        model.set_use_kernels(True)
     return model
 
 

@@ -57,7 +57,9 @@ def _load_whole(
         raise ValueError(f"{files.name} holds a value head, and neither a backbone nor an adapter_config.json.")
     if is_prefixed := any(re.match(_WRAPPED, key) for key in keys):
         options = options | {"key_mapping": {_WRAPPED: "", **options.get("key_mapping", {})}}
-    model, report = loader.from_pretrained(files.name, *arguments, **options | {"output_loading_info": True})
+    # On a GPU, transformers 5.27 would fetch Hub kernels unasked, and fail to load where it cannot.
+    options = {"use_kernels": "kernel_config" in options} | options | {"output_loading_info": True}
+    model, report = loader.from_pretrained(files.name, *arguments, **options)
     if keys and len(report["missing_keys"]) >= len(list(model.parameters())):
         raise ValueError(f"None of the tensors in {files.name}, such as {keys[0]}, fits {type(model).__name__}.")
     if is_prefixed:  # or saving would try to put the prefix back
