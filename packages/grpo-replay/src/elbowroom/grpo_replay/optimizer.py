@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import get_scheduler
 
 from .config import GRPOConfig
+from .missing_gradients import GradientWatch
 from .model.hardware import Hardware
 from .parallel.replicas import sum_gradients
 from .parallel.sharding import gathered, like
@@ -26,6 +27,7 @@ class Stepper:
     def __init__(self, model: nn.Module, config: GRPOConfig, hardware: Hardware, optimizer: Any, schedule: Any) -> None:
         self._config = config
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self._watch = GradientWatch(model)
         self.optimizer = optimizer or _optimizer(model, config)
         self.schedule = self._given_schedule = schedule
         self._scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.mixed_dtype == torch.float16)
@@ -88,6 +90,7 @@ class Stepper:
             # Nothing had signal. Momentum and decay act all the same, as they would on a computed zero.
             for weight in self._weights:
                 weight.grad = torch.zeros_like(weight)
+        self._watch.check()
         self._scaler.unscale_(self.optimizer)
         norm = float(gathered(nn.utils.clip_grad_norm_(self._weights, self._config.max_grad_norm or math.inf)))
         learning_rate = float(self.optimizer.param_groups[0]["lr"])
