@@ -12,9 +12,9 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
+from .attention_kernels import fused_causal_attention
 from .overrides import overridden
 
 _NAME = "elbowroom_shared_prompt"
@@ -89,26 +89,12 @@ def _dispatch(
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
     """An `Attention` in which the queries are the last of the keys' tokens."""
-    queries, keys = query.shape[2], key.shape[2]
-    repeats = query.shape[1] // key.shape[1]
-    # On a GPU only flash attention reads shared heads, and bf16 means a card that has it.
-    reads_shared_heads = scoring.soft_cap is None and (query.is_cpu or query.dtype == torch.bfloat16)
-    if repeats > 1 and not reads_shared_heads:
-        key, value, repeats = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1), 1
-
     if scoring.soft_cap is None:
-        output = F.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            attn_mask=None if queries == keys else causal_lower_right(queries, keys),
-            dropout_p=scoring.dropout,
-            is_causal=queries == keys,
-            scale=scoring.scale,
-            enable_gqa=repeats > 1,
-        )
-    else:
-        future = torch.ones(queries, keys, dtype=torch.bool, device=query.device).triu(keys - queries + 1)
-        scores = scoring.capped(query @ key.mT * scoring.scale).masked_fill(future, -torch.inf)
-        output = F.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), scoring.dropout) @ value
+        return fused_causal_attention(query, key, value, scoring.dropout, scoring.scale).transpose(1, 2)
+    queries, keys = query.shape[2], key.shape[2]
+    if (repeats := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+    future = torch.ones(queries, keys, dtype=torch.bool, device=query.device).triu(keys - queries + 1)
+    scores = scoring.capped(query @ key.mT * scoring.scale).masked_fill(future, -torch.inf)
+    output = F.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), scoring.dropout) @ value
     return output.transpose(1, 2)

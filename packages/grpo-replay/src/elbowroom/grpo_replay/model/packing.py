@@ -22,10 +22,12 @@ TokenGroup = tuple[TokenIds, Sequence[TokenIds]]  # a prompt and its completions
 class Layout:
     inputs: dict[str, Any]  # for the model's forward
     sources: Tensor  # for each completion token in turn, the flat index of the position that predicts it
+    is_token: Tensor | None = None  # [rows, longest], false for padding. None where there is no padding
 
 
 def padded_layout(groups: Sequence[TokenGroup], device: torch.device) -> Layout:
-    # Padding goes on the right, where no causal layer of any kind can see it.
+    # Padding goes on the right, where no causal layer of any kind can see it. So the model gets no mask, which
+    # would cost it [rows, tokens, tokens] in each layer.
     pairs = [(prompt, completion) for prompt, completions in groups for completion in completions]
     rows = [[*prompt, *completion[:-1]] for prompt, completion in pairs]
     width = max(map(len, rows))
@@ -34,11 +36,8 @@ def padded_layout(groups: Sequence[TokenGroup], device: torch.device) -> Layout:
         for row, (prompt, completion) in enumerate(pairs)
         for offset in range(len(completion))
     ]
-    inputs = {
-        "input_ids": padded(rows, torch.long, device),
-        "attention_mask": padded([[1] * len(row) for row in rows], torch.long, device),
-    }
-    return Layout(inputs, torch.tensor(sources, device=device))
+    is_token = torch.arange(width, device=device) < torch.tensor([[len(row)] for row in rows], device=device)
+    return Layout({"input_ids": padded(rows, torch.long, device)}, torch.tensor(sources, device=device), is_token)
 
 
 def packed_layout(groups: Sequence[TokenGroup], device: torch.device) -> Layout:

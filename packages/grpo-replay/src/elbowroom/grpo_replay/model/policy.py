@@ -18,13 +18,15 @@ from ..parallel.sharding import Shards
 from ..types import Group, InputError, completions_of
 from .architecture import rotary_switch_length, unwrapped
 from .attention import own_attention
+from .attention_kernels import gpu_attention_for_any_length
 from .decoders import Decoder, ModelCacheDecoder, SharedPromptDecoder
 from .hardware import Hardware
 from .head import OutputHead
+from .hub_kernels import use_training_kernels
 from .linear import fast_linear_layers
 from .overrides import in_mode, training_without_dropout
 from .own_cache import CacheUse, find_cache_use
-from .packing import TokenIds, packed_layout, padded, padded_layout
+from .packing import Layout, TokenIds, packed_layout, padded, padded_layout
 from .sharing import PromptSharing
 
 
@@ -88,10 +90,9 @@ class Policy:
         completions = [completion.token_ids for completion in completions_of(groups)]
         mask = padded([[True] * len(ids) for ids in completions], torch.bool, self.device)
         targets = torch.tensor([token for ids in completions for token in ids], device=self.device)
-        router = {"output_router_logits": True} if self.router_loss_weight else {}
 
         with self._running(training, shared), torch.set_grad_enabled(training):
-            with self.hardware.autocast():
+            with self.hardware.autocast(), self._router_inputs(layout) as router:
                 hidden, output = self.head.run(
                     self.model, lambda hidden: hidden[:1, :1].detach(), **layout.inputs, **router, use_cache=False
                 )
@@ -142,6 +143,20 @@ class Policy:
         if options["use_reentrant"]:
             base.enable_input_require_grads()
 
+    @contextmanager
+    def _router_inputs(self, layout: Layout) -> Iterator[dict[str, Any]]:
+        """The keywords that make the model give its experts' balancing loss, where that has a weight."""
+        if not self.router_loss_weight or layout.is_token is None:
+            yield {"output_router_logits": True} if self.router_loss_weight else {}
+            return
+
+        def without_mask(_: Any, args: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            return args, keywords | ({"attention_mask": None} if "attention_mask" in keywords else {})
+
+        # The loss needs the mask to leave padding out. The layers below it do not.
+        with unwrapped(self.model).base_model.register_forward_pre_hook(without_mask, with_kwargs=True):
+            yield {"output_router_logits": True, "attention_mask": layout.is_token.long()}
+
     @cached_property
     def _cache_use(self) -> CacheUse:
         with self._running(training=False), torch.no_grad(), self.hardware.autocast():
@@ -150,10 +165,12 @@ class Policy:
     @contextmanager
     def _running(self, training: bool, shared: bool = False) -> Iterator[None]:
         without_dropout = training and self._config.disable_dropout
+        use_training_kernels(self.model)  # In rollout too, so that it samples what training scores.
         with (
             training_without_dropout(self.model) if without_dropout else in_mode(self.model, training),
             nullcontext() if self._shards else fast_linear_layers(self.model),  # they would keep a shard as the weight
             own_attention(self.model) if shared else nullcontext(),
+            gpu_attention_for_any_length() if self.device.type == "cuda" else nullcontext(),
         ):
             yield
         if self._shards is not None:

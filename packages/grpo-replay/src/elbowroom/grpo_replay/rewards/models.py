@@ -1,6 +1,7 @@
 """A sequence-classification model as a reward function."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from ..config import GRPOConfig
 from ..memory.shrinking import ShrinkingSize
 from ..model.architecture import is_quantized
+from ..model.attention_kernels import gpu_attention_for_any_length
 from ..model.hardware import Hardware
 from ..types import InputError
 
@@ -71,7 +73,7 @@ class RewardModel:
         self._pass_size = pass_size
         if isinstance(model := self._model, str):
             kind = AutoModelForSequenceClassification
-            model = kind.from_pretrained(self._path, num_labels=1, dtype=self._dtype, **self._trust)
+            model = kind.from_pretrained(self._path, num_labels=1, dtype=self._dtype, use_kernels=False, **self._trust)
         if not is_quantized(model) and not getattr(model, "hf_device_map", None):
             model.to(self._device)
         self._model = model.eval()
@@ -85,7 +87,8 @@ class RewardModel:
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
         texts = [self._text(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
-        return self._pass_size.attempt(partial(self._scores, texts), self._config.per_device_train_batch_size)
+        with gpu_attention_for_any_length() if self._device.type == "cuda" else nullcontext():
+            return self._pass_size.attempt(partial(self._scores, texts), self._config.per_device_train_batch_size)
 
     def _scores(self, texts: Sequence[str], size: int) -> list[float]:
         scores: list[float] = []
