@@ -218,3 +218,27 @@ def test_workers_give_the_same_rewards_and_stop_one_that_is_late(make_trainer, c
 def test_a_workers_faults_are_named(make_trainer, reward, options, message):
     with pytest.raises(ValueError, match=message):
         make_trainer(reward=reward, **options).train()
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_the_producer_has_its_own_stream_and_takes_weights_in_the_trainers(make_trainer, monkeypatch):
+    events, wait, copy = [], torch.cuda.Stream.wait_stream, torch._foreach_copy_
+
+    def note(what, stream):
+        if threading.current_thread().name == "grpo-producer":
+            events.append((what, stream))
+
+    def reward(completion_ids, **_):
+        note("samples", torch.cuda.current_stream())
+        return [ids[0] for ids in completion_ids]
+
+    monkeypatch.setattr(torch.cuda.Stream, "wait_stream", lambda own, other: note(own, other) or wait(own, other))
+    monkeypatch.setattr(
+        torch, "_foreach_copy_", lambda *lists: note("copies", torch.cuda.current_stream()) or copy(*lists)
+    )
+    with torch.cuda.stream(trainers := torch.cuda.Stream()):
+        make_trainer(reward=reward, async_grpo=True, use_cpu=False).train()
+    producers = events[-1][1]
+    assert producers not in (trainers, torch.cuda.default_stream())
+    assert events == [(trainers, producers), ("copies", trainers), (producers, trainers), ("samples", producers)] * 2

@@ -37,7 +37,8 @@ class AsyncGRPOTrainer(GRPOTrainer):
     def _dispatch(self, resources: ExitStack) -> Dispatch:
         while self._producers:
             self._producers.pop().wait_if_closed()
-        self._producers.append(producer := Producer(self._policy.device, self._stop))
+        self._follower.follow_this_thread()
+        self._producers.append(producer := Producer(self._follower.stream, self._stop))
         resources.callback(producer.close, self._collector.interrupt)
         return producer.submit
 

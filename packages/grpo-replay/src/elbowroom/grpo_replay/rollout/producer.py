@@ -3,8 +3,9 @@
 import logging
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,22 +27,42 @@ class Follower:
         self.policy = leader.of(twin_of(leader.model))
         self._leading, self._own = (list(trainable(each.model).values()) for each in (leader, self.policy))
         self._stepper = stepper
+        self._updates: torch.cuda.Stream | None = None
+        # On the trainer's stream, each token would wait behind a whole backward. It is made once, as the allocator
+        # and cuBLAS keep memory for each stream.
+        self.stream = torch.cuda.Stream(leader.device, priority=-1) if leader.device.type == "cuda" else None
+
+    def follow_this_thread(self) -> None:
+        """Note the stream on which the caller will update the trainer's weights."""
+        self._updates = None if self.stream is None else torch.cuda.current_stream(self.stream.device)
 
     @torch.no_grad()
     def catch_up(self) -> int:
-        """Gives its new version. On a GPU both threads use one stream, so the lock orders the kernels too."""
-        with self._stepper.updating:
+        """Copy the trainer's weights, and give their version."""
+        with self._stepper.updating, self._between_updates():
             torch._foreach_copy_(self._own, self._leading)  # type: ignore[arg-type]
             return self._stepper.version
 
+    @contextmanager
+    def _between_updates(self) -> Iterator[None]:
+        """Queue the block's kernels on the trainer's stream, where the lock puts them between two updates."""
+        if self._updates is None:
+            yield
+            return
+        sampling = torch.cuda.current_stream(self._updates.device)
+        self._updates.wait_stream(sampling)  # The last rollout has to be done with the old weights.
+        with torch.cuda.stream(self._updates):
+            yield
+        sampling.wait_stream(self._updates)  # The next rollout has to see the new ones.
+
 
 class Producer:
-    """Does jobs in order. Its caller bounds the queue, by how many it keeps open."""
+    """Does jobs in order, on a GPU in `stream`. Its caller bounds the queue, by how many it keeps open."""
 
-    def __init__(self, device: torch.device, stop: threading.Event) -> None:
+    def __init__(self, stream: torch.cuda.Stream | None, stop: threading.Event) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._stop, self._is_closed = stop, False
-        self._thread = threading.Thread(target=self._serve, args=(device,), name="grpo-producer", daemon=True)
+        self._thread = threading.Thread(target=self._serve, args=(stream,), name="grpo-producer", daemon=True)
         self._thread.start()
 
     def submit(self, work: Callable[[], Any]) -> Callable[[], Any]:
@@ -68,9 +89,10 @@ class Producer:
         if self._is_closed and threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _serve(self, device: torch.device) -> None:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+    def _serve(self, stream: torch.cuda.Stream | None) -> None:
+        if stream is not None:
+            torch.cuda.set_device(stream.device)
+            torch.cuda.set_stream(stream)
         while (job := self._jobs.get()) is not None:
             if self._is_closed:
                 job[1].cancel()
