@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -15,6 +14,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
+import simulated_cuda
 from elbowroom.fp8_kernels import quantize_model
 from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
 from elbowroom.grpo_replay.cli.main import main
@@ -36,7 +36,9 @@ def flags_for(folder, tmp_path, prompt, device="cpu"):
 
 def command(*arguments):
     full = [sys.executable, "-m", "elbowroom.grpo_replay", *arguments]
-    done = subprocess.run(full, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    # These runs are for their memory, so the simulated device need not compute them.
+    environment = simulated_cuda.environment(shapes_only=True) | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(full, capture_output=True, text=True, env=environment)
     assert bool(done.returncode) == ("1MiB" in arguments), done.stderr[-3000:]  # that one is refused
     return done.stdout + done.stderr
 
@@ -82,7 +84,7 @@ def test_plan_prints_and_reads_no_weights(folder_without_weights, capsys, tmp_pa
 @on_linux
 def test_activations_stay_within_a_budget_that_they_would_pass(folder, tmp_path, device):
     flags = [
-        *flags_for(folder, tmp_path, "a" * 800, device),
+        *flags_for(folder, tmp_path, "a" * (800 if device == "cpu" else 2000), device),
         "--share-prompts",
         "false",
         "--beta",

@@ -95,7 +95,7 @@ def test_a_budget_is_cut_to_what_the_device_has():
 
 def test_checkpointing_spares_autocasts_copies_of_the_weights():
     facts = replace(SEVEN_B, frozen=replace(WIDE, casts=13 * GIB))
-    assert plan(None, facts).peak > plan(None).peak + 13 * GIB
+    assert plan(None, facts).peak >= plan(None).peak + 13 * GIB
     assert plan("4GiB", facts).peak <= 4 * GIB
 
 

@@ -61,6 +61,7 @@ class Learner:
         needed = [g.with_completions([c for c in g.completions if self._needs_pass(c)]) for g in groups]
         limits = self._config.per_device_train_batch_size, size, self._policy.enough_tokens
         for batch in passes_by_team(needed, self._ranks, *limits)[self._ranks.team]:
+            self._savers.defragment()
             with (
                 self._savers.saving_activations(),
                 self._policy.scoring(batch, training=backward is not None) as scores,
@@ -71,6 +72,7 @@ class Learner:
             # The spent graph's small nodes lie all over the heap. Kept, they split the space that the next
             # pass would reuse: 220 MB more for SmolLM2-135M.
             del scores, loss
+        self._savers.defragment()  # The optimiser's state, and then a rollout, come next.
         return tally
 
     def _is_masked(self, completion: Completion) -> bool:

@@ -76,7 +76,9 @@ def entropy_of(probs: Tensor, logps: Tensor) -> Tensor:
 
 def _score(hidden: Tensor, targets: Tensor, head: Head, temperature: float, entropy_grad: bool) -> Any:
     logps = scaled_log_softmax(head(hidden), temperature)
-    spread = logps.clamp(min=torch.finfo(logps.dtype).min) if entropy_grad else logps.detach()
+    if not entropy_grad:  # In place, the product needs no third tensor of [tokens, vocabulary].
+        return logps.gather(1, targets)[:, 0], -logps.detach().exp().mul_(logps.detach()).nansum(-1)
+    spread = logps.clamp(min=torch.finfo(logps.dtype).min)
     return logps.gather(1, targets)[:, 0], entropy_of(spread.exp(), spread)
 
 

@@ -53,6 +53,9 @@ class Facts:
     vocabulary: int
     context: int | None
     longest_shared: int | None  # the longest sequence whose prompt can be shared
+    window: int | None = None  # Past this many tokens, the model's own attention has a mask.
+    caps_logits: bool = False
+    has_wide_residual: bool = False  # Under autocast, float32 weights keep the residual stream in float32.
 
 
 def read_facts(source: Origin | nn.Module, config: GRPOConfig, hardware: Hardware, peft_config: Any) -> Facts:
@@ -70,6 +73,7 @@ def read_facts(source: Origin | nn.Module, config: GRPOConfig, hardware: Hardwar
     width, cache_width = heads * head_width, 2 * head_width * (getattr(text, "num_key_value_heads", None) or heads)
     width, inner_width = max(text.hidden_size, width), _inner_width(text)
     itemsize = (hardware.mixed_dtype or model.dtype).itemsize
+    has_wide_residual = model.dtype.itemsize > itemsize
     if hardware.mixed_dtype:  # the meta device has no autocast
         model.to(hardware.mixed_dtype)
     # As in Llama: four tensors of the MLP's width, and the norms', projections' and attention's.
@@ -98,6 +102,9 @@ def read_facts(source: Origin | nn.Module, config: GRPOConfig, hardware: Hardwar
         vocabulary=len(head),
         context=context_length(model),
         longest_shared=attention_window(model) if can_share else 0,
+        window=attention_window(model),
+        caps_logits=bool(getattr(text, "final_logit_softcapping", None)),
+        has_wide_residual=has_wide_residual,
     )
 
 

@@ -7,10 +7,11 @@ from itertools import product
 from typing import NoReturn
 
 from ..types import InputError
-from .footprint import MIB, kept_by_allocator, memory_parts
+from .footprint import gpu_fragmentation, kept_by_allocator, memory_by_phase, memory_parts
 from .plan import Choices, Plan, Workload
 from .sizes import byte_count, size_text
 from .timing import step_time
+from .update_footprint import MIB
 
 _HEADROOM = 0.97  # of the budget, which a plan may fill
 _DRIFT = 16 * MIB  # of the process itself, from one start to the next, or to a second try
@@ -68,7 +69,13 @@ def _fastest(work: Workload, budget: int) -> Choices | None:
 
 
 def _spare(work: Workload, choices: Choices, budget: int) -> int:
-    return int(budget * _HEADROOM) - sum(memory_parts(work, choices).values())
+    return int(budget * _HEADROOM) - _needed(work, choices)
+
+
+def _needed(work: Workload, choices: Choices) -> int:
+    """A GPU's budget limits reserved memory, which is more than the tensors take."""
+    phases = memory_by_phase(work, choices).values()
+    return max(sum(parts.values()) + (gpu_fragmentation(work, parts) if work.is_gpu else 0) for parts in phases)
 
 
 def _with_most_weights(work: Workload, choices: Choices, budget: int) -> Choices:
@@ -80,7 +87,7 @@ def _with_most_weights(work: Workload, choices: Choices, budget: int) -> Choices
 
 
 def _smallest_budget(work: Workload) -> int:
-    return int(min(sum(memory_parts(work, each).values()) for each in _candidates(work)) / _HEADROOM) + _DRIFT
+    return int(min(_needed(work, each) for each in _candidates(work)) / _HEADROOM) + _DRIFT
 
 
 def _candidates(work: Workload) -> Iterator[Choices]:

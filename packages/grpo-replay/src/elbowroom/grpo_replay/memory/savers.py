@@ -17,12 +17,14 @@ from ..config import GRPOConfig
 from ..model.hardware import Hardware
 from ..model.origin import Origin
 from ..types import InputError, Metrics
-from .footprint import CUDA_BYTES, OFFLOAD_BUDGET
+from .gpu_usage import expected_overhead, peak_bytes
 from .plan import Choices, Plan
 from .shrinking import ShrinkingSize, is_out_of_gpu_memory
+from .update_footprint import OFFLOAD_BUDGET
 
 _UNGUARDED = 0.02  # of a CPU's budget, for what is not a tensor and so cannot be refused
 _OVER_PLAN = 1.05  # times the prediction, from where glibc is made to give back what it keeps
+_NEAR_LIMIT = 0.8  # of a GPU's limit. Emptying the cache costs time, so it is not done below that
 _ALL = 2**62
 
 
@@ -54,6 +56,7 @@ class Savers:
         reads_in_place = self.will_stream or (plan is not None and self._device.type == "cpu" and os.name == "posix")
         user = "`memory_budget`" if config.weight_budget is None else "`weight_budget`"
         self._weights = _sibling("offload_weights", user) if reads_in_place else None
+        self._gpu_limit: int | None = None
         self.offloader = None
         if choices.offload_activations:
             user = "`offload_activations`" if config.offload_activations else "`memory_budget`"
@@ -96,6 +99,14 @@ class Savers:
     def saving_activations(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.offloader is None else self.offloader
 
+    def defragment(self) -> None:
+        """Call it between passes and phases. Near a GPU's limit, it gives the allocator's free segments back.
+
+        Otherwise the next tensors would split them, and a small one that lasts would keep a large one reserved.
+        """
+        if self._gpu_limit is not None and torch.cuda.memory_reserved(self._device) > _NEAR_LIMIT * self._gpu_limit:
+            torch.cuda.empty_cache()
+
     def pass_size(self, what: str, size: int | None) -> ShrinkingSize:
         """Ranks that make their passes together cannot start one again."""
         keeps_step = self._ranks.is_sharded or self._ranks.team_size > 1
@@ -111,7 +122,9 @@ class Savers:
             yield
             return
         budget = self.plan.budget
-        limit = budget - CUDA_BYTES if self._device.type == "cuda" else int(budget * (1 - _UNGUARDED))
+        is_gpu = self._device.type == "cuda"
+        limit = budget - expected_overhead(self._device) if is_gpu else int(budget * (1 - _UNGUARDED))
+        self._gpu_limit = limit if is_gpu else None
         try:
             with self._memory.memory_budget(limit, self._device), ExitStack() as hooks:
                 for layer in model.modules() if model is not None and self._device.type == "cpu" else ():
@@ -126,7 +139,7 @@ class Savers:
         if self.plan is None or not self._can_measure:
             return {}
         if self._device.type == "cuda":
-            peak = torch.cuda.max_memory_reserved(self._device) + CUDA_BYTES
+            peak = peak_bytes(self._device)
         else:
             # Not `ru_maxrss`, which starts from the parent's.
             peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024

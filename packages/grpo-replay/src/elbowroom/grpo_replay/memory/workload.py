@@ -17,7 +17,7 @@ from ..rewards.models import reward_models_among
 from ..rollout.lengths import Lengths
 from ..types import Row
 from .facts import read_facts
-from .footprint import CUDA_BYTES
+from .gpu_usage import expected_overhead
 from .plan import Workload
 
 
@@ -58,14 +58,15 @@ def _device_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return int(psutil.virtual_memory().total)
     free, total = torch.cuda.mem_get_info(device)
-    return min(free + torch.cuda.memory_reserved(device) + CUDA_BYTES, total)
+    return min(free + torch.cuda.memory_reserved(device) + expected_overhead(device), total)
 
 
 def _held_beside(weights: Sequence[Tensor], device: torch.device, keeps_files: bool) -> int:
     """What the process has on the device, apart from these. Quantizing reads a mapped file whole, and it stays."""
     weights = [each for each in weights if each.device == device and not hasattr(each, "is_streamed")]
     if device.type == "cuda":
-        return max(torch.cuda.memory_allocated(device) - sum(each.nbytes for each in weights), 0)
+        tensors = max(torch.cuda.memory_allocated(device) - sum(each.nbytes for each in weights), 0)
+        return tensors + expected_overhead(device)
     process, sizes = psutil.Process(), {each.data_ptr(): each.nbytes for each in weights}
     held = int(process.memory_info().rss)
     if sizes and sys.platform == "linux":  # of weights in a mapped file, only the pages that were read count
