@@ -12,19 +12,27 @@ SMALL_SHAPES = {
     "gpt_neox": _SMALL | {"intermediate_size": 3072, "vocab_size": 50304},
     "mixtral": _SMALL | {"num_key_value_heads": 4, "intermediate_size": 1024, "num_hidden_layers": 4},
 }
+EOS = 2
+
+
+def number_tokenizer():
+    """Its words are the numbers below 32,000, and each is its own token id."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(32000)}, unk_token="3"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token=str(EOS))
 
 
 def write_random_model(folder, kind, shape):
     import torch
     from safetensors.torch import save_file
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.for_model(kind, dtype="bfloat16", **{"vocab_size": 32000} | shape)
     config.save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(32000)}, unk_token="3"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="2").save_pretrained(folder)
+    number_tokenizer().save_pretrained(folder)
     with torch.device("meta"):
         shapes = {name: each.shape for name, each in AutoModelForCausalLM.from_config(config).named_parameters()}
     noise, places, shard = (torch.randn(max(map(torch.Size.numel, shapes.values())) + 999) / 100).bfloat16(), {}, {}

@@ -4,9 +4,6 @@ import json
 import random
 import re
 
-import datasets
-import pyarrow
-import pyarrow.parquet
 import pytest
 
 from elbowroom.grpo_replay.data.loading import RowShape, load_rows
@@ -61,7 +58,8 @@ def test_what_spreadsheets_add_is_passed_over(tmp_path, text):
 
 
 def test_chats_in_every_format(tmp_path):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"Prompt": CHAT}]), tmp_path / "data.parquet")
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(pyarrow.Table.from_pylist([{"Prompt": CHAT}]), tmp_path / "data.parquet")
     cell = json.dumps(CHAT).replace('"', '""')
     assert (
         load_rows(str(tmp_path / "data.parquet"), RowShape())
@@ -82,6 +80,7 @@ def test_a_very_long_cell(tmp_path):
 
 
 def test_folders_and_the_hub(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
     splits = datasets.DatasetDict({name: datasets.Dataset.from_dict({"prompt": [name]}) for name in ("train", "test")})
     splits.save_to_disk(tmp_path / "saved")
     assert load_rows(str(tmp_path / "saved"), RowShape(), "test") == [{"prompt": "test"}]

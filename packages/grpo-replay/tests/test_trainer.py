@@ -1,7 +1,6 @@
 import json
 import statistics
 
-import datasets
 import pytest
 import torch
 import transformers
@@ -106,6 +105,7 @@ def test_rows_that_do_not_fill_a_batch_are_still_used(make_trainer, rows):
 
 
 def test_a_stream_needs_max_steps_and_starts_again_when_it_ends(make_trainer):
+    datasets = pytest.importorskip("datasets")
     stream, seen = datasets.Dataset.from_list(HELD_OUT).to_iterable_dataset(), []
     with pytest.raises(ValueError, match="`max_steps` must be set"):
         make_trainer(rows=stream, max_steps=-1).train()
@@ -256,7 +256,6 @@ def test_the_hub_token_is_not_saved(make_trainer, model_folder, tmp_path):
         ({"rows": [{"prompt": [{"content": "a"}]}]}, "message 1 needs a `role`"),
         ({"rows": [{"prompt": "a", "image": b"png"}]}, "only text is supported"),
         ({"rows": iter(HELD_OUT)}, "read only once"),
-        ({"rows": datasets.DatasetDict(train=datasets.Dataset.from_list(HELD_OUT))}, "Choose one of its splits"),
         ({"eval_strategy": "epoch"}, "no `eval_dataset`"),
         ({"reward": []}, "at least one reward"),
         ({"reward": lambda completions, solution: []}, "needs `solution`"),
@@ -266,6 +265,12 @@ def test_the_hub_token_is_not_saved(make_trainer, model_folder, tmp_path):
 def test_faults_are_found_before_the_model_loads(make_trainer, tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         make_trainer(tmp_path / "no such model", **options)
+
+
+def test_a_data_set_with_splits_is_refused(make_trainer, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    with pytest.raises(ValueError, match="Choose one of its splits"):
+        make_trainer(tmp_path / "no such model", rows=datasets.DatasetDict(train=datasets.Dataset.from_list(HELD_OUT)))
 
 
 def test_what_cannot_train_is_refused(make_trainer, make_model, monkeypatch):
