@@ -1,7 +1,9 @@
 """Project tasks. Run them with `nox -s NAME`, or with `python3 run.py NAME` where nox is not installed."""
 
+import os
 import re
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import nox
 
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "types", "tests"]
+nox.options.sessions = ["lint", "types", "tests", "simulated_cuda"]
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 PACKAGES = sorted(path.parent.name for path in Path("packages").glob("*/pyproject.toml"))
@@ -17,6 +19,8 @@ PACKAGES = sorted(path.parent.name for path in Path("packages").glob("*/pyprojec
 TORCH = "torch==2.13.0"
 OLDEST = ("torch==2.11.0", "transformers==5.17.0", "peft==0.20.0")
 ALL_EXTRAS = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
+SHARED_ENVIRONMENT = Path(".nox", "tests").resolve()
+CANNOT_SIMULATE = 77  # The simulated device's exit status where it cannot be built.
 IMPORT_EXACTLY = """
 import importlib, pkgutil, sys, elbowroom
 assert [each.name for each in pkgutil.iter_modules(elbowroom.__path__)] == sys.argv[1:]
@@ -38,10 +42,21 @@ def chosen_packages(session: nox.Session) -> tuple[list[str], list[str]]:
     return names, rest
 
 
-def run_tests(session: nox.Session, *arguments: str) -> None:
+def shared_python(session: nox.Session) -> str:
+    """The Python of the one environment that `tests`, `types` and `simulated_cuda` use, as installing takes minutes."""
+    scripts = SHARED_ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
+    if shutil.which("pip", path=scripts) is None:
+        session.run(sys.executable, "-m", "venv", str(SHARED_ENVIRONMENT))
+    python, needs = str(scripts / "python"), (TORCH, "-e", ALL_EXTRAS, *group("test"), *group("types"))
+    session.run(python, "-m", "pip", "install", "--no-compile", *needs, silent=True)  # Most files are never imported.
+    session.env["PATH"] = os.pathsep.join([str(scripts), os.environ["PATH"]])
+    return python
+
+
+def run_tests(session: nox.Session, *arguments: str, python: tuple[str, ...] = ("python",)) -> None:
     """A process for each core, with one thread each: tiny models gain nothing from more."""
     environment = {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}  # TRL's trainers report their use
-    session.run("pytest", "--numprocesses=auto", "--dist=worksteal", *arguments, env=environment)
+    session.run(*python, "-m", "pytest", "--numprocesses=auto", "--dist=worksteal", *arguments, env=environment)
 
 
 @nox.session
@@ -51,17 +66,29 @@ def demo(session: nox.Session) -> None:
     session.run("elbowroom-grpo", "demo", *session.posargs)
 
 
-@nox.session
+@nox.session(venv_backend="none")
 def tests(session: nox.Session) -> None:
     """Run every test, or one package's: `tests -- grpo-replay [pytest options]`."""
     names, options = chosen_packages(session)
-    session.install(TORCH, "-e", ALL_EXTRAS, *group("test"))
-    run_tests(session, *(f"packages/{name}/tests" for name in names), *options)
+    run_tests(session, *(f"packages/{name}/tests" for name in names), *options, python=(shared_python(session),))
+
+
+@nox.session(venv_backend="none")
+def simulated_cuda(session: nox.Session) -> None:
+    """Run the `cuda` tests on a simulated device: `simulated_cuda -- [package] [pytest options]`."""
+    (names, options), python = chosen_packages(session), shared_python(session)
+    session.env |= {"PYTHONPATH": str(Path("tests_integration").resolve()), "HF_HUB_OFFLINE": "1"}
+    launcher = python, "-m", "simulated_cuda"
+    # With no command it only builds the device, or says why it cannot.
+    if reason := session.run(*launcher, silent=True, success_codes=[0, CANNOT_SIMULATE], stderr=None):
+        session.skip(reason.strip())
+    folders = (f"packages/{name}/tests" for name in names)
+    run_tests(session, "-m", "cuda", "-rs", "--no-other-skips", *folders, *options, python=(*launcher, python))
 
 
 @nox.session
 def oldest(session: nox.Session) -> None:
-    """The same, on the oldest torch, transformers and peft that are supported."""
+    """Run the tests on the oldest torch, transformers and peft that are supported."""
     names, options = chosen_packages(session)
     session.install(*OLDEST, "-e", ALL_EXTRAS, *group("test"))
     run_tests(session, *(f"packages/{name}/tests" for name in names), *options)
@@ -111,7 +138,7 @@ def installs(session: nox.Session, installer: str) -> None:
 @nox.session(venv_backend="none")
 def cuda(session: nox.Session) -> None:
     """Run the `cuda` tests and the GPU benchmarks in the present environment, into cuda-report.json."""
-    session.run("python", "gpu_report.py", *session.posargs)
+    session.run("python", "tests_integration/gpu_report.py", *session.posargs)
 
 
 @nox.session
@@ -122,11 +149,10 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check", ".")
 
 
-@nox.session
+@nox.session(venv_backend="none")
 def types(session: nox.Session) -> None:
     """Check the source with strict mypy."""
-    session.install(TORCH, *PROJECT["project"]["dependencies"], *group("types"))
-    session.run("mypy")
+    session.run(shared_python(session), "-m", "mypy")
 
 
 @nox.session
