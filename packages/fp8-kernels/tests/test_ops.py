@@ -1,5 +1,7 @@
 """Layouts, refusals, and the operators under autograd, autocast and the compiler."""
 
+import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -150,6 +152,9 @@ def test_autocast(device):
 
 @pytest.mark.parametrize(("compiler", "dynamic"), [("inductor", False), ("aot_eager", True)])
 def test_compile_with_no_graph_break(device, compiler, dynamic):
+    if compiler == "inductor" and device == "cpu" and shutil.which(os.environ.get("CXX", "g++")) is None:
+        pytest.skip("Inductor needs a C++ compiler")
+
     def function(x, weight, bias):
         codes, scales = quantize_fp8(weight, (128, 32))
         with torch.autocast(device, torch.bfloat16):

@@ -11,6 +11,7 @@ import transformers
 
 from elbowroom.grpo_replay import GRPOConfig
 from elbowroom.grpo_replay.memory.facts import Facts, Frozen
+from elbowroom.grpo_replay.memory.footprint import memory_by_phase
 from elbowroom.grpo_replay.memory.plan import Choices, Workload
 from elbowroom.grpo_replay.memory.planner import make_plan
 from elbowroom.grpo_replay.memory.skeleton import Saved
@@ -97,6 +98,16 @@ def test_checkpointing_spares_autocasts_copies_of_the_weights():
     facts = replace(SEVEN_B, frozen=replace(WIDE, casts=13 * GIB))
     assert plan(None, facts).peak >= plan(None).peak + 13 * GIB
     assert plan("4GiB", facts).peak <= 4 * GIB
+
+
+def test_a_gpus_rollout_holds_autocasts_copies_and_a_workspace_for_each_thread():
+    def rollout(facts, **options):
+        work = Workload(GRPOConfig(**options), facts, 256, 256, 4, is_gpu=True)
+        return memory_by_phase(work, Choices(8, None, False, False, None))["rollout"]
+
+    with_casts = replace(SEVEN_B, frozen=replace(WIDE, lasting_casts=3 * GIB))
+    assert rollout(with_casts)["rollout"] - rollout(SEVEN_B)["rollout"] == 3 * GIB
+    assert [rollout(SEVEN_B, async_grpo=on)["libraries"] for on in (False, True)] == [64 * 2**20, 96 * 2**20]
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "gpt2"])

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import io
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -73,6 +75,9 @@ def test_with_checkpointing_only_the_inputs_move(make_model, eager, device, same
 
 @pytest.mark.parametrize("fullgraph", [True, False])
 def test_torch_compile(eager, device, same, fullgraph):
+    if fullgraph and device == "cpu" and shutil.which(os.environ.get("CXX", "g++")) is None:
+        pytest.skip("Inductor needs a C++ compiler")
+
     class Block(nn.Module):
         def __init__(self):
             super().__init__()

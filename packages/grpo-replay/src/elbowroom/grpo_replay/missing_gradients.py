@@ -9,7 +9,7 @@ from torch import nn
 logger = logging.getLogger(__name__)
 
 # The list of a layer's experts, one of its members, and the weight within that.
-_IN_AN_EXPERT = re.compile(r"(.*experts)\.\w*\d+(\..*)")
+_IN_AN_EXPERT = re.compile(r"(.*experts)\.(?:expert_)?\d+(\..*)")
 _MOST_NAMED = 3
 
 
