@@ -77,7 +77,7 @@ def tests(session: nox.Session) -> None:
 def simulated_cuda(session: nox.Session) -> None:
     """Run the `cuda` tests on a simulated device: `simulated_cuda -- [package] [pytest options]`."""
     (names, options), python = chosen_packages(session), shared_python(session)
-    session.env |= {"PYTHONPATH": str(Path("tests_integration").resolve()), "HF_HUB_OFFLINE": "1"}
+    session.env.update({"PYTHONPATH": str(Path("tests_integration").resolve()), "HF_HUB_OFFLINE": "1"})
     launcher = python, "-m", "simulated_cuda"
     # With no command it only builds the device, or says why it cannot.
     if reason := session.run(*launcher, silent=True, success_codes=[0, CANNOT_SIMULATE], stderr=None):

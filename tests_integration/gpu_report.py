@@ -118,6 +118,7 @@ def _start(arguments, output, tests):
     paths = [os.environ.get("PYTHONPATH"), *sorted(ROOT.glob("packages/*/src")), ROOT / "tests_integration"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))), TEST_LOG: str(tests)}
     environment |= dict.fromkeys(("HF_HUB_OFFLINE", "PYTHONUNBUFFERED", "PYTHONFAULTHANDLER"), "1")
+    environment.pop("PYTEST_XDIST_WORKER", None)  # Under another pytest, a job would take itself for a worker.
     with output.open("wb") as file:
         command = [sys.executable, *arguments]
         return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=file, stderr=file, start_new_session=True)

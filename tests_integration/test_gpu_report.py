@@ -66,7 +66,6 @@ report.run(g.Job("tests", g.logged_pytest({str(tmp_path)!r}), 1), 99)
 def test_every_job_runs_on_a_bare_machine(tmp_path):
     absent = ("datasets", "trl", "bitsandbytes", "wandb")
     environment = simulated_cuda.environment(hidden=absent)
-    environment.pop("PYTEST_XDIST_WORKER", None)
     command = [sys.executable, gpu_report.__file__, "--toy", "--seconds", "3000", "--output", tmp_path / "report.json"]
     done = subprocess.run(command, env=environment)
 
