@@ -219,3 +219,43 @@ def test_a_model_from_pretrained_lets_go_of_its_file(make_model, tmp_path):
     gc.collect()
     assert str(tmp_path / "model.safetensors") not in Path("/proc/self/maps").read_text()
     assert model(IDS).logits.equal(expected)
+
+
+@pytest.fixture
+def with_vision(tmp_path):
+    """Its tower is larger than its language model."""
+    text = {"vocab_size": 96, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "layer_types": ["full_attention"] * 2}
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 512, "num_heads": 2, "out_hidden_size": 16}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision | {"patch_size": 2})
+    (model := transformers.Qwen3_5ForConditionalGeneration(config).eval()).save_pretrained(tmp_path)
+    return model
+
+
+def test_idle_modules_take_none_of_the_budget_and_still_work(with_vision, smallest, same, tmp_path, device):
+    options = {"device": device, "idle": ["model.visual"]}
+    budget, tower = smallest(load_streamed, tmp_path, **options), with_vision.to(device).model.visual.blocks[0].mlp
+    assert budget < tower.linear_fc1.weight.nbytes < smallest(load_streamed, tmp_path, device=device)
+    model = load_streamed(tmp_path, budget=budget, **options)
+    same(model(IDS.to(device), use_cache=False).logits, with_vision(IDS.to(device), use_cache=False).logits)
+    assert streaming_handle(model).stats.peak_bytes <= budget
+    same(model.model.visual.blocks[0].mlp(hidden := torch.randn(3, 64, device=device)), tower(hidden))
+    with pytest.raises(ValueError, match="`idle` has 'visual'"):
+        stream_weights(with_vision, budget="1GiB", idle=["visual"])
+
+
+def test_the_text_model_of_a_multimodal_checkpoint_loads_alone(with_vision, same, tmp_path):
+    model = load_streamed(tmp_path, budget="1MiB", device="cpu", model_class=transformers.AutoModelForCausalLM)
+    assert type(model) is transformers.Qwen3_5ForCausalLM
+    same(model(IDS, use_cache=False).logits, with_vision(IDS, use_cache=False).logits)
+
+
+def test_scales_are_never_dropped(make_model, tmp_path):
+    make_model().save_pretrained(tmp_path)
+    tensors = load_file(path := tmp_path / "model.safetensors") | {"lm_head.weight_scale": torch.ones(())}
+    save_file({name: each.clone() for name, each in tensors.items()}, path, {"format": "pt"})
+    with pytest.raises(ValueError, match=r"lm_head\.weight_scale, which its layer would not apply"):
+        load_streamed(tmp_path, budget="1MiB")
+    (tmp_path / "hf_quant_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="is quantized"):
+        load_streamed(tmp_path, budget="1MiB")

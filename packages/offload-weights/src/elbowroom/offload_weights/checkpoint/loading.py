@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..sizes import byte_count
 from ..stream.handle import Device, Handle, execution_device
 from ..stream.survey import survey
 from ..tiers.stores import DiskStore
+from .report import check_report
 from .shards import local_folder, mapped_tensors
 from .unread import Unread
 
@@ -35,13 +37,15 @@ def load_streamed(
     offload_dir: StrPath | None = None,
     model_class: Any = None,
     subfolder: str = "",
+    idle: Sequence[str] = (),
     **options: Any,
 ) -> Any:
     """A transformers model in eval mode that keeps at most `budget` on `device`, and reads the rest from its shards.
 
     `dtype` is by default the checkpoint's, or float32 on a CPU with no instructions for that. `model_class` is by
-    default the one that the config names. `offload_dir` takes weights that get edited. Other options are those of
-    `from_pretrained`. Kernels from the Hub are fetched only with `use_kernels=True`.
+    default the one that the config names. `offload_dir` takes weights that get edited. `idle` is as in
+    `stream_weights`. Other options are those of `from_pretrained`. Kernels from the Hub are fetched only with
+    `use_kernels=True`.
     """
     budget, place = byte_count("budget", budget), execution_device(None, device)
     for name in ("device_map", "max_memory", "offload_folder", "quantization_config", "state_dict", "variant"):
@@ -54,6 +58,10 @@ def load_streamed(
     trusts, use_kernels = options.get("trust_remote_code"), options.pop("use_kernels", "kernel_config" in options)
     config, options = _config(folder, options)
     store, model_class = DiskStore(offload_dir), _model_class(config, model_class, trusts)
+    has_new_head = model_class.__name__ not in (config.architectures or [model_class.__name__])
+    if model_class.config_class is type(config.get_text_config()) is not type(config):  # The text model, alone.
+        config.get_text_config().dtype = config.get_text_config().dtype or config.dtype
+        config = config.get_text_config()
     with torch.inference_mode(False):
         tensors = {name: Unread.of(source, shape, store) for name, (source, shape) in mapped_tensors(folder).items()}
         stored = config.dtype or next((each.dtype for each in tensors.values() if each.dtype in _DTYPES), None)
@@ -66,15 +74,11 @@ def load_streamed(
             use_kernels=use_kernels,
             **options,
         )
-    # Only a head that the checkpoint's own class lacks may start afresh.
-    has_new_head = type(model).__name__ not in (config.architectures or [type(model).__name__])
-    body = f"{model.base_model_prefix}." if has_new_head and model.base_model is not model else ""
-    if missing := sorted(name for name in report["missing_keys"] if name.startswith(body)):
-        raise ValueError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
+    check_report(model, report, folder, has_new_head)
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     unread = [each for each in (*model.parameters(), *model.buffers()) if isinstance(each, Unread)]
     sources = {id(each): vars(each).pop("_unread")[0] for each in unread}
-    Handle(model, survey(model, sources, freeze_all=True), budget, place, store, sources)
+    Handle(model, survey(model, sources, freeze_all=True, idle=idle), budget, place, store, sources)
     if model.use_kernels:  # They were chosen for the CPU, where the model was assembled.
         model.set_use_kernels(True)
     return model
@@ -95,7 +99,8 @@ def _config(folder: Path, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]
     if (config := options.pop("config", None)) is None:
         config, options = transformers.AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **options)
         options.pop("name_or_path", None)
-    if getattr(config, "quantization_config", None):
+    is_quantized = any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
+    if is_quantized or (folder / "hf_quant_config.json").exists():
         raise ValueError(
             f"{folder} is quantized, and only plain checkpoints are read in place. Load it with its own loader, and "
             "call `stream_weights`."

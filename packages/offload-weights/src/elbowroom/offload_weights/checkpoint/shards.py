@@ -27,7 +27,7 @@ def local_folder(name_or_path: StrPath, subfolder: str, hub_options: dict[str, A
         except Exception as error:  # the hub's and its HTTP client's have no common class
             raise OSError(f"{name} is not a folder, and could not be fetched from the hub: {error}") from error
 
-    folder = download("config.json", "generation_config.json", _SINGLE, _INDEX)
+    folder = download("config.json", "generation_config.json", "hf_quant_config.json", _SINGLE, _INDEX)
     return folder if (folder / _SINGLE).exists() else download(*_listed_shards(folder))
 
 

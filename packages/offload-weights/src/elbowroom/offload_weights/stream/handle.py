@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Self
 
@@ -33,14 +33,21 @@ _handles: weakref.WeakKeyDictionary[nn.Module, "Handle"] = weakref.WeakKeyDictio
 
 
 def stream_weights(
-    model: nn.Module, *, budget: int | str, device: Device | None = None, offload_dir: StrPath | None = None
+    model: nn.Module,
+    *,
+    budget: int | str,
+    device: Device | None = None,
+    offload_dir: StrPath | None = None,
+    idle: Sequence[str] = (),
 ) -> "Handle":
     """Keep at most `budget` of the model on `device`, and bring the other weights there as they are used.
 
     Trainable parameters stay. If none is frozen, all are frozen until `remove()`. `device` is the model's own unless
     given. Weights wait in `offload_dir`, or by default in pinned memory for a GPU and in a temporary file for a CPU.
+    `idle` names modules that are not expected to run, such as a vision tower in training on text. Their frozen weights
+    take none of the budget. They still work, and pass the budget while they run.
     """
-    found = survey(model, {})
+    found = survey(model, {}, idle=idle)
     place = execution_device(model, device)
     store = MemoryStore(pinned=True) if place.type == "cuda" and offload_dir is None else DiskStore(offload_dir)
     return Handle(model, found, byte_count("budget", budget), place, store)
@@ -67,8 +74,8 @@ def execution_device(model: nn.Module | None, device: Device | None) -> torch.de
 
 
 def checked_plan(found: Survey, budget: int | None, depth: int = DEPTH) -> tuple[Plan, int]:
-    """With no budget, it is the least that still reads ahead."""
-    items = [candidate.item for candidate in found.candidates]
+    """With no budget, it is the least that still reads ahead. Idle weights are no part of the plan."""
+    items = [candidate.item for candidate in found.candidates if not candidate.is_idle]
     budget = found.fixed_bytes + room_to_read_ahead(items) if budget is None else budget
     if budget < (smallest := found.fixed_bytes + smallest_room(items)):
         raise ValueError(
@@ -91,10 +98,12 @@ class Handle:
         store: Store,
         sources: Mapping[int, Source] | None = None,
     ) -> None:
-        is_cast = device.type == "cpu" and any(each.source and each.source.is_cast for each in found.candidates)
+        in_use = [each for each in found.candidates if not each.is_idle]
+        is_cast = device.type == "cpu" and any(each.source and each.source.is_cast for each in in_use)
         plan, budget = checked_plan(found, budget, CAST_DEPTH if is_cast else DEPTH)
-        kept = [each for index, each in enumerate(found.candidates) if index in plan.kept]
-        leaving = [each for index, each in enumerate(found.candidates) if index not in plan.kept]
+        kept = [each for index, each in enumerate(in_use) if index in plan.kept]
+        passing = [each for index, each in enumerate(in_use) if index not in plan.kept]
+        leaving = passing + [each for each in found.candidates if each.is_idle]
         resident = found.fixed_bytes + sum(each.item.size for each in kept)
         self.stats = Stats(budget, resident, sum(each.item.size for each in leaving), plan.window, peak_bytes=resident)
         # Every module knows the handle, as a wrapper such as peft's may go while the model inside it stays.
@@ -117,7 +126,7 @@ class Handle:
                 _settle(tensors, (sources or {}).get(id(tensors[0])), device)
             for candidate in kept if leaving else ():
                 _part_from_neighbours(candidate.parameters)
-        in_order = [weight for weight, each in zip(weights, leaving, strict=True) if not each.item.is_table]
+        in_order = [weight for weight, each in zip(weights, passing, strict=False) if not each.item.is_table]
         in_place = all(weight.source.is_usable_in_place for weight in in_order)  # or both ways would take room
         self._window.open(partial(_tier, device, plan.window, in_place), in_order)
         weakref.finalize(self, self._window.close).atexit = False
@@ -125,11 +134,11 @@ class Handle:
         release_freed_memory()
         if self._frozen:
             logger.log(
-                logging.WARNING if leaving else logging.INFO,
+                logging.WARNING if passing else logging.INFO,
                 "No parameter was frozen, so all are frozen while the model is streamed. Adapters that are added "
                 "from here on are trainable.",
             )
-        elif found.fixed_bytes > self.stats.streamed_bytes > 0:
+        elif passing and found.fixed_bytes > self.stats.streamed_bytes:
             logger.warning(
                 "%d MiB of the model stay in memory, as they are trainable or buffers. To stream all weights, call "
                 "`model.requires_grad_(False)` first.",

@@ -1,7 +1,7 @@
 """Which of a model's parameters may be streamed, and what must stay."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ class Candidate:
     parameters: list[Tensor]  # several, if they were tied through their `data`
     item: Item
     source: Source | None  # if its values are not in the parameter
+    is_idle: bool  # It always leaves the device, and the window has no room for it.
 
 
 class Survey(NamedTuple):
@@ -31,8 +32,10 @@ class Survey(NamedTuple):
         return sum(tensor.numel() * tensor.itemsize for tensor in self.fixed)
 
 
-def survey(model: nn.Module, sources: Mapping[int, Source], freeze_all: bool = False) -> Survey:
-    """`sources` has, by `id`, the values of tensors that have none of their own."""
+def survey(
+    model: nn.Module, sources: Mapping[int, Source], freeze_all: bool = False, idle: Sequence[str] = ()
+) -> Survey:
+    """`sources` has, by `id`, the values of tensors that have none of their own. `idle` names modules."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Only a `torch.nn.Module` can be streamed, not a {type(model).__name__}.")
     named = dict(model.named_parameters())
@@ -58,15 +61,25 @@ def survey(model: nn.Module, sources: Mapping[int, Source], freeze_all: bool = F
         and not any(isinstance(owner, nn.RNNBase) for owner in owners[id(parameter)])  # cuDNN takes all of its at once
     }
     others = [*(each for name, each in named.items() if name not in movable), *model.buffers()]
-    candidates = []
+    candidates, idle_modules = [], _modules_under(model, idle)
     for names in _groups(movable, others, sources):
         own: list[Tensor] = [movable.pop(name) for name in names]
         users = [owner for parameter in own for owner in owners[id(parameter)]]
         is_table = all(isinstance(user, nn.Embedding) and user.max_norm is None for user in users)
         item = Item(own[0].numel() * own[0].itemsize, id(users[-1]), is_table and own[0].is_contiguous())
-        candidates.append(Candidate(names[0], own, item, sources.get(id(own[0]))))
+        candidates.append(Candidate(names[0], own, item, sources.get(id(own[0])), idle_modules.issuperset(users)))
     to_freeze: list[Tensor] = [each for each in named.values() if each.requires_grad] if freeze_all else []
     return Survey(candidates, [*others, *movable.values()], to_freeze)
+
+
+def _modules_under(model: nn.Module, names: Sequence[str]) -> set[nn.Module]:
+    found: set[nn.Module] = set()
+    for name in [names] if isinstance(names, str) else names:
+        try:
+            found.update(model.get_submodule(name).modules())
+        except AttributeError:
+            raise ValueError(f"`idle` has {name!r}, which is no module of {type(model).__name__}.") from None
+    return found
 
 
 def _is_plain(tensor: Tensor) -> bool:
