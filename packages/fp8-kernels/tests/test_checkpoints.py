@@ -39,6 +39,10 @@ def blocks(size, **more):
     return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": size, **more}
 
 
+def modelopt(algorithm):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"]}
+
+
 # The config, the block, the scales' suffix, and how a grid is stored.
 LAYOUTS = {
     "block": (blocks([128, 128], ignored_layers=["lm_head"]), (128, 128), "_scale_inv", torch.Tensor.float),
@@ -55,6 +59,10 @@ LAYOUTS = {
     "compressed tensor": (compressed("tensor"), (ALL, ALL), "_scale", torch.flatten),
     "compressed channel": (compressed("channel"), (1, ALL), "_scale", torch.Tensor.bfloat16),
     "compressed block": (compressed("block", block_structure=[128, 128]), (128, 128), "_scale", torch.Tensor.float),
+    "compressed naive": (compressed("channel") | {"format": "naive-quantized"}, (1, ALL), "_scale", torch.Tensor.float),
+    "modelopt": (modelopt("FP8"), (ALL, ALL), "_scale", torch.squeeze),
+    "modelopt channel": (modelopt("FP8_PER_CHANNEL_PER_TOKEN"), (1, ALL), "_scale", torch.flatten),
+    "modelopt block": (modelopt("FP8_PB_WO"), (128, 128), "_scale", lambda grid: grid[:, None, :, None]),
     "fbgemm": ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, (1, ALL), "_scale", torch.Tensor.float),
 }
 
@@ -304,3 +312,41 @@ def test_settings_of_the_config(make_model, tmp_path):
     assert judge.score.out_features == 1
     with pytest.raises(TypeError, match="`device_map` is neither"):
         load(tmp_path, device_map="auto")
+
+
+def test_modelopts_own_file_stands_for_a_quantization_config(write_layout, logits):
+    folder, twin, _ = write_layout("modelopt")
+    rewrite(folder, {"model.layers.0.self_attn.k_proj.k_scale": torch.ones(())}, quantization_config=None)
+    own = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(own))
+    close(logits(load(folder)), logits(twin))
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    with pytest.raises(ValueError, match="`quant_algo` is NVFP4"):
+        load(folder)
+
+
+def test_a_scale_that_would_not_be_applied_is_refused(write_layout):
+    folder, _, _ = write_layout("modelopt")
+    rewrite(folder, {UP.replace("weight", "pre_quant_scale"): torch.ones(64)})
+    with pytest.raises(ValueError, match=r"pre_quant_scale.*would not apply it"):
+        load(folder)
+
+
+def test_mxfp4_experts_load_exactly_and_save(make_model, logits, device, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    (twin := make_model("gpt_oss", intermediate_size=96)).save_pretrained(tmp_path / "packed")
+    stored = {}
+    for name, weight in twin.named_parameters():
+        if weight.ndim == 3:
+            experts, inputs, outputs = weight.shape
+            codes = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(119, 123, codes.shape[:3], dtype=torch.uint8)
+            stored |= {name: None, f"{name}_blocks": codes, f"{name}_scales": scales}
+            weight.data.copy_(convert_moe_packed_tensors(codes, scales))
+    rewrite(tmp_path / "packed", stored, quantization_config={"quant_method": "mxfp4"})
+    model = load(tmp_path / "packed", device=device)
+    assert fp8_count(model) == sum(weight.numel() for weight in twin.parameters() if weight.ndim == 3)
+    close(logits(model).cpu(), logits(twin))
+    model.save_pretrained(tmp_path / "again")
+    close(logits(load(tmp_path / "again")), logits(twin))

@@ -111,3 +111,19 @@ def test_a_source_that_does_not_fit_its_config(source, tmp_path, capsys, setting
     (source / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | settings))
     assert run("quantize", source, tmp_path / "fp8") == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("width", "flags", "notes"),
+    [
+        (256, [], ["vLLM cannot serve blocks of 1x32. For vLLM, quantize with --block-size 128x128"]),
+        (256, ["--block-size", "128x128"], []),
+        (64, ["--block-size", "128x128"], ["vLLM refuses this model in blocks of 128x128"]),
+    ],
+)
+def test_quantize_says_what_vllm_can_serve(make_model, tmp_path, capsys, width, flags, notes):
+    make_model(hidden_size=width, intermediate_size=256).save_pretrained(tmp_path / "source")
+    assert run("quantize", tmp_path / "source", tmp_path / "fp8", *flags) == 0
+    printed = "".join(capsys.readouterr())
+    assert ("vLLM" in printed) == bool(notes)
+    assert all(note in printed for note in notes)

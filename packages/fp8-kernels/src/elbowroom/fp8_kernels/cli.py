@@ -5,10 +5,11 @@ import json
 import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError
+from torch import Tensor
 
 from .checkpoint.conversion import convert_checkpoint
 from .checkpoint.inspection import Entry, survey
@@ -17,6 +18,8 @@ from .layout import Block
 from .quantized import MODEL_BLOCK
 
 _PROGRAM = "elbowroom-fp8"
+_VLLM_BLOCK = (128, 128)
+_JOINED_BY_VLLM = (".q_proj.weight", ".k_proj.weight", ".gate_proj.weight")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,9 +40,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _quantize(options: argparse.Namespace) -> None:
     block = options.block_size or MODEL_BLOCK
     stored = StoredWeights(options.source, revision=options.revision)
-    convert_checkpoint(stored, options.destination, block, options.skip, options.trust_remote_code)
+    quantized = convert_checkpoint(stored, options.destination, block, options.skip, options.trust_remote_code)
     size = sum(path.stat().st_size for path in options.destination.expanduser().glob("*.safetensors"))
     print(f"{options.destination} has {_megabytes(size)} of weights, with FP8 in blocks of {_by(block)}.")
+    if note := _note_on_vllm(block, quantized):
+        print(note)
+
+
+def _note_on_vllm(block: Block, quantized: Mapping[str, Tensor]) -> str:
+    """vLLM's block kernels take one size. It also joins some projections, and no block may lie across two."""
+    joined = {name: len(each) for name, each in quantized.items() if name.endswith(_JOINED_BY_VLLM)}
+    misfits = [f"{name} has {rows}" for name, rows in joined.items() if rows % _VLLM_BLOCK[0]]
+    note = ""
+    if block != _VLLM_BLOCK:
+        note = (
+            f"vLLM cannot serve blocks of {_by(block)}. For vLLM, quantize with --block-size {_by(_VLLM_BLOCK)}, "
+            "which is a little less exact. "
+        )
+    if misfits:
+        note += (
+            f"vLLM refuses this model in blocks of {_by(_VLLM_BLOCK)}{' too' if note else ''}: the projections that it "
+            f"joins need a multiple of {_VLLM_BLOCK[0]} rows, and {misfits[0]}. Serve the original there, with "
+            "--quantization fp8."
+        )
+    return note.strip()
 
 
 def _inspect(options: argparse.Namespace) -> None:
@@ -115,7 +139,8 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--json", action="store_true", help="print JSON, with every tensor")
     for command, run in ((quantize, _quantize), (inspect, _inspect)):
         command.set_defaults(run=run)
-        command.add_argument("--block-size", type=_block_size, metavar="RxC", help=f"default: {_by(MODEL_BLOCK)}")
+        sizes = f"default: {_by(MODEL_BLOCK)}; vLLM needs {_by(_VLLM_BLOCK)}"
+        command.add_argument("--block-size", type=_block_size, metavar="RxC", help=sizes)
         command.add_argument(
             "--skip", action="extend", nargs="+", default=[], metavar="NAME", help="modules to leave wide"
         )

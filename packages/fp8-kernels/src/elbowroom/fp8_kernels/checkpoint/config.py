@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..layout import USUAL_BLOCK, Block, checked_block, grid_shape, naming
+from .mxfp4 import MXFP4_BLOCK
 
 WHOLE = 2**62  # as a block's side: all of the dimension
 _PER_TENSOR, _PER_ROW = (WHOLE, WHOLE), (1, WHOLE)
@@ -54,7 +55,13 @@ def read_layout(settings: Any) -> StoredLayout:
             return StoredLayout(method, (_PER_ROW,))
         if method == "compressed-tensors":
             return StoredLayout(method, _compressed_tensors_blocks(settings))
-        raise ValueError(f"`quant_method` is {method!r}, not fp8, mxfp8, fbgemm_fp8 or compressed-tensors.")
+        if method.startswith("modelopt") or (method == "none" and {"quant_algo", "quantization"} & settings.keys()):
+            return StoredLayout("modelopt", _modelopt_blocks(settings.get("quantization") or settings))
+        if method == "mxfp4":
+            return StoredLayout(method, (MXFP4_BLOCK,))
+        raise ValueError(
+            f"`quant_method` is {method!r}, not fp8, mxfp8, fbgemm_fp8, compressed-tensors, modelopt or mxfp4."
+        )
 
 
 def block_layout_config(block: Block, wide_modules: Sequence[str], exponent_scales: bool = False) -> dict[str, Any]:
@@ -65,6 +72,21 @@ def block_layout_config(block: Block, wide_modules: Sequence[str], exponent_scal
         "modules_to_not_convert": list(wide_modules),
         **({"scale_fmt": "ue8m0"} if exponent_scales else {}),
     }
+
+
+def _modelopt_blocks(settings: Any) -> tuple[Block, ...]:
+    if not isinstance(settings, Mapping):
+        raise ValueError(f"`quantization` must be an object, not {settings!r}.")
+    algorithm, size = str(settings.get("quant_algo")).upper(), settings.get("group_size")
+    blocks: dict[str, tuple[Any, ...]] = {
+        "FP8": (_PER_TENSOR,),
+        "FP8_PER_CHANNEL_PER_TOKEN": (_PER_ROW,),
+        "FP8_PB_WO": ((size or USUAL_BLOCK,) * 2,),
+        "MXFP8": ((1, size or 32),),
+    }
+    if algorithm not in blocks:
+        raise ValueError(f"ModelOpt's `quant_algo` is {algorithm}, not one of {', '.join(blocks)}.")
+    return tuple(map(checked_block, blocks[algorithm]))
 
 
 def _compressed_tensors_blocks(settings: Mapping[str, Any]) -> tuple[Block, ...]:

@@ -19,7 +19,7 @@ from ..model.selection import chosen_slots
 from ..quantized import SCALE_SUFFIX, Quantized
 from .config import block_layout_config
 from .files import CHAT_TEMPLATES, COMPANIONS, CONFIG, INDEX_SUFFIX, SINGLE_FILE
-from .routing import Route, check_shape, empty_model, find_routes, refuse_missing
+from .routing import Route, check_shape, check_unused, empty_model, find_routes, refuse_missing
 from .saving import warn_of_stacks
 from .weights import StoredWeights
 
@@ -54,21 +54,27 @@ def _check_is_whole(stored: StoredWeights, outline: Any, routes: list[Route]) ->
         found |= set(made)
     for ties in outline.all_tied_weights_keys.items():
         found |= set(ties) if found & set(ties) else set()
-    optional = outline._keys_to_ignore_on_load_missing or ()
+    optional, ignored = outline._keys_to_ignore_on_load_missing or (), outline._keys_to_ignore_on_load_unexpected or ()
+    strays = [route.target for route in routes if route.target not in expected]
+    check_unused([name for name in strays if not any(re.search(each, name) for each in ignored)], outline, stored.files)
     refuse_missing([n for n in expected if n not in found and not any(re.search(p, n) for p in optional)], stored.files)
 
 
 def convert_checkpoint(
     stored: StoredWeights, destination: Path, block: Block, skip: Sequence[str], trust_remote_code: bool
-) -> None:
-    """The folder is built under another name, and gets its config last, so it is never whole too early."""
+) -> dict[str, Tensor]:
+    """Gives the shapes of the tensors that it has quantized, as tensors with no values.
+
+    The folder is built under another name, and gets its config last, so it is never whole too early.
+    """
     if stored.layout is not None:
         raise ValueError(f"{stored.files.folder} is FP8 already: {stored.layout}.")
     destination = destination.expanduser().resolve()
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise FileExistsError(f"{destination} exists already. Give a new or empty folder.")
     chosen, wide_modules = tensors_to_quantize(stored, skip, trust_remote_code)
-    warn_of_stacks(map(stored.files.outline, chosen))
+    outlines = {name: stored.files.outline(name) for name in sorted(chosen)}
+    warn_of_stacks(outlines.values())
 
     destination.parent.mkdir(parents=True, exist_ok=True)
     # An existing folder may be a mount point or the working directory, so it is filled and not replaced.
@@ -94,6 +100,7 @@ def convert_checkpoint(
                 (destination / name).unlink(missing_ok=True)
             shutil.rmtree(destination / CHAT_TEMPLATES, ignore_errors=True)
             raise
+    return outlines
 
 
 def _shards(stored: StoredWeights, chosen: set[str], block: Block) -> Iterator[dict[str, Tensor]]:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 CONFIG = "config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
 COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.md", "LICENSE*", "NOTICE*")

@@ -18,7 +18,7 @@ from ..model.selection import chosen_slots, possible_slots
 from ..quantized import MODEL_BLOCK, Quantized
 from .parking import Parking
 from .rearrange import rearranged
-from .routing import Route, check_shape, empty_model, find_routes, refuse_missing
+from .routing import Route, check_shape, check_unused, empty_model, find_routes, refuse_missing
 from .weights import StoredWeights
 
 logger = logging.getLogger(__name__)
@@ -148,9 +148,11 @@ def _assemble(
         use_kernels=False,
     )
     # Only a head that the checkpoint's own class lacks may start afresh.
-    has_new_head = type(model).__name__ not in (outline.config.architectures or [type(model).__name__])
+    named = outline.config.architectures or stored.files.config.get("architectures")
+    has_new_head = type(model).__name__ not in (named or [type(model).__name__])
     body = f"{model.base_model_prefix}." if has_new_head and model.base_model is not model else ""
     refuse_missing((name for name in report["missing_keys"] if name.startswith(body)), stored.files)
+    check_unused(report["unexpected_keys"], model, stored.files)
     slots = possible_slots(model)
     for name, weight in weights.items():
         slots[name].fill(weight)

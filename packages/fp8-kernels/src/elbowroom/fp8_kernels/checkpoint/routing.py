@@ -1,6 +1,7 @@
 """Which of a checkpoint's tensors make which of a model's. transformers knows, and the model need hold no memory."""
 
 import copy
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from .files import CONFIG, Files
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -69,6 +72,18 @@ def refuse_missing(names: Iterable[str], files: Files) -> None:
     if missing := sorted(names):
         others = f", as are {len(missing) - 1} more" if missing[1:] else ""
         raise ValueError(f"{missing[0]}: it is missing from {files.folder}{others}.")
+
+
+def check_unused(names: Iterable[str], model: Any, files: Files) -> None:
+    """Refuse a tensor that belongs to one of the model's weights, as a scale does. Warn of any other."""
+    unused = sorted(names)
+    owners = {name.rpartition(".")[0] + "." for name, _ in model.base_model.named_parameters(remove_duplicate=False)}
+    body = "" if model.base_model is model else f"{model.base_model_prefix}."
+    for name in unused:
+        if name.startswith(tuple(body + owner for owner in owners)):
+            raise ValueError(f"{name}: {files.folder} has it, and its layer would not apply it.")
+    if unused:
+        logger.warning("The model does not use %d tensors of %s, such as %s.", len(unused), files.folder, unused[0])
 
 
 def find_routes(model: Any, names: Iterable[str]) -> tuple[list[Route], list[Any]]:
