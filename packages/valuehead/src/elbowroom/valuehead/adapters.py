@@ -2,14 +2,16 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
 from .backbone import bare
-from .checkpoint.files import Files
+from .checkpoint.files import Files, Weights
+from .checkpoint.head import is_head_key
+from .multimodal import fit_adapter
 
 KBIT_OPTIONS = ("use_gradient_checkpointing", "gradient_checkpointing_kwargs")
 
@@ -33,7 +35,16 @@ def adapt(model: Any, config: Any, kbit_options: dict[str, Any]) -> Any:
     peft, is_training = import_peft("There is a `peft_config`"), model.training
     if getattr(model, "is_loaded_in_8bit", False) or getattr(model, "is_loaded_in_4bit", False):
         model = peft.prepare_model_for_kbit_training(model, **kbit_options)
-    return peft.get_peft_model(model, config).train(is_training)
+    return peft.get_peft_model(model, fit_adapter(model, config)[0]).train(is_training)
+
+
+def load_adapter(base: Any, files: Files, config: Any, weights: Weights | None, is_trainable: bool) -> Any:
+    """Put the adapter in `files` on `base`. `config` and `weights` are its own."""
+    peft = import_peft(f"{files.name} holds an adapter")
+    config, renames = fit_adapter(base, config, weights.places if weights else ())
+    with _every_tensor_placed(base, files, "default", is_head_key):
+        options = {"config": config, "is_trainable": is_trainable, "key_mapping": renames or None}
+        return peft.PeftModel.from_pretrained(base, files.name, **options, **files.options).eval()
 
 
 def load_reward_adapter(model: Any, name: str | os.PathLike[str], adapter_name: str, token: Any) -> nn.Linear:
@@ -46,10 +57,37 @@ def load_reward_adapter(model: Any, name: str | os.PathLike[str], adapter_name: 
     tensors = {own: weights.tensor(key) for own, key in keys.items()}
     score = nn.Linear(tensors["weight"].shape[1], len(tensors["weight"]), "bias" in tensors, dtype=bare(model).dtype)
     score.load_state_dict(tensors)
-    with _as_it_was(model), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r".*unexpected adapter keys: \[('[\w.]*score\.\w+'(, )?)+\]")
-        model.load_adapter(files.name, adapter_name, is_trainable=False, **files.options)
+    config = import_peft("There is a `reward_adapter`").PeftConfig.from_pretrained(files.name, **files.options)
+    config, renames = fit_adapter(model, config, weights.places)
+    config.inference_mode = True
+    with _as_it_was(model), _every_tensor_placed(bare(model), files, adapter_name, _is_score):
+        if adapter_name not in model.peft_config:
+            model.add_adapter(adapter_name, config)
+        model.load_adapter(files.name, adapter_name, is_trainable=False, key_mapping=renames or None, **files.options)
     return score.requires_grad_(False)
+
+
+@contextmanager
+def _every_tensor_placed(base: Any, files: Files, adapter: str, is_read_apart: Callable[[str], bool]) -> Iterator[None]:
+    """Load an adapter inside it. peft would drop a tensor that fits nothing, and make up one that is missing."""
+    missing: list[str] = []
+    unused: list[str] = []
+
+    def note(_: nn.Module, report: Any) -> None:
+        missing.extend(key.removeprefix("base_model.model.") for key in report.missing_keys)
+        unused.extend(key for key in report.unexpected_keys if not is_read_apart(key))
+
+    with base.register_load_state_dict_post_hook(note), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*(unexpected|missing) adapter keys")
+        yield
+    where = f"The adapter in {files.name} does not fit {type(base).__name__}"
+    if unused:
+        raise ValueError(f"{where}: {len(unused)} of its tensors match nothing, such as {min(unused)}.")
+    # A weight that layers share is stored under one of its names.
+    weights, absent = dict(base.named_parameters(remove_duplicate=False)), set(missing)
+    filled = {id(weight) for name, weight in weights.items() if name not in absent}
+    if lacking := [name for name, weight in weights.items() if adapter in name.split(".") and id(weight) not in filled]:
+        raise ValueError(f"{where}: it lacks {len(lacking)} tensors that its config asks for, such as {lacking[0]}.")
 
 
 @contextmanager
