@@ -82,7 +82,7 @@ def check(folder, names, device):
     assert_same_result(got, plain, names, device)
     for seen in (got, plain) if "lora" in names else ():  # where the reference and the sampler share the frozen base
         trainer, handle = seen.trainer, streaming_handle(seen.trainer.model)
-        others = [trainer._collector.engine._policy, *([trainer._reference._policy] if "reference" in names else [])]
+        others = [trainer._collector.engine._policy, *([trainer._reference._trained] if "reference" in names else [])]
         seen.weight_bytes = resident_bytes(trainer.model, *(each.model for each in others))
         seen.weight_bytes += handle.stats.window_bytes if handle else 0
         seen.wide_bytes = 4 * sum(each.numel() for each in trainer.model.parameters())

@@ -22,6 +22,7 @@ from elbowroom.memory_utils import available_memory, clear_device_cache
 from elbowroom.offload_weights import streaming_handle
 from grpo_runs import run
 from measures import assert_same_result
+from tiny_architectures import store_tiny
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="a CPU's budget needs it")
 AMPLE = "64GiB"  # or all that the device has
@@ -212,3 +213,20 @@ def test_every_form_of_a_model_trains_as_it_does_with_no_budget(folder, tmp_path
         assert got.trainer.model.dtype == plain.trainer.model.dtype
     stats = streaming_handle(got.trainer.model).stats
     assert stats.peak_bytes <= stats.budget_bytes < stats.streamed_bytes
+
+
+@on_linux
+@pytest.mark.parametrize("case", ["stacked experts in QLoRA", "a vision tower"])
+def test_the_smallest_budget_holds_for_weights_that_a_config_does_not_show(tmp_path, case):
+    if is_qlora := "QLoRA" in case:
+        pytest.importorskip("bitsandbytes")
+        store_tiny("qwen3_moe", model := tmp_path / "model", moe_intermediate_size=2**13)  # 96 MiB of experts
+    else:
+        model_class = store_tiny("qwen3_vl", model := tmp_path / "model")
+        (config := transformers.AutoConfig.from_pretrained(model)).vision_config.intermediate_size = 2**19  # 256 MiB
+        model_class(config).save_pretrained(model)
+    flags = [*flags_for(model, tmp_path, "a"), "--lora-target-modules", "q_proj", *["--load-in-4bit"] * is_qlora]
+    budget = mib("would do is {}", command("plan", *flags, "--memory-budget", "1MiB")) + 10
+    printed = command("train", *flags, "--memory-budget", f"{budget}MiB")
+    assert mib("memory: {} measured", printed) <= budget
+    assert mib("frozen weights +{}", printed) == pytest.approx(96 * is_qlora, abs=8)

@@ -3,6 +3,7 @@
 import gc
 import string
 import threading
+import zlib
 
 import peft
 import psutil
@@ -76,6 +77,51 @@ def model_folder(make_model, tokenizer, tmp_path):
     make_model().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def make_multimodal(tokenizer):
+    """Writes a checkpoint with a vision tower, and gives a way to load it as other tools do."""
+
+    def make(kind, folder):
+        text = SHAPE | {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "head_dim": 8}
+        vision = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
+        if kind == "gemma3":
+            vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+        else:
+            vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 8, "num_position_embeddings": 4}
+            rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
+            text |= {"layer_types": ["linear_attention", "full_attention"], "rope_parameters": rope}
+            text |= {f"linear_{part}_head_dim": 4 for part in ("key", "value")}
+            text |= {f"linear_num_{part}_heads": 2 for part in ("key", "value")}
+        if kind.endswith("moe"):
+            text |= {"num_experts": 2, "num_experts_per_tok": 2}
+            text |= {"moe_intermediate_size": 4, "shared_expert_intermediate_size": 4}
+        config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+        for name, weight in model.named_parameters():  # Stored samples need the same values in any transformers.
+            weight.data.normal_(0, 0.3, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return lambda place=folder: type(model).from_pretrained(place)
+
+    return make
+
+
+@pytest.fixture
+def logits_of():
+    return lambda model: model.eval()(input_ids=torch.arange(4, 13, device=model.device)[None]).logits.detach().cpu()
+
+
+@pytest.fixture
+def as_if_trained():
+    def change(model):
+        torch.manual_seed(1)
+        for weight in model.parameters():
+            weight.data += weight.requires_grad * 0.1 * torch.randn_like(weight)
+        return model
+
+    return change
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ CASES = {
     "fsdp": {"fsdp": True, "beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 1, "eval_strategy": "epoch"},
     "fsdp, with groups skipped and replayed": PATCHY | {"fsdp": True, "lora": True, "activation_checkpointing": True},
     "fsdp, lora and a reference": {"fsdp": True, "lora": True, "beta": 0.1, "optim": "adamw_torch_fused"},
+    "fsdp, an adapter that edits its base, and a reference": {"fsdp": True, "lora": "olora", "beta": 0.1},
     "split": SPLIT | {"entropy_coef": 0.1, "loss_type": "grpo", "importance_sampling_level": "sequence", "beta": 0.1},
     "split, with groups skipped and replayed": SPLIT | PATCHY | {"lora": True, "activation_checkpointing": True},
     "split, with a rank that holds only the prompt": SPLIT | {"max_completion_length": 1, "fsdp": True},
@@ -36,11 +37,8 @@ def reward(completion_ids, prompts, **_):
 
 def trainer_for(model, folder, options, reward=reward, **arguments):
     options = dict(options)
-    lora = (
-        peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights="gaussian")
-        if options.pop("lora", 0)
-        else None
-    )
+    start = "gaussian" if (start := options.pop("lora", None)) is True else start
+    lora = start and peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=start)
     teams = 1 if options.get("sequence_parallel") else world()[1]
     settings = {
         "num_generations": 4,

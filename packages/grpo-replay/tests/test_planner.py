@@ -10,11 +10,12 @@ import torch
 import transformers
 
 from elbowroom.grpo_replay import GRPOConfig
-from elbowroom.grpo_replay.memory.facts import Facts, Frozen
+from elbowroom.grpo_replay.memory.facts import Facts
 from elbowroom.grpo_replay.memory.footprint import memory_by_phase
+from elbowroom.grpo_replay.memory.frozen import Frozen
 from elbowroom.grpo_replay.memory.plan import Choices, Workload
 from elbowroom.grpo_replay.memory.planner import make_plan
-from elbowroom.grpo_replay.memory.skeleton import Saved
+from elbowroom.grpo_replay.memory.trace import Saved
 from elbowroom.grpo_replay.memory.workload import describe_work
 from elbowroom.grpo_replay.model.hardware import Hardware
 from elbowroom.grpo_replay.model.origin import find_origin

@@ -205,7 +205,7 @@ def test_the_stored_sample_of_a_whole_model(make_trainer, make_model, same, tmp_
     stored = torch.load(sample / "training_state.pt", weights_only=True)
     same(trainer.model.state_dict(), load_file(sample / "model.safetensors"))
     same(trainer.optimizer.state_dict()["state"], stored["stepper"]["optimizer"]["state"])
-    same(trainer._reference.moving_weights(), stored["reference"])
+    same(trainer._reference.stored_weights(), stored["reference"])
     assert trainer.state.global_step == 2
 
 

@@ -5,6 +5,7 @@ import threading
 from functools import partial
 
 import numpy
+import peft
 import pytest
 import torch
 import transformers
@@ -214,3 +215,33 @@ def test_answers_from_a_table_with_gaps():
 def test_a_pattern_that_lost_its_backslash_is_refused():
     with pytest.raises(ValueError, match="raw string"):
         regex_format(["yes"], pattern="\byes\b")
+
+
+def test_a_reward_model_is_found_in_the_policys_cache_dir(make_trainer, make_model, tokenizer, model_folder, tmp_path):
+    repository, commit = tmp_path / "cache/models--someone--judge", "a" * 40
+    judge = make_model(auto=transformers.AutoModelForSequenceClassification, num_labels=1)
+    for part in (judge, tokenizer):
+        part.save_pretrained(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    hub = {"cache_dir": str(tmp_path / "cache"), "local_files_only": True}
+    by_name = first_log(make_trainer, "someone/judge", model=model_folder, model_init_kwargs=hub)
+    assert by_name["reward"] == first_log(make_trainer, str(repository / "snapshots" / commit))["reward"]
+
+
+def test_a_reward_model_with_no_score_layer_is_refused(make_trainer, model_folder):
+    with pytest.raises(ValueError, match=r"lacks 1 of the weights .* score\.weight"):
+        make_trainer(reward=str(model_folder))
+
+
+def test_a_reward_model_may_be_an_adapter(make_trainer, model_folder, as_if_trained, tokenizer, tmp_path):
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(model_folder, num_labels=1)
+    judge = as_if_trained(peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS"))).eval()
+    judge.save_pretrained(tmp_path / "judge")
+
+    def alone(prompts, completions):
+        texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+        return [judge(torch.tensor([tokenizer(text)["input_ids"]])).logits.item() for text in texts]
+
+    log = first_log(make_trainer, [str(tmp_path / "judge"), alone])
+    assert log["rewards/judge/mean"] == pytest.approx(log["rewards/alone/mean"], abs=1e-5)

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import statistics
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ from .data.prompts import PromptCodec, excerpt
 from .parallel.ranks import Ranks
 from .rewards.functions import BatchRewards
 from .rewards.scorer import Scorer
-from .types import Completion, Group, Messages, Metrics, Prompt, RolloutEngine, completions_of
+from .types import Completion, Group, Messages, Prompt, RolloutEngine
 
 logger = logging.getLogger(__name__)
 
@@ -31,23 +30,6 @@ class Experience:
     @property
     def tokens(self) -> int:
         return sum(len(g.prompt.token_ids) + len(c.token_ids) for g in self.groups for c in g.completions)
-
-    def metrics(self) -> Metrics:
-        """Under TRL's names. NaN stands for a figure that this batch does not have."""
-        completions = completions_of(self.groups)
-        lengths = [len(c.token_ids) for c in completions]
-        finished = [len(c.token_ids) for c in completions if not c.truncated] or [0]
-        metrics: Metrics = {"completions/clipped_ratio": statistics.fmean(c.truncated for c in completions)}
-        for name, values in (("length", lengths), ("terminated_length", finished)):
-            metrics[f"completions/mean_{name}"] = statistics.fmean(values)
-            metrics[f"completions/min_{name}"] = min(values)
-            metrics[f"completions/max_{name}"] = max(values)
-        for name, rewards in self.rewards.by_function.items():
-            metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean_and_std(rewards)
-        metrics["reward"], metrics["reward_std"] = _mean_and_std([c.reward for c in completions])
-        flat = [not any(c.advantage for c in group.completions) for group in self.groups]
-        metrics["frac_reward_zero_std"] = statistics.fmean(flat)
-        return {name: statistics.fmean(values) for name, values in self.rewards.metrics.items()} | metrics
 
 
 @dataclass(frozen=True)
@@ -77,17 +59,17 @@ class Collector:
         self._in_use = threading.Lock()  # evaluation takes turns with a producer
         self._said_unscored = False
 
-    def collect(self, prompts: Sequence[Prompt], count: int, seed: int, state: Any) -> Experience:
-        """`state` is the trainer's, which rewards may read."""
-        return self.assemble(prompts, count, partial(self.sample, prompts, count, seed, state))
+    def collect(self, prompts: Sequence[Prompt], count: int, seed: int, state: Any, first: int = 0) -> Experience:
+        """`state` is the trainer's, which rewards may read. `first` counts the earlier prompts with this `seed`."""
+        return self.assemble(prompts, count, partial(self.sample, prompts, count, seed, state, first))
 
-    def sample(self, prompts: Sequence[Prompt], count: int, seed: int, state: Any) -> Sampled:
+    def sample(self, prompts: Sequence[Prompt], count: int, seed: int, state: Any, first: int = 0) -> Sampled:
         """On any thread."""
         share = self._ranks.share(len(prompts))
         own = prompts[share.start : share.stop]
         with self._in_use:
             version = self._version()
-            sampled = self.engine.generate([prompt.token_ids for prompt in own], count, seed, share.start)
+            sampled = self.engine.generate([prompt.token_ids for prompt in own], count, seed, first + share.start)
             pairs = [(prompt, c) for prompt, completions in zip(own, sampled, strict=True) for c in completions]
             texts = [self.codec.decode(prompt, c.token_ids) for prompt, c in pairs]
             rows, token_ids = [prompt.row for prompt, _ in pairs], [c.token_ids for _, c in pairs]
@@ -137,8 +119,3 @@ class Collector:
                     "Every reward gave None for a completion of %s. Such completions teach nothing.",
                     excerpt(group.prompt.row["prompt"]),
                 )
-
-
-def _mean_and_std(values: Sequence[float | None]) -> tuple[float, float]:
-    given = [value for value in values if value is not None]
-    return statistics.fmean(given) if given else math.nan, statistics.stdev(given) if given[1:] else math.nan

@@ -41,10 +41,12 @@ class Learner:
 
         return self.pass_size.attempt(run, self._config.per_device_train_batch_size).metrics(self._config, self._ranks)
 
-    def measure(self, groups: Sequence[Group], policy_version: int) -> Metrics:
-        """The same figures, with no gradient."""
+    def measure(self, groups: Sequence[Group], policy_version: int) -> tuple[Metrics, Metrics]:
+        """The same figures, with no gradient, and the count of tokens or completions that each is a mean over."""
         run, most = partial(self._run, groups, policy_version), self._config.per_device_eval_batch_size
-        return self._eval_pass_size.attempt(run, most).metrics(self._config, self._ranks)
+        tally = self._eval_pass_size.attempt(run, most)
+        metrics = tally.metrics(self._config, self._ranks)
+        return metrics, {name: tally.count_for(name, self._config) for name in metrics}
 
     def _start_checkpointing(self) -> None:
         logger.warning("A step ran out of memory. It is done again with activation checkpointing, which stays on.")

@@ -3,8 +3,9 @@
 import logging
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from .config import GRPOConfig
 from .missing_gradients import GradientWatch
 from .model.hardware import Hardware
 from .parallel.replicas import sum_gradients
-from .parallel.sharding import gathered, like
+from .parallel.sharding import gathered, like, trainable
 from .types import InputError, Metrics
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ class Stepper:
     def __init__(self, model: nn.Module, config: GRPOConfig, hardware: Hardware, optimizer: Any, schedule: Any) -> None:
         self._config = config
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self._dimensions = {name: weight.dim() for name, weight in trainable(model).items()}
+        self._owns_optimizer = optimizer is None
         self._watch = GradientWatch(model)
         self.optimizer = optimizer or _optimizer(model, config)
         self.schedule = self._given_schedule = schedule
@@ -57,7 +60,10 @@ class Stepper:
         parts = {"optimizer": self.optimizer, "schedule": self.schedule, "scaler": self._scaler}
         return {name: part.state_dict() for name, part in parts.items()}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, Any], dimensions: Mapping[str, int] | None = None) -> None:
+        """`dimensions` has the weights that the stored run trained, in order. They may be more than this one's."""
+        if self._owns_optimizer and dimensions is not None and list(dimensions) != list(self._dimensions):
+            state["optimizer"] = self._renumbered(state["optimizer"], dimensions)
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         for index, own in state["optimizer"]["state"].items():
             own.update({name: like(each, weights[index]) for name, each in own.items() if isinstance(each, Tensor)})
@@ -108,14 +114,30 @@ class Stepper:
         self.clear_gradients()
         return {"grad_norm": norm, "learning_rate": learning_rate} | ({} if is_finite else {"skipped_step": 1.0})
 
+    def _renumbered(self, stored: dict[str, Any], dimensions: Mapping[str, int]) -> dict[str, Any]:
+        """An optimiser's state knows each weight by its place in the groups."""
+        old, new = (_names_by_decay(each, self._config) for each in (dimensions, self._dimensions))
+        old_place, new_place = ({n: i for i, n in enumerate(chain(*each.values()))} for each in (old, new))
+        groups = dict(zip(old, stored["param_groups"], strict=True))
+        kept = {name: place for name, place in old_place.items() if name in new_place and place in stored["state"]}
+        return {
+            "state": {new_place[name]: stored["state"][place] for name, place in kept.items()},
+            "param_groups": [groups[decay] | {"params": [new_place[n] for n in own]} for decay, own in new.items()],
+        }
+
+
+def _names_by_decay(dimensions: Mapping[str, int], config: GRPOConfig) -> dict[float, list[str]]:
+    """`dimensions` has each weight's number of them. Biases and norms have no decay."""
+    groups: dict[float, list[str]] = {}
+    for name, count in dimensions.items():
+        groups.setdefault(0.0 if count < 2 or "bias" in name.lower() else config.weight_decay, []).append(name)
+    return groups
+
 
 def _optimizer(model: nn.Module, config: GRPOConfig) -> torch.optim.Optimizer:
-    trainable = [(name.lower(), weight) for name, weight in model.named_parameters() if weight.requires_grad]
-    by_decay: dict[float, list[Tensor]] = {}
-    for name, weight in trainable:
-        exempt = weight.dim() < 2 or "bias" in name
-        by_decay.setdefault(0.0 if exempt else config.weight_decay, []).append(weight)
-    groups = [{"params": weights, "weight_decay": decay} for decay, weights in by_decay.items()]
+    weights = trainable(model)
+    by_decay = _names_by_decay({name: weight.dim() for name, weight in weights.items()}, config)
+    groups = [{"params": [weights[name] for name in names], "weight_decay": decay} for decay, names in by_decay.items()]
     adam: dict[str, Any] = {
         "lr": config.learning_rate,
         "betas": (float(config.adam_beta1), float(config.adam_beta2)),

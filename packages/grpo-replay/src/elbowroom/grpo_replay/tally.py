@@ -15,7 +15,7 @@ class Tally:
     """They stay on the device until the step is over, so that no pass waits for it."""
 
     def __init__(self, completions: int, tokens: int) -> None:
-        self.completions, self.tokens = completions, max(tokens, 1)
+        self.completions, self.tokens, self._real_tokens = completions, max(tokens, 1), tokens
         self._shares: dict[str, list[Tensor]] = defaultdict(list)
         self._clipped: list[Tensor] = []  # [completions, 2] for each pass: the shares clipped low and high
         self._skipped: Sequence[Completion] = ()
@@ -30,6 +30,11 @@ class Tally:
     def add_clipping(self, low: Tensor, high: Tensor, mask: Tensor) -> None:
         self.add(low=low.sum() / self.tokens, high=high.sum() / self.tokens)
         self._clipped.append(torch.stack([low.sum(1), high.sum(1)], 1) / mask.sum(1, keepdim=True))
+
+    def count_for(self, metric: str, config: GRPOConfig) -> int:
+        """How many tokens or completions a metric is the mean of."""
+        is_loss_by_completion = metric in ("loss", "policy_loss") and config.loss_type in ("grpo", "dr_grpo", "sapo")
+        return self.completions if is_loss_by_completion or metric == "aux_loss" else self._real_tokens
 
     def metrics(self, config: GRPOConfig, ranks: Ranks) -> Metrics:
         own = {name: float(torch.stack(shares).sum()) for name, shares in self._shares.items()}

@@ -28,10 +28,10 @@ from .memory.planner import make_plan
 from .memory.savers import Savers, release_leftovers
 from .memory.sizes import size_text
 from .memory.workload import describe_work
-from .model.architecture import context_length
+from .model.architecture import adapter_names, context_length, unwrapped
 from .model.hardware import Hardware, choose_hardware
 from .model.loading import load_tokenizer, prepare_model
-from .model.origin import ModelSource, Origin, find_origin
+from .model.origin import ModelSource, Origin, find_origin, hub_options
 from .model.policy import Policy
 from .model.reference import Reference
 from .model.refusals import check_can_train
@@ -49,7 +49,7 @@ from .rollout.local import LocalRollout
 from .rollout.sampling import Sampling
 from .rollout.vllm.engine import VllmRollout
 from .run import Run
-from .saving import save_model, whole_state
+from .saving import ModelSaver, processor_files, stop_at, whole_state
 from .script_helpers import ScriptHelpers
 from .source import Dispatch
 from .types import Group, InputError, Metrics
@@ -97,7 +97,7 @@ class GRPOTrainer(ScriptHelpers):
             scorer.check_arguments(data.columns)
         source = find_origin(model, args, hardware, peft_config, quantization_config)
         check_can_train(source, args, peft_config)
-        self.processing_class = tokenizer = load_tokenizer(model, processing_class, args)
+        self.processing_class = tokenizer = load_tokenizer(model, processing_class, args, source)
 
         plan = None
         if args.memory_budget is not None:
@@ -109,7 +109,10 @@ class GRPOTrainer(ScriptHelpers):
             for judge in reward_models_among(rewards):
                 judge.load(self._savers.own_size("A reward model"))
             self._set_up_learning(source, hardware, peft_config, optimizers)
-            self._set_up_sampling(data, scorer)
+            stop_ids = self._set_up_sampling(data, scorer)
+        files = processor_files(self.model, source.hub_options if isinstance(source, Origin) else hub_options(args))
+        preprocessors = [tokenizer, *([processing_class] if hasattr(processing_class, "tokenizer") else [])]
+        self._saver = ModelSaver(self.model, preprocessors, files, stop_ids, args)
 
         self.state, self.control = TrainerState(), TrainerControl()
         self.callback_handler = CallbackHandler(
@@ -184,7 +187,7 @@ class GRPOTrainer(ScriptHelpers):
         """Write the adapter or the whole model, with the tokenizer, for plain peft or transformers to load."""
         folder, state = Path(output_dir or self._output_dir), whole_state(self.model, self._ranks)
         if self.is_world_process_zero():
-            save_model(self.model, self.processing_class, self.args, folder, state)
+            self._saver.save(folder, state)
 
     def save_state(self) -> None:
         """Write `state` to trainer_state.json in `output_dir`."""
@@ -224,13 +227,21 @@ class GRPOTrainer(ScriptHelpers):
         self._stepper = Stepper(self.model, args, hardware, *optimizers)
         self._learner = Learner(self._policy, self._stepper, args, savers)
 
-    def _set_up_sampling(self, data: Survey, scorer: Scorer) -> None:
+    def _set_up_sampling(self, data: Survey, scorer: Scorer) -> frozenset[int]:
+        """Gives the tokens that end a rollout."""
         args, context, choices = self.args, context_length(self.model), self._savers.choices
         codec = PromptCodec(self.processing_class, args.chat_template_kwargs, context)
         longest = codec.most_tokens(data.longest_rows)  # which refuses one that fills the context
         if self._ranks.team_size > 1:
             self._policy.check_can_split(longest + (args.max_completion_length or context or 0))
-        sampling = Sampling.from_config(args, codec.stop_ids(self.model, data.has_chat), self._policy.head.out_features)
+        generation, vocabulary = (
+            getattr(unwrapped(self.model), "generation_config", None),
+            self._policy.head.out_features,
+        )
+        stop_ids = codec.stop_ids(self.model, data.has_chat, data.longest_rows)
+        sampling = Sampling.from_config(args, stop_ids, vocabulary, generation)
+        if generation is not None:  # So that `generate` stops there too, and a merged model does.
+            stop_at(generation, stop_ids, is_adapted=bool(adapter_names(self.model)))
         sampler, self._stop = self._sampler(), threading.Event()  # set to end a producer's work
         engine = (
             VllmRollout(sampler, sampling, args, self._stop, choices.micro_batch_size)
@@ -240,6 +251,7 @@ class GRPOTrainer(ScriptHelpers):
             )
         )
         self._collector = Collector(engine, codec, scorer, args, self._ranks, self._version_reader())
+        return sampling.stop_ids
 
     def _loop(self, run: Run, stop_requests: StopRequests) -> None:
         state = self.state
@@ -283,7 +295,7 @@ class GRPOTrainer(ScriptHelpers):
     def _begin_run(self, resume_from: str | PathLike[str] | bool | None, resources: ExitStack) -> Run:
         resources.callback(setattr, self, "_run", None)
         resources.callback(self._collector.close)
-        keeper = Keeper(self._policy, self._stepper, self._reference, self.processing_class, self.args)
+        keeper = Keeper(self._policy, self._stepper, self._reference, self._saver, self.args)
         parts = self._collector, self._stepper, keeper, self._dispatch(resources), self._prepare
         self._run = run = Run(self.train_dataset, self.args, *parts, resume_from)
         resources.callback(run.reporter.close)
@@ -320,7 +332,7 @@ class GRPOTrainer(ScriptHelpers):
             groups = [next(anchored) if group.is_corrected else group for group in groups]
         return groups if self._reference is None else self._reference.with_logps(groups)
 
-    def _measure(self, groups: list[Group]) -> Metrics:
+    def _measure(self, groups: list[Group]) -> tuple[Metrics, Metrics]:
         return self._learner.measure(self._prepare(groups), groups[0].policy_version)
 
     def _note_best(self, metrics: Mapping[str, Any]) -> None:

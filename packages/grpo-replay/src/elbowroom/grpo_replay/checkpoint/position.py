@@ -35,7 +35,7 @@ def load_position(stored: dict[str, Any], source: GroupSource, batches: StepBatc
     unscored = [each for own, _ in stored["orders"] for each in own] + [each for _, each in stored["rerolls"]]
     rows = source.feed.skip_to(stored["rows_taken"], {each["serial"] for each in unscored})
     for each in unscored:
-        if list(codec.encode(rows[each["serial"]]).token_ids) != each["token_ids"]:
+        if not codec.could_give(rows[each["serial"]], each["token_ids"]):
             raise InputError("`train_dataset` or the tokenizer gives other prompts than in the checkpoint's run.")
     known: dict[tuple[int, int], Prompt] = {}  # the parts of a group are joined by their prompt's identity
 

@@ -70,6 +70,8 @@ def _built_in(name: str, options: dict[str, Any], rows: Sequence[PlacedRow]) -> 
     bound = partial(function, **options)
     column = options.get("column", "answer")
     has_column = any(column in row for row in rows)
+    if name == "math_answer":  # It takes any answer, and SymPy needs minutes for a whole data set.
+        rows = rows[:1]
     for row in rows if "column" in names else rows[:1]:
         try:
             bound(completions=["0"], completion_ids=[[0]], **({column: [row.get(column)]} if has_column else {}))

@@ -64,8 +64,9 @@ def _plan(source: str, rewards: Any, config: GRPOConfig, rows: list[Any], adapte
     from ..model.refusals import check_can_train
     from ..rewards.models import reward_callables
 
-    hardware, tokenizer = choose_hardware(config), load_tokenizer(source, None, config)
+    hardware = choose_hardware(config)
     check_can_train(origin := find_origin(source, config, hardware, adapter, quantization), config, adapter)
+    tokenizer = load_tokenizer(source, None, config, origin)
     longest, rewards = survey([("dataset", rows)]).longest_rows, reward_callables(rewards, None, config, hardware)
     return make_plan(describe_work(origin, rewards, longest, tokenizer, config, hardware, adapter))
 

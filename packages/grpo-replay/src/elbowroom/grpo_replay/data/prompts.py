@@ -6,8 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..types import InputError, Messages, Prompt, Row
+from .thinking import UnfinishedThinking, ends_in_thinking, opened_thinking
+from .tokenizing import ChatTemplate, content_text, encode_text, ends_in_answer
 
 _EXCERPT_LENGTH = 200
+_MARKER_TOKENS = 16  # at a prompt's end, which is more than any marker of thinking takes
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _ROLES = ("system", "user", "assistant", "tool")
 
@@ -53,8 +56,7 @@ def check_row(row: Any, where: str) -> None:
 
 def text_of(value: Any) -> str:
     """The text of a prompt or a completion: itself, or its last message's."""
-    content = value if isinstance(value, str) else value[-1].get("content") or ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return value if isinstance(value, str) else content_text(value[-1].get("content"))
 
 
 def excerpt(value: Any) -> str:
@@ -68,21 +70,18 @@ class PromptCodec:
     def __init__(self, tokenizer: Any, template_options: Mapping[str, Any] | None, context: int | None) -> None:
         self._tokenizer = tokenizer
         self._template_options = dict(template_options or {})
+        self._template = ChatTemplate(tokenizer, template_options)
         self._context = context
 
     def most_tokens(self, rows: Sequence[Row]) -> int:
         return max((len(self.encode(row).token_ids) for row in rows), default=1)
 
     def encode(self, row: Row) -> Prompt:
-        prompt = row["prompt"]
-        if isinstance(prompt, str):
-            ids = self._tokenizer(prompt)["input_ids"]
-        elif self._has_template():
-            text = self._render(prompt, add_generation_prompt=True)
-            ids = self._tokenizer(text, add_special_tokens=False)["input_ids"]
-        else:
-            raise InputError("The prompts are chat messages, but the tokenizer has no chat template.")
-        where = f"{row.where}: " if hasattr(row, "where") else ""
+        prompt, where = row["prompt"], f"{row.where}: " if hasattr(row, "where") else ""
+        try:
+            ids = self._text_ids(prompt) if isinstance(prompt, str) else self._bare_ids(self._template.prompt(prompt))
+        except InputError as error:
+            raise InputError(f"{where}{error}") from error.__cause__
         if not ids:
             raise InputError(f"{where}The prompt {excerpt(prompt)} has no tokens.")
         if self._context is not None and len(ids) >= self._context:
@@ -92,31 +91,51 @@ class PromptCodec:
             )
         return Prompt(row, tuple(ids))
 
+    def could_give(self, row: Row, token_ids: list[int]) -> bool:
+        """Whether a checkpoint's tokens are this row's. Older ones have a prompt just as the tokenizer gives it."""
+        if list(self.encode(row).token_ids) == token_ids:
+            return True
+        if isinstance(prompt := row["prompt"], str):
+            return bool(self._tokenizer(prompt)["input_ids"] == token_ids)
+        options = {"add_generation_prompt": True, **self._template_options, "tokenize": False}
+        return self._bare_ids(self._tokenizer.apply_chat_template(prompt, **options)) == token_ids
+
     def decode(self, prompt: Prompt, token_ids: Sequence[int]) -> str | Messages:
         """A completion as rewards take it: text for a text prompt, one assistant message for a chat."""
         text: str = self._tokenizer.decode(list(token_ids), skip_special_tokens=True)
+        if ends_in_thinking(self._start_of_answer(prompt) + self._tokenizer.decode(list(token_ids))):
+            text = UnfinishedThinking(text)
         if isinstance(prompt.row["prompt"], str):
             return text
         return [self._parsed(prompt, token_ids) or {"role": "assistant", "content": text}]
 
-    def stop_ids(self, model: Any, chat: bool) -> set[int]:
-        """Every token that the model, the tokenizer or the chat template ends a completion with."""
-        declared = getattr(model.generation_config, "eos_token_id", None)
+    def stop_ids(self, model: Any, chat: bool, rows: Sequence[Row] = ()) -> set[int]:
+        """Every token that the model, the tokenizer or the chat template ends a completion with.
+
+        The template's counts with `chat`, or if one of `rows` is a chat that has been rendered to text.
+        """
+        declared = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         ids = {self._tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
-        if chat and self._has_template():
-            reply = "the end of a reply"
-            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": reply}]
-            _, found, closing = self._render(turns, add_generation_prompt=False).rpartition(reply)
-            closing_ids = self._tokenizer(closing.strip() if found else "", add_special_tokens=False)["input_ids"]
-            ids.update(set(closing_ids[-1:]) & set(self._tokenizer.get_added_vocab().values()))
+        turn_end = self._template.turn_end
+        if turn_end not in ids and (chat or any(turn_end in self.encode(row).token_ids for row in rows)):
+            ids.add(turn_end)
         return {token for token in ids if token is not None}
 
-    def _has_template(self) -> bool:
-        return bool(self._tokenizer.chat_template or self._template_options.get("chat_template"))
+    def _text_ids(self, text: str) -> list[int]:
+        """A tokenizer that ends each text with EOS would tell the model that the prompt is all there is."""
+        ids, ending = encode_text(self._tokenizer, text), [self._tokenizer.eos_token_id]
+        adds_eos = ids[-1:] == ending and self._tokenizer("a")["input_ids"][-1:] == ending
+        return ids[:-1] if adds_eos else ids
 
-    def _render(self, messages: Messages, add_generation_prompt: bool) -> str:
-        options = {"add_generation_prompt": add_generation_prompt, **self._template_options, "tokenize": False}
-        return str(self._tokenizer.apply_chat_template(messages, **options))
+    def _bare_ids(self, text: str) -> list[int]:
+        ids: list[int] = self._tokenizer(text, add_special_tokens=False)["input_ids"]
+        return ids
+
+    def _start_of_answer(self, prompt: Prompt) -> str:
+        """What the prompt has of the answer, as far as it bears on thinking."""
+        chat = prompt.row["prompt"]
+        started = text_of(chat) if not isinstance(chat, str) and ends_in_answer(chat) else ""
+        return started + opened_thinking(self._tokenizer.decode(list(prompt.token_ids[-_MARKER_TOKENS:])))
 
     def _parsed(self, prompt: Prompt, token_ids: Sequence[int]) -> dict[str, Any] | None:
         """The message with its reasoning set apart, where the tokenizer knows how and the text allows."""

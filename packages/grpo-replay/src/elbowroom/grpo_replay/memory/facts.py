@@ -3,33 +3,28 @@
 from dataclasses import dataclass
 from typing import Any
 
-import peft
-import torch
 from peft.tuners.lora import ParamWrapper
-from torch import Tensor, nn
+from torch import nn
+from transformers import GradientCheckpointingLayer
 
 from ..config import GRPOConfig
-from ..model.architecture import attention_window, context_length, has_only_attention_layers, unwrapped
+from ..model.architecture import (
+    adapter_names,
+    attention_window,
+    context_length,
+    has_only_attention_layers,
+    layer_settings,
+    unwrapped,
+)
 from ..model.hardware import Hardware
-from ..model.origin import Origin, narrowing_of, stored_quantization
-from .skeleton import Saved, build_skeleton, measure_saved
+from ..model.origin import Origin
+from ..model.quantization import narrowing_of, stored_quantization
+from ..model.towers import language_model
+from .frozen import Frozen, read_frozen
+from .skeleton import build_skeleton
+from .trace import CacheBytes, Saved, stacked_experts, trace
 
-_NARROW_BYTES = {"fp8": 9 / 8, "4-bit": 0.57, "8-bit": 1.0}  # for each weight, with its scales
-
-
-@dataclass(frozen=True)
-class Frozen:
-    """The bytes of the weights that do not train, in one form."""
-
-    total: int
-    head: int
-    table: int  # of an embedding that is only looked up in
-    largest: int  # of any other module
-    loading: int  # held beside the model while it loads
-    casts: int  # that autocast makes of the frozen layers' weights, and that are saved as activations are
-    lasting_casts: int  # of the head, and of trainable weights, which autocast keeps for a whole forward
-    is_fp8: bool
-    can_stream: bool
+_FP8 = {"quant_method": "fp8"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,7 @@ class Facts:
     saved: Saved
     itemsize: int  # of activations
     layers: int
-    width: int
+    width: int  # This and the next three are those of the widest layer.
     inner_width: int  # of a token's way through a layer's MLP or experts
     cache_width: int  # of a token's keys and values in one layer
     eager_heads: int  # none where attention is fused, and so holds no scores
@@ -56,109 +51,91 @@ class Facts:
     window: int | None = None  # Past this many tokens, the model's own attention has a mask.
     caps_logits: bool = False
     has_wide_residual: bool = False  # Under autocast, float32 weights keep the residual stream in float32.
+    shared_cache: CacheBytes | None = None  # None for this and the next: `cache_width` in every layer
+    own_cache: CacheBytes | None = None
+    copies_reference: bool = False  # A KL reference needs its own copy of what trains.
 
 
 def read_facts(source: Origin | nn.Module, config: GRPOConfig, hardware: Hardware, peft_config: Any) -> Facts:
     model = build_skeleton(source, config, hardware, peft_config)
-    text, is_adapted = model.config.get_text_config(), isinstance(model, peft.PeftModel)
-    narrowing = source.narrowing if isinstance(source, Origin) else narrowing_of(stored_quantization(source.config))
-    frozen = _frozen(model, source, hardware, narrowing or ("fp8" if config.fp8 else None))
-    in_fp8 = _frozen(model, source, hardware, "fp8") if is_adapted and not (narrowing or config.fp8) else None
+    base, decoder, is_adapted = unwrapped(model), language_model(model), bool(adapter_names(model))
+    stored = source.quantization if isinstance(source, Origin) else stored_quantization(source.config)
+    is_quantized = narrowing_of(stored) is not None
+    frozen = read_frozen(model, source, hardware, _FP8 if config.fp8 and not is_quantized else stored)
+    in_fp8 = read_frozen(model, source, hardware, _FP8) if is_adapted and not (is_quantized or config.fp8) else None
     trainable = [weight.nbytes for weight in model.parameters() if weight.requires_grad]
-    head, table = _head_and_table(model)
-    head_gradient = head.nbytes * head.requires_grad
+    head, table = base.get_output_embeddings().weight, base.get_input_embeddings().weight
+    head_gradient, is_tied = head.nbytes * head.requires_grad, head is table
 
-    heads = getattr(text, "num_attention_heads", 1)
-    head_width = getattr(text, "head_dim", None) or text.hidden_size // heads
-    width, cache_width = heads * head_width, 2 * head_width * (getattr(text, "num_key_value_heads", None) or heads)
-    width, inner_width = max(text.hidden_size, width), _inner_width(text)
     itemsize = (hardware.mixed_dtype or model.dtype).itemsize
     has_wide_residual = model.dtype.itemsize > itemsize
     if hardware.mixed_dtype:  # the meta device has no autocast
         model.to(hardware.mixed_dtype)
-    # As in Llama: four tensors of the MLP's width, and the norms', projections' and attention's.
-    guess = text.num_hidden_layers * (4 * inner_width + 7 * width + 2 * cache_width) * itemsize
+    traced, layers = trace(model, not config.disable_dropout), _layer_count(decoder)
+    width = max(head.shape[1], table.shape[1], traced.query_width if traced else 0)
+    inner_width = _inner_width(decoder, traced.experts_per_token if traced else _largest(model, "num_experts_per_tok"))
+    own_cache = traced and traced.own_cache
+    cache_width = (traced and traced.cache_width) or (
+        own_cache.per_token // layers // itemsize if own_cache else 2 * width
+    )
     # peft adapts stacked experts by adding to the whole stack, and autograd saves that sum. FP8 ones have none.
     sums = sum(each.get_param().nbytes for each in model.modules() if isinstance(each, ParamWrapper))
-    saved = measure_saved(model, not config.disable_dropout) or Saved(guess, 0 if frozen.is_fp8 else sums, True)
+    # With no trace it is as in Llama: four tensors of the MLP's width, and the norms', projections' and attention's.
+    guess = Saved(layers * (4 * inner_width + 7 * width + 2 * cache_width) * itemsize, sums, True)
+    saved = traced.saved if traced else guess
+    saved = saved._replace(per_pass=max(saved.per_pass - sums * frozen.is_fp8, 0))
     can_share = config.share_prompts and saved.can_share and has_only_attention_layers(model)
+    heads = (traced and traced.heads) or _largest(model, "num_attention_heads")
     return Facts(
         frozen=frozen,
         frozen_in_fp8=in_fp8,
         trainable_bytes=sum(trainable),
         largest_trainable=max(trainable, default=0),
         head_gradient_bytes=head_gradient,
-        is_tied=head is table,
+        is_tied=is_tied,
         is_adapted=is_adapted,
-        can_checkpoint=unwrapped(model).supports_gradient_checkpointing,
+        can_checkpoint=base.supports_gradient_checkpointing,
         saved=saved,
         itemsize=itemsize,
-        layers=text.num_hidden_layers,
+        layers=layers,
         width=width,
         inner_width=inner_width,
         cache_width=cache_width,
-        eager_heads=heads if text._attn_implementation == "eager" else 0,
-        has_soft_cap=bool(getattr(text, "attn_logit_softcapping", None)),
+        eager_heads=heads if model.config.get_text_config()._attn_implementation == "eager" else 0,
+        has_soft_cap=any(layer_settings(model, "attn_logit_softcapping")),
         vocabulary=len(head),
         context=context_length(model),
         longest_shared=attention_window(model) if can_share else 0,
         window=attention_window(model),
-        caps_logits=bool(getattr(text, "final_logit_softcapping", None)),
+        caps_logits=any(layer_settings(model, "final_logit_softcapping")),
         has_wide_residual=has_wide_residual,
+        shared_cache=traced.shared_cache if traced and traced.cache_width else None,
+        own_cache=own_cache,
+        copies_reference=config.sync_ref_model or not _starts_at_zero(model, peft_config),
     )
 
 
-def _head_and_table(model: Any) -> tuple[Tensor, Tensor]:
-    return unwrapped(model).get_output_embeddings().weight, unwrapped(model).get_input_embeddings().weight
+def _largest(model: Any, setting: str) -> int:
+    """Only for a model whose forward does not show it."""
+    return max((value for value in layer_settings(model, setting) if isinstance(value, int)), default=1)
 
 
-def _inner_width(text: Any) -> int:
-    names = ("moe_intermediate_size", "intermediate_size", "ffn_dim", "n_inner")
-    inner = next(filter(None, (getattr(text, name, None) for name in names)), 4 * text.hidden_size)
-    return int(max(inner) if isinstance(inner, list) else inner) * (getattr(text, "num_experts_per_tok", None) or 1)
+def _layer_count(decoder: nn.Module) -> int:
+    layers = sum(isinstance(module, GradientCheckpointingLayer) for module in decoder.modules())
+    lists = (len(m) for name, m in decoder.named_modules() if isinstance(m, nn.ModuleList) and "experts" not in name)
+    return layers or max(lists, default=1)
 
 
-def _frozen(model: Any, source: Origin | nn.Module, hardware: Hardware, narrowing: str | None) -> Frozen:
-    head, table = _head_and_table(model)
-    weights, mixed = list(model.parameters()), hardware.mixed_dtype
-    frozen = {id(each) for each in weights if not each.requires_grad}
-    in_layers = {id(each) for each in weights if each is not head and each is not table}
-    narrowed = {id(each) for each in weights if narrowing and each.ndim > 1} & in_layers & frozen
+def _inner_width(decoder: nn.Module, experts_per_token: int) -> int:
+    """The most that any projection reads for a token, which is an MLP's last."""
+    widths = [each.in_features for each in decoder.modules() if isinstance(each, nn.Linear)]
+    widths += [len(each.get_parameter("weight")) for each in decoder.modules() if type(each).__name__ == "Conv1D"]
+    widths += [each.down_proj.shape[2 - each.is_transposed] * experts_per_token for each in stacked_experts(decoder)]
+    return int(max(widths, default=0))
 
-    def size(weight: Tensor) -> int:
-        each = _NARROW_BYTES[str(narrowing)] if id(weight) in narrowed else weight.itemsize
-        return int(weight.numel() * each) if id(weight) in frozen else 0
 
-    total, loading = sum(map(size, weights)), 0
-    can_stream = isinstance(model, peft.PeftModel) and narrowing in (None, "fp8")
-    if isinstance(source, Origin) and hardware.device.type == "cpu":
-        stored = (source.config.dtype or torch.float32).itemsize
-        if narrowing == "fp8":  # what stays wide is cast last, and the rest is quantized a tensor at a time
-            wide = sum(each.numel() for each in weights if id(each) in frozen and id(each) not in narrowed)
-            loading = max(
-                wide * stored, *(each.numel() * stored + size(each) for each in weights if id(each) in narrowed)
-            )
-        elif narrowing or not source.has_safetensors():  # transformers maps the whole file while it makes the model
-            is_used_as_stored = stored_quantization(source.config) or (not narrowing and stored == head.itemsize)
-            can_stream, loading = False, 0 if is_used_as_stored else sum(map(Tensor.numel, weights)) * stored
-    given = source.parameters() if isinstance(source, nn.Module) else ()
-    if streamed := [each.nbytes for each in given if hasattr(each, "is_streamed")]:
-        can_stream, total = False, max(total - sum(streamed), 0) + max(streamed)  # its own budget holds
-
-    multiplied = [
-        each for each in weights if each.ndim > 1 and id(each) not in narrowed and (each is head or each is not table)
-    ]
-    casts = {id(each): each.numel() * mixed.itemsize for each in multiplied if mixed and each.dtype != mixed}
-    saved_casts = sum(casts.pop(key, 0) for key in frozen & in_layers)
-    modules = [[each for each in own.parameters(recurse=False) if id(each) in in_layers] for own in model.modules()]
-    return Frozen(
-        total=total,
-        head=size(head),
-        table=0 if table is head else size(table),
-        largest=max(sum(map(size, own)) for own in modules),
-        loading=loading,
-        casts=saved_casts,
-        lasting_casts=sum(casts.values()),
-        is_fp8=narrowing == "fp8",
-        can_stream=can_stream,
-    )
+def _starts_at_zero(model: nn.Module, peft_config: Any) -> bool:
+    """Whether all that trains is a new LoRA adapter with one of the usual starts."""
+    names = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    is_lora = all(".lora_A." in name or ".lora_B." in name for name in names)
+    return is_lora and getattr(peft_config, "init_lora_weights", None) in (True, "gaussian")

@@ -26,7 +26,7 @@ def memory_by_phase(work: Workload, choices: Choices) -> dict[str, dict[str, int
     """What each phase of a run holds at its peak, by part."""
     facts, config, frozen = work.facts, work.config, work.facts.frozen
     states = {"sgd": 0, "adafactor": 0.1}.get(config.optim, 0.5 if "8bit" in config.optim else 2)
-    reference = facts.trainable_bytes + frozen.total if config.beta and not facts.is_adapted else 0
+    reference = facts.trainable_bytes if config.beta and facts.copies_reference else 0
     models = {
         "process": work.held_bytes,
         "frozen weights": min(frozen.total, choices.weight_budget or frozen.total),
@@ -91,7 +91,9 @@ def _rollout(work: Workload, choices: Choices) -> int:
     facts, (rows, prefill) = work.facts, work.rollout_batch(choices)
     prompts = prefill if work.shares_prompts else rows * work.prompt_tokens
     room = work.completion_tokens + -work.completion_tokens % GROWTH
-    cache = (prompts + rows * room) * facts.layers * facts.cache_width * facts.itemsize
+    sizes = facts.shared_cache if work.shares_prompts else facts.own_cache
+    per_token, per_row = sizes or (facts.layers * facts.cache_width * facts.itemsize, 0)
+    cache = (prompts + rows * room) * per_token + rows * per_row
     reading = prefill * (3 * facts.inner_width + 4 * facts.width) * facts.itemsize
     reading += 4 * score_bytes(work, prefill, work.prompt_tokens)
     drawing = rows * facts.vocabulary * 28  # five tensors of float32, and a running sum in float64

@@ -58,7 +58,8 @@ class Workload:
         size = min(choices.micro_batch_size, self.config.num_generations)
         packed = self.prompt_tokens + size * self.completion_tokens
         groups = min(choices.micro_batch_size // size, math.inf if self.is_gpu else ENOUGH_CPU_TOKENS // packed)
-        groups, tokens = max(int(groups), 1), packed if self.shares_prompts else size * self.sequence_tokens
+        padded = self.sequence_tokens + -self.sequence_tokens % self.facts.saved.chunk
+        groups, tokens = max(int(groups), 1), packed if self.shares_prompts else size * padded
         return groups * size, groups * tokens // self.config.ranks_per_sequence()
 
     def rollout_batch(self, choices: Choices) -> tuple[int, int]:

@@ -11,11 +11,13 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
+from transformers import GradientCheckpointingLayer
 
 from ..config import GRPOConfig
+from ..model.architecture import is_quantized, unwrapped
 from ..model.hardware import Hardware
 from ..model.origin import Origin
+from ..model.towers import tower_names
 from ..types import InputError, Metrics
 from .gpu_usage import expected_overhead, peak_bytes
 from .plan import Choices, Plan
@@ -53,9 +55,12 @@ class Savers:
         self._memory = None if plan is None else _sibling("memory_utils", "`memory_budget`")
         self._fp8 = _sibling("fp8_kernels", "`fp8`") if config.fp8 else None
         # Under a CPU's budget it also loads, as `from_pretrained` holds the file beside the weights.
-        reads_in_place = self.will_stream or (plan is not None and self._device.type == "cpu" and os.name == "posix")
+        self._reads_in_place = self.will_stream or (
+            plan is not None and self._device.type == "cpu" and os.name == "posix"
+        )
+        self._offloads_towers = self.will_stream or (plan is not None and os.name == "posix")
         user = "`memory_budget`" if config.weight_budget is None else "`weight_budget`"
-        self._weights = _sibling("offload_weights", user) if reads_in_place else None
+        self._weights = _sibling("offload_weights", user) if self._offloads_towers else None
         self._gpu_limit: int | None = None
         self.offloader = None
         if choices.offload_activations:
@@ -66,35 +71,42 @@ class Savers:
     def load(self, origin: Origin) -> Any:
         """The base model, or None if transformers is to load it."""
         options = {key: value for key, value in origin.options.items() if key != "device_map"}
-        options |= {"device": self._device, "model_class": AutoModelForCausalLM}
+        options |= {"device": self._device, "model_class": origin.model_class}
+        if hasattr(origin.model_class, "config_class") and "config" not in options:
+            options["architectures"] = [origin.model_class.__name__]  # Or a head that it lacks would start afresh.
         if "quantization_config" in options:
             return None
         if self._fp8 is not None or origin.narrowing == "fp8":
             fp8, folder = _sibling("fp8_kernels", "An FP8 checkpoint"), self._disk() if self.will_stream else None
             return fp8.load_fp8_model(origin.name, offload_dir=folder, **options)
-        if self._weights is None or origin.narrowing or not origin.has_safetensors():
+        towers = origin.towers if self._offloads_towers else []
+        if self._weights is None or not (self._reads_in_place or towers) or not origin.can_read_in_place():
             return None
-        budget = self.choices.weight_budget if self.will_stream else _ALL
-        model = self._weights.load_streamed(origin.name, budget=budget, offload_dir=self._config.offload_dir, **options)
-        if not self.will_stream:
+        options |= {"budget": self.choices.weight_budget if self.will_stream else _ALL, "idle": towers}
+        model = self._weights.load_streamed(origin.name, offload_dir=self._config.offload_dir, **options)
+        if not (self.will_stream or towers):
             self._weights.streaming_handle(model).remove()
         return model
 
     def quantize(self, model: Any) -> None:
         """One that was loaded already."""
-        if self._fp8 is not None and not getattr(model, "is_quantized", False):
+        if self._fp8 is not None and not is_quantized(model):
             self._fp8.quantize_model(model)
+
+    def leaves_on_host(self, model: Any) -> bool:
+        """Whether `stream` is to take the model to its device, as not all of it goes there."""
+        return self.will_stream or bool(self._idle_modules(model) and not is_quantized(model))
 
     def stream(self, model: Any) -> None:
         """Once the adapter is on it."""
-        if self.choices.weight_budget is None:
+        idle = self._idle_modules(model)
+        if self._weights is None or not (self.will_stream or idle) or self._weights.streaming_handle(model) is not None:
             return
-        assert self._weights is not None
-        if self._weights.streaming_handle(model) is None:
-            budget = self.choices.weight_budget + sum(each.nbytes for each in model.parameters() if each.requires_grad)
-            self._weights.stream_weights(
-                model, budget=budget, device=self._device, offload_dir=self._config.offload_dir
-            )
+        trainable = sum(each.nbytes for each in model.parameters() if each.requires_grad)
+        budget = _ALL if self.choices.weight_budget is None else self.choices.weight_budget + trainable
+        self._weights.stream_weights(
+            unwrapped(model), budget=budget, device=self._device, offload_dir=self._config.offload_dir, idle=idle
+        )
 
     def saving_activations(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.offloader is None else self.offloader
@@ -144,6 +156,10 @@ class Savers:
             # Not `ru_maxrss`, which starts from the parent's.
             peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
         return {"memory/peak_bytes": peak, "memory/predicted_bytes": self.plan.peak}
+
+    def _idle_modules(self, model: Any) -> list[str]:
+        is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
+        return tower_names(model) if self._offloads_towers and not is_spread else []
 
     def _after_layer(self, _: object, __: object, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple) else output

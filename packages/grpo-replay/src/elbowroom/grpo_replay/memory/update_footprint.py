@@ -86,6 +86,7 @@ def _saved(work: Workload, choices: Choices) -> tuple[int, int]:
     # Beside a float32 residual stream, both norms save float32 too, and each projection casts its own input.
     per_token = facts.saved.per_token + 10 * facts.width * facts.layers * facts.has_wide_residual
     saved = whole = tokens * per_token + facts.saved.per_pass + facts.frozen.casts + scores
+    layer = max(whole // facts.layers, int((whole - scores) * facts.saved.largest_share) + scores // facts.layers)
     if choices.activation_checkpointing:
         saved = facts.layers * tokens * facts.width * _residual_itemsize(work)
     if choices.offload_activations and work.is_gpu:  # The latest tensors stay, however large they are.
@@ -96,8 +97,8 @@ def _saved(work: Workload, choices: Choices) -> tuple[int, int]:
         )
         saved = min(saved, OFFLOAD_BUDGET + latest)
     elif choices.offload_activations:
-        saved = min(saved, max(OFFLOAD_BUDGET, whole // facts.layers) + _STAGING_BYTES)
-    return saved, whole // facts.layers
+        saved = min(saved, max(OFFLOAD_BUDGET, layer) + _STAGING_BYTES)
+    return saved, layer
 
 
 def _backward_buffers(work: Workload, choices: Choices) -> int:

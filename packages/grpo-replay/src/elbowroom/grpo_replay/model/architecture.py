@@ -13,6 +13,32 @@ def unwrapped(model: Any) -> Any:
     return model.get_base_model() if isinstance(model, peft.PeftModel) else model
 
 
+def adapter_names(model: Any) -> list[str]:
+    """Of a PeftModel's adapters, or of those that transformers' own `add_adapter` has put on a model."""
+    is_adapted = isinstance(model, peft.PeftModel) or getattr(model, "_hf_peft_config_loaded", False)
+    return list(model.peft_config) if is_adapted else []
+
+
+def active_adapter(model: Any) -> str | None:
+    if not adapter_names(model):
+        return None
+    name: str = model.active_adapter if isinstance(model, peft.PeftModel) else model.active_adapters()[0]
+    return name
+
+
+def adapter_config(model: Any) -> Any:
+    """The active adapter's peft config, or None."""
+    name = active_adapter(model)
+    return None if name is None else model.peft_config[name]
+
+
+def layer_settings(model: Any, name: str) -> list[Any]:
+    """The values that the language model's layers have for a setting of its config, apart from None."""
+    config = model.config.get_text_config()
+    layers = config.per_layer_config if name in (getattr(config, "per_layer_attributes", None) or ()) else [config]
+    return [value for layer in layers if (value := getattr(layer, name, None)) is not None]
+
+
 def is_quantized(model: Any) -> bool:
     return bool(getattr(model, "is_quantized", False))
 
@@ -44,9 +70,8 @@ def attention_window(model: Any) -> int | None:
     if layer_types and set(layer_types) == {"full_attention"}:
         return None
     names = ("sliding_window", "attention_chunk_size", "window_size", "index_topk")
-    return min(
-        (size for name in names if isinstance(size := getattr(config, name, None), int) and size > 0), default=None
-    )
+    sizes = (size for name in names for size in layer_settings(model, name))
+    return min((size for size in sizes if isinstance(size, int) and size > 0), default=None)
 
 
 def has_only_attention_layers(model: Any) -> bool:

@@ -1,20 +1,24 @@
 """From a name, a folder or an object to a model that is ready to train, and its tokenizer."""
 
-import copy
+import json
 import logging
 import os
 from typing import Any, Protocol
 
-import peft
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
 from ..config import GRPOConfig
 from ..types import InputError
-from .architecture import is_quantized
+from .adapters import add_adapter, asks_for_towers, load_adapter
+from .architecture import is_quantized, unwrapped
+from .base_edits import note_callers_base_edits
 from .hardware import Hardware
-from .origin import ModelSource, Origin, hub_options, narrowing_of, stored_quantization, usable_dtype
+from .loading_report import load_strictly
+from .origin import ModelSource, Origin, hub_options, usable_dtype
+from .quantization import narrowing_of, optional_file, stored_quantization
+from .towers import tower_names, tower_weights
 
 logger = logging.getLogger(__name__)
 
@@ -27,22 +31,32 @@ class WeightHolder(Protocol):
     def load(self, origin: Origin) -> Any: ...
     def quantize(self, model: Any) -> None: ...
     def stream(self, model: Any) -> None: ...
+    def leaves_on_host(self, model: Any) -> bool: ...
 
 
-def load_tokenizer(model: ModelSource, processing_class: Any, config: GRPOConfig) -> PreTrainedTokenizerBase:
+def load_tokenizer(
+    model: ModelSource, processing_class: Any, config: GRPOConfig, source: Origin | nn.Module | None = None
+) -> PreTrainedTokenizerBase:
+    """The given tokenizer, a given processor's, or the model's own. `source` is what `model` was found to be."""
     if processing_class is None:
         name = getattr(model, "name_or_path", "") if isinstance(model, nn.Module) else os.fspath(model)
         if not name:
             raise InputError("This model does not say where it came from: pass `processing_class` too.")
+        hub = hub_options(config)
+        is_adapter = isinstance(source, Origin) and source.adapter_name is not None
+        if isinstance(source, Origin) and is_adapter and not optional_file(name, "tokenizer_config.json", hub):
+            name, hub = source.name, source.hub_options  # An adapter is often saved without one.
         try:
-            processing_class = AutoTokenizer.from_pretrained(
-                name, trust_remote_code=config.trust_remote_code, **hub_options(config)
-            )
-        except (OSError, ValueError) as error:
+            processing_class = AutoTokenizer.from_pretrained(name, trust_remote_code=config.trust_remote_code, **hub)
+            # Older multimodal checkpoints keep the template in a file that only their processor reads.
+            if not processing_class.chat_template and (path := optional_file(name, "chat_template.json", hub)):
+                processing_class.chat_template = json.loads(path.read_bytes())["chat_template"]
+        except (OSError, ValueError, KeyError) as error:
             raise InputError(f"Could not load a tokenizer from {name!r}: {error}") from error
     tokenizer = getattr(processing_class, "tokenizer", processing_class)  # a processor holds one
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise TypeError(f"`processing_class` must be a tokenizer, not {type(processing_class).__name__}.")
+    tokenizer.chat_template = tokenizer.chat_template or getattr(processing_class, "chat_template", None)
     return tokenizer
 
 
@@ -53,12 +67,15 @@ def prepare_model(
     if hardware.device.type == "cpu":
         _place(model, hardware)
     holder.quantize(model)  # before it goes to a GPU, where it may not fit wide
-    if hardware.device.type != "cpu" and not holder.will_stream:  # streaming takes it there
+    if hardware.device.type != "cpu" and not holder.leaves_on_host(model):
         _place(model, hardware)
+    wants_towers = peft_config is not None and asks_for_towers(peft_config, model)
     if peft_config is not None:
-        model = peft.get_peft_model(model, copy.deepcopy(peft_config))
+        model = add_adapter(model, peft_config, source.options.get("revision") if isinstance(source, Origin) else None)
+    note_callers_base_edits(model)
     if is_quantized(model):
         _prepare_quantized(model)
+    _freeze_towers(model, only_check=wants_towers)
     _prepare_trainable_weights(model)
     holder.stream(model)
     return model
@@ -67,12 +84,27 @@ def prepare_model(
 def _load(origin: Origin, config: GRPOConfig, holder: WeightHolder) -> Any:
     if (model := holder.load(origin)) is None:
         options = origin.options | ({"device_map": None} if holder.will_stream else {})
-        model = AutoModelForCausalLM.from_pretrained(origin.name, **options)
+        model = load_strictly(origin.model_class, origin.name, **options)
     elif not (holder.will_stream or is_quantized(model)):
-        model.requires_grad_()  # as `from_pretrained` leaves it
+        towers = set(map(id, tower_weights(model)))
+        for weight in model.parameters():  # as `from_pretrained` leaves them
+            weight.requires_grad_(weight.is_floating_point() and id(weight) not in towers)
     if origin.adapter_name is None:
         return model
-    return peft.PeftModel.from_pretrained(model, origin.adapter_name, is_trainable=True, **hub_options(config))
+    model = load_adapter(model, origin.adapter_name, origin.adapter_config, hub := hub_options(config))
+    if path := optional_file(origin.adapter_name, "generation_config.json", hub):  # peft does not read it.
+        unwrapped(model).generation_config = GenerationConfig.from_pretrained(path.parent)
+    return model
+
+
+def _freeze_towers(model: Any, only_check: bool) -> None:
+    """Text gives them no gradient. Trainable, they would take an optimiser's memory, and its weight decay."""
+    towers = {id(weight): weight for weight in tower_weights(model)}
+    trainable = {id(weight) for weight in model.parameters() if weight.requires_grad}
+    if trainable and trainable <= towers.keys():
+        raise InputError(f"All that would train is in {', '.join(tower_names(model))}, which text does not reach.")
+    for weight in () if only_check else towers.values():
+        weight.requires_grad_(False)
 
 
 def _place(model: Any, hardware: Hardware) -> None:

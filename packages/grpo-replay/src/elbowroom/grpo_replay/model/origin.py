@@ -3,18 +3,24 @@
 import logging
 import os
 from dataclasses import dataclass
+from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
 import peft
 import torch
 from torch import nn
-from transformers import AutoConfig
+from transformers import AutoConfig, BitsAndBytesConfig
 from transformers.utils.hub import has_file
 from transformers.utils.peft_utils import find_adapter_config_file
+from transformers.utils.quantization_config import Mxfp4Config
 
 from ..config import GRPOConfig
 from ..types import InputError
 from .hardware import Hardware, is_native
+from .model_class import meta_model, model_class_for
+from .quantization import Settings, modelopt_quantization, narrowing_of, settings_of, stored_quantization
+from .towers import tower_names
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +28,6 @@ ModelSource = str | os.PathLike[str] | nn.Module
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 _NOT_FOR_CONFIGS = ("device_map", "dtype", "quantization_config", "use_kernels")
-_FP8_METHODS = ("fp8", "mxfp8", "fbgemm_fp8")
 
 
 @dataclass(frozen=True)
@@ -32,13 +37,36 @@ class Origin:
     config: Any
     adapter_name: str | None  # where the user named an adapter
     adapter_config: Any
+    model_class: Any
+    stored_quantization: Settings  # the checkpoint's. Empty if it has none
+
+    @property
+    def quantization(self) -> Settings:
+        """The checkpoint's, or else what is asked for."""
+        asked = settings_of(self.options.get("quantization_config"))
+        return asked if asked.get("dequantize") else self.stored_quantization or asked
 
     @property
     def narrowing(self) -> str | None:
-        return narrowing_of(self.options.get("quantization_config") or stored_quantization(self.config))
+        return narrowing_of(self.quantization)
 
-    def has_safetensors(self) -> bool:
-        hub = {name: self.options[name] for name in _HUB_OPTIONS if name in self.options}
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        return {name: self.options[name] for name in _HUB_OPTIONS if name in self.options}
+
+    @cached_property
+    def towers(self) -> list[str]:
+        """The modules that text does not reach."""
+        return [] if self.config.get_text_config() is self.config else tower_names(self.meta_model())
+
+    def meta_model(self) -> Any:
+        return meta_model(self.model_class, self.config, self.options["dtype"], bool(self.options["trust_remote_code"]))
+
+    def can_read_in_place(self) -> bool:
+        """Whether its weights lie in safetensors files as the model uses them."""
+        if self.quantization:
+            return False
+        hub = self.hub_options
         folder = f"{subfolder}/" if (subfolder := hub.pop("subfolder", "")) else ""
         if self.options.get("use_safetensors") is False or self.options.keys() & {"variant", "gguf_file"}:
             return False
@@ -63,30 +91,23 @@ def find_origin(
             raise InputError(f"The adapter in {source!r} names no base model. Load it yourself, and pass the object.")
         # The base is elsewhere, so it has not the adapter's revision or subfolder.
         options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
+        options |= {"revision": adapter_config.revision} if adapter_config.revision else {}
     settings = {key: value for key, value in options.items() if key not in _NOT_FOR_CONFIGS}
     model_config = options.get("config") or AutoConfig.from_pretrained(name, **settings)
     is_frozen = peft_config is not None or adapter_config is not None
     options["dtype"] = _storage_dtype(options.get("dtype"), model_config, hardware, is_frozen)
-    return Origin(name, options, model_config, adapter_name, adapter_config)
+    hub = {key: value for key, value in options.items() if key in _HUB_OPTIONS}
+    stored = stored_quantization(model_config) or modelopt_quantization(name, hub)
+    _settle_quantization(name, stored, options, config, is_frozen)
+    model_class = model_class_for(model_config, bool(options["trust_remote_code"]))
+    origin = Origin(name, options, model_config, adapter_name, adapter_config, model_class, stored)
+    if config.memory_budget is not None and not stored and origin.quantization.get("quant_method") == "bitsandbytes":
+        _leave_towers_unquantized(origin)
+    return origin
 
 
 def hub_options(config: GRPOConfig) -> dict[str, Any]:
     return {key: value for key, value in (config.model_init_kwargs or {}).items() if key in _HUB_OPTIONS}
-
-
-def stored_quantization(model_config: Any) -> Any:
-    configs = model_config, model_config.get_text_config()
-    return next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), None)
-
-
-def narrowing_of(quantization: Any) -> str | None:
-    """One of "fp8", "4-bit" and "8-bit", or None."""
-    if not quantization:
-        return None
-    settings = quantization if isinstance(quantization, dict) else quantization.to_dict()
-    if settings.get("quant_method") in _FP8_METHODS or settings.get("format") == "float-quantized":
-        return "fp8"
-    return "4-bit" if settings.get("load_in_4bit") or settings.get("bits") == 4 else "8-bit"
 
 
 def usable_dtype(dtype: torch.dtype, hardware: Hardware) -> torch.dtype:
@@ -106,6 +127,35 @@ def _loading_options(config: GRPOConfig, hardware: Hardware, quantization_config
     if hardware.device.type == "cuda" or "quantization_config" in options:
         options.setdefault("device_map", {"": hardware.device})
     return options
+
+
+def _settle_quantization(
+    name: str, stored: Settings, options: dict[str, Any], config: GRPOConfig, is_frozen: bool
+) -> None:
+    """Leave a `quantization_config` in `options` only where transformers is to act on it."""
+    asked = settings_of(options.get("quantization_config"))
+    if stored and asked and asked["quant_method"] != stored["quant_method"]:
+        raise InputError(
+            f"{name} is quantized already, by {stored['quant_method']}, so it cannot be quantized by "
+            f"{asked['quant_method']}. Leave `quantization_config` out."
+        )
+    if stored.get("quant_method") != "mxfp4":
+        return
+    # transformers' MXFP4 kernels have no backward. The same values train in FP8, or at twice the size in bf16.
+    saves_memory = config.fp8 or config.memory_budget is not None or config.weight_budget is not None
+    can_be_fp8 = is_frozen and not config.fsdp and find_spec("elbowroom.fp8_kernels") is not None
+    if can_be_fp8 and (saves_memory or not asked.get("dequantize")):
+        options.pop("quantization_config", None)
+    else:
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
+
+
+def _leave_towers_unquantized(origin: Origin) -> None:
+    """bitsandbytes' weights cannot leave the device, and plain ones can."""
+    if origin.towers:
+        asked = BitsAndBytesConfig.from_dict(origin.quantization)
+        asked.llm_int8_skip_modules = [*(asked.llm_int8_skip_modules or ["lm_head"]), *origin.towers]
+        origin.options["quantization_config"] = asked
 
 
 def _storage_dtype(wanted: Any, model_config: Any, hardware: Hardware, is_frozen: bool) -> torch.dtype:

@@ -19,6 +19,7 @@ from ..types import Group, InputError, completions_of
 from .architecture import rotary_switch_length, unwrapped
 from .attention import own_attention
 from .attention_kernels import gpu_attention_for_any_length
+from .causality import check_is_causal
 from .decoders import Decoder, ModelCacheDecoder, SharedPromptDecoder
 from .hardware import Hardware
 from .head import OutputHead
@@ -50,6 +51,7 @@ class Policy:
         self._shards: Shards | None = None
         self.router_loss_weight = _router_loss_weight(model, config)
         with self._running(training=False), hardware.autocast():
+            check_is_causal(model)
             self.head = OutputHead(model)
             self._sharing = PromptSharing(model, self.head, wanted=config.share_prompts)
 

@@ -2,22 +2,28 @@
 
 from typing import Any
 
-import peft
 from torch import nn
 from transformers import PreTrainedModel
 
 from ..config import GRPOConfig
 from ..types import InputError
-from .architecture import is_quantized, unwrapped
-from .origin import Origin, narrowing_of, stored_quantization
+from .architecture import adapter_config, is_quantized, unwrapped
+from .origin import Origin
+from .quantization import Settings, is_known_to_transformers, narrowing_of, stored_quantization
 
 
 def check_can_train(source: Origin | nn.Module, config: GRPOConfig, peft_config: Any) -> None:
     if isinstance(source, Origin):
         model_config, adapter, narrowing = source.config, source.adapter_config, source.narrowing
+        if narrowing not in (None, "fp8") and not is_known_to_transformers(source.quantization):
+            raise InputError(
+                f"{source.name} is quantized by {_method_of(source.quantization)}, whose scales nothing here can "
+                "apply. Use the unquantized checkpoint, or an FP8 one."
+            )
     else:
         _check_has_language_head(source)
-        model_config, adapter = source.config, source.active_peft_config if isinstance(source, peft.PeftModel) else None
+        _check_scales_are_applied(source)
+        model_config, adapter = source.config, adapter_config(source)
         narrowing = narrowing_of(stored_quantization(model_config)) if is_quantized(source) else None
     if getattr(model_config, "is_encoder_decoder", False):
         raise InputError(f"{model_config.model_type} is an encoder-decoder. Only causal language models train.")
@@ -37,6 +43,22 @@ def check_can_train(source: Origin | nn.Module, config: GRPOConfig, peft_config:
     elif config.fp8 or narrowing:
         what = "`fp8`" if config.fp8 else "Quantized"
         raise InputError(f"{what} weights cannot be trained. Pass a `peft_config` to train an adapter.")
+
+
+def _method_of(settings: Settings) -> str:
+    return " ".join(filter(None, [settings["quant_method"], settings.get("quant_algo")]))
+
+
+def _check_scales_are_applied(model: Any) -> None:
+    if not (settings := stored_quantization(model.config)):
+        return
+    if not is_quantized(model) and not is_known_to_transformers(settings):
+        raise InputError(
+            f"This model's checkpoint is quantized by {_method_of(settings)}, and transformers has loaded it without "
+            "its scales. Pass its name or folder instead."
+        )
+    if is_quantized(model) and settings["quant_method"] == "mxfp4":
+        raise InputError("transformers' MXFP4 kernels have no backward. Pass the model's name or folder instead.")
 
 
 def _check_has_language_head(model: nn.Module) -> None:

@@ -14,11 +14,12 @@ class Averages:
     def progress(self) -> tuple[Metrics, Metrics]:
         return dict(self._sums), dict(self._weights)
 
-    def add(self, metrics: Metrics, weight: float = 1.0) -> None:
+    def add(self, metrics: Metrics, weight: float = 1.0, weights: Metrics | None = None) -> None:
+        """Each metric counts with its entry in `weights`, or else with `weight`. NaN does not count."""
         for name, value in metrics.items():
-            known = not math.isnan(value)
-            self._sums[name] += value * weight if known else 0.0
-            self._weights[name] += weight if known else 0.0
+            known, own = not math.isnan(value), (weights or {}).get(name, weight)
+            self._sums[name] += value * own if known else 0.0
+            self._weights[name] += own if known else 0.0
 
     def take(self) -> Metrics:
         """The means since the last call. NaN for a metric that never had a value."""

@@ -14,6 +14,7 @@ from ..experience import Experience
 from ..types import Metrics
 from .averages import Averages
 from .files import COMPLETIONS, EVAL_METRICS, METRICS, RunFiles
+from .rollout_metrics import RolloutMetrics, with_finished_length
 from .trackers import Table, open_trackers, tracker_scalars
 
 _PRINTED_METRICS = ("reward", "reward_std", "loss", "kl", "entropy", "grad_norm", "completions/mean_length")
@@ -37,27 +38,33 @@ class Reporter:
         self._trackers = open_trackers(config) if is_first else []
         is_hidden = bool(config.disable_tqdm) or not is_first
         self._bar = tqdm(total=state.max_steps, initial=state.global_step, disable=is_hidden, bar_format=_BAR)
-        self._step_rollouts, self._since_log = Averages(), Averages(*progress["since_log"] if progress else ())
+        self._step_rollouts, self._step_replay = RolloutMetrics(), Averages()
+        self._since_log = Averages(*progress["since_log"] if progress else ())
         self._rollout_metrics: Metrics = progress["rollout"] if progress else {}
+        self._rollout_shares: Metrics = progress.get("rollout_shares", {}) if progress else {}
         self._latest: Experience | None = None
         self._learning_rate = math.nan
         self._has_logged_rewards = False
 
     def progress(self) -> dict[str, Any]:
         """For a checkpoint."""
-        return {"since_log": self._since_log.progress(), "rollout": self._rollout_metrics, "last_line": self._last_line}
+        rollout = {"rollout": self._rollout_metrics, "rollout_shares": self._rollout_shares}
+        return rollout | {"since_log": self._since_log.progress(), "last_line": self._last_line}
 
     def add_rollout(self, experience: Experience, replay_metrics: Metrics) -> None:
         self._state.num_input_tokens_seen += experience.tokens
-        self._step_rollouts.add(experience.metrics() | replay_metrics)
+        self._step_rollouts.add(experience)
+        self._step_replay.add(replay_metrics)
         self._latest = experience
 
     def add_step(self, update_metrics: Metrics) -> None:
         # A step that sampled nothing new trained on the last rollouts, so it reports those.
-        self._rollout_metrics = self._step_rollouts.take() or self._rollout_metrics
+        if self._step_rollouts:
+            self._rollout_metrics = self._step_rollouts.take() | self._step_replay.take()
+            self._rollout_shares, self._step_rollouts = self._step_rollouts.shares(), RolloutMetrics()
         metrics = self._rollout_metrics | update_metrics
         self._learning_rate = metrics["learning_rate"]
-        self._since_log.add(metrics)
+        self._since_log.add(metrics, weights=self._rollout_shares)
         position = {"step": self._state.global_step, "epoch": self._state.epoch}
         self._last_line = position | metrics | self._latest_values()
         if self._files is not None:
@@ -68,7 +75,7 @@ class Reporter:
     def take_averages(self) -> Metrics:
         """The means since the last call, or nothing if there has been no step."""
         means = self._since_log.take()
-        return means and means | self._latest_values()
+        return means and with_finished_length(means) | self._latest_values()
 
     def log(self, logs: Mapping[str, Any]) -> None:
         if self._files is None:

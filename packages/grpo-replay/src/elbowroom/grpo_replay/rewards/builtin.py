@@ -4,18 +4,15 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from importlib.util import find_spec
 from typing import Any
 
 from ..data.prompts import text_of
+from ..data.thinking import after_thinking
+from .math_checker import check_answer
+from .numbers import expected_number, final_number
 
-# A minus straight after a word or a number is a hyphen or a subtraction. Commas group thousands.
-_NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)])[-\u2212][$\u20ac\u00a3]?)?"
-    r"(?P<value>(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?)"
-    r"(?:/(?P<divisor>[1-9]\d*))?",
-    re.ASCII,
-)
-_LONGEST_NUMBER = 1000  # characters. Python refuses to read integers much longer.
+_ROUNDING = Fraction(1, 1000)  # A tolerance below this is for rounding. A larger one is meant as it is.
 
 
 def exact_match(
@@ -39,20 +36,45 @@ def exact_match(
 def numeric_answer(
     completions: Sequence[Any], *, column: str = "answer", tolerance: float = 1e-6, **columns: Any
 ) -> list[float | None]:
-    """1 where the completion's last number is within `tolerance` of the answer.
+    r"""1 where the completion's number is the answer, and 0 otherwise.
 
-    It reads 1,234.5, -3, 2e3 and 1/4. The answer is a number, or a worked one that ends in `#### number`.
+    That is the number in its last `\boxed{}`, or else its last number. Thinking does not count. It reads 1,234.5, -3,
+    2e3, 1/4 and `\frac{1}{4}`.
+
+    Args:
+        completions: Texts, or lists of messages.
+        column: The column with the answers: numbers, or worked answers that end in `#### number`.
+        tolerance: How far off a number may be. For an answer that is smaller than that, it is a share of the answer.
     """
 
     def score(text: str, answer: Any) -> float:
-        expected = _expected_number(answer)
-        matches = list(_NUMBER.finditer(text))
-        if not matches or len(matches[-1][0]) > _LONGEST_NUMBER:
-            return 0.0
-        return float(abs(_value(matches[-1]) - expected) <= tolerance)
+        expected, given = expected_number(answer), final_number(after_thinking(text))
+        return float(given is not None and abs(given - expected) <= _allowed_error(expected, tolerance))
 
     answers = _answers(columns, column)
     return [None if a is None else score(text_of(c), a) for c, a in zip(completions, answers, strict=True)]
+
+
+def math_answer(
+    completions: Sequence[Any], *, column: str = "answer", timeout: float = 5.0, **columns: Any
+) -> list[float | None]:
+    r"""1 where math-verify finds the completion's answer equal to the row's: an expression, a set or an interval.
+
+    The answer is the last `\boxed{}`, or else what math-verify finds in the text. Thinking does not count. It gives
+    None for a row whose own answer cannot be read.
+
+    Args:
+        completions: Texts, or lists of messages.
+        column: The column with the answers: LaTeX, numbers, or worked answers with a box or `#### answer`.
+        timeout: Seconds for one completion, after which it gets 0. The check runs in another process, so the limit
+            holds on any thread.
+    """
+    if not timeout > 0:
+        raise ValueError(f"`timeout` must be a positive number of seconds, not {timeout}.")
+    if find_spec("math_verify") is None:
+        raise ValueError("`math_answer` needs math-verify: pip install math-verify")
+    pairs = zip(completions, _answers(columns, column), strict=True)
+    return [None if a is None else check_answer(after_thinking(text_of(c)), a, timeout) for c, a in pairs]
 
 
 def regex_format(completions: Sequence[Any], *, pattern: str, **_: Any) -> list[float]:
@@ -80,14 +102,7 @@ def _is_blank(answer: Any) -> bool:
     return math.isnan(answer) if isinstance(answer, float) else isinstance(answer, str) and not answer.strip()
 
 
-def _expected_number(answer: Any) -> Fraction:
-    text = str(answer).rpartition("####")[2].strip()
-    match = _NUMBER.fullmatch(text.lstrip("+$\u20ac\u00a3").rstrip("%. "))
-    if match is None:
-        raise ValueError(f"The answer {text!r} is not a number. Write one like 1234.5 or 1,234.5.")
-    return _value(match)
-
-
-def _value(match: re.Match[str]) -> Fraction:
-    value = Fraction(match["value"].replace(",", "")) / int(match["divisor"] or 1)
-    return -value if match["sign"] else value
+def _allowed_error(expected: Fraction, tolerance: float) -> Fraction:
+    """An error as large as the answer itself would let 0 pass for 6.6e-34."""
+    allowed = Fraction(tolerance)
+    return allowed * abs(expected) if 0 < abs(expected) <= allowed < _ROUNDING else allowed

@@ -5,16 +5,26 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+import peft
 import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from ..config import GRPOConfig
+from ..data.prompts import excerpt
+from ..data.tokenizing import ChatTemplate, content_text, encode_text, ends_in_answer
 from ..memory.shrinking import ShrinkingSize
-from ..model.architecture import is_quantized
+from ..model.architecture import context_length, is_quantized
 from ..model.attention_kernels import gpu_attention_for_any_length
 from ..model.hardware import Hardware
-from ..types import InputError
+from ..model.loading_report import load_strictly
+from ..model.origin import hub_options
+from ..model.overrides import overridden
+from ..model.quantization import optional_file
+from ..types import InputError, Messages
+
+_OF_ANY_REPOSITORY = ("cache_dir", "local_files_only", "token")  # A revision or a subfolder is the policy's own.
 
 
 def reward_callables(rewards: Any, tokenizers: Any, config: GRPOConfig, hardware: Hardware) -> list[Callable[..., Any]]:
@@ -55,56 +65,94 @@ class RewardModel:
         self._model: Any = source
         self._tokenizer, self._config, self._device = tokenizer, config, hardware.device
         self._dtype = hardware.mixed_dtype or torch.float32
-        self._trust: dict[str, Any] = {"trust_remote_code": config.trust_remote_code}
+        self._hub = {name: value for name, value in hub_options(config).items() if name in _OF_ANY_REPOSITORY}
+        self._options = self._hub | {"trust_remote_code": config.trust_remote_code}
         self._path = source if isinstance(source, str) else str(source.name_or_path)
         self.__name__ = self._path.rstrip("/").rpartition("/")[2] or type(source).__name__
 
     def outline(self) -> Outline:
         if not isinstance(self._model, str):
             return Outline(self._model, 0)
-        own = AutoConfig.from_pretrained(self._path, num_labels=1, **self._trust)
+        own = AutoConfig.from_pretrained(self._base_path(), num_labels=1, **self._options)
         stored = own.dtype or torch.float32
         with torch.device("meta"):
-            model = AutoModelForSequenceClassification.from_config(own, dtype=self._dtype, **self._trust)
+            model = AutoModelForSequenceClassification.from_config(
+                own, dtype=self._dtype, trust_remote_code=self._config.trust_remote_code
+            )
         is_cast_in_memory = self._device.type == "cpu" and stored != self._dtype  # beside the whole mapped file
         return Outline(model, model.num_parameters() * stored.itemsize * is_cast_in_memory)
 
     def load(self, pass_size: ShrinkingSize) -> None:
         self._pass_size = pass_size
         if isinstance(model := self._model, str):
-            kind = AutoModelForSequenceClassification
-            model = kind.from_pretrained(self._path, num_labels=1, dtype=self._dtype, use_kernels=False, **self._trust)
+            options = self._options | {"num_labels": 1, "dtype": self._dtype, "use_kernels": False}
+            model = load_strictly(AutoModelForSequenceClassification, self._path, **options)
         if not is_quantized(model) and not getattr(model, "hf_device_map", None):
             model.to(self._device)
         self._model = model.eval()
-        self._tokenizer = self._tokenizer or AutoTokenizer.from_pretrained(self._path, **self._trust)
-        if self._tokenizer.pad_token is None:
-            self._tokenizer.pad_token = self._tokenizer.eos_token
-        # A decoder scores its last token that is not padding, so it has to know which that is.
-        model.config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
+        if self._tokenizer is None:  # An adapter is often saved without one.
+            has_own = optional_file(self._path, "tokenizer_config.json", self._hub) is not None
+            self._tokenizer = AutoTokenizer.from_pretrained(
+                self._path if has_own else self._base_path(), **self._options
+            )
+        self._tokenizer = getattr(self._tokenizer, "tokenizer", self._tokenizer)  # A processor holds one.
+        options = dict(self._config.chat_template_kwargs or {})
+        if self._tokenizer.chat_template:  # The policy's has other special tokens.
+            options.pop("chat_template", None)
+        self._template = ChatTemplate(self._tokenizer, options)
         model.config.get_text_config().use_cache = False
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
-        texts = [self._text(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
+        rows = [self._encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
         with gpu_attention_for_any_length() if self._device.type == "cuda" else nullcontext():
-            return self._pass_size.attempt(partial(self._scores, texts), self._config.per_device_train_batch_size)
+            return self._pass_size.attempt(partial(self._scores, rows), self._config.per_device_train_batch_size)
 
-    def _scores(self, texts: Sequence[str], size: int) -> list[float]:
-        scores: list[float] = []
-        for start in range(0, len(texts), size):
-            inputs = self._tokenizer(
-                texts[start : start + size],
-                padding=True,
-                padding_side="right",
-                add_special_tokens=False,
-                return_tensors="pt",
+    def _base_path(self) -> str:
+        if find_adapter_config_file(self._path, **self._hub) is None:
+            return self._path
+        return str(peft.PeftConfig.from_pretrained(self._path, **self._hub).base_model_name_or_path)
+
+    def _encode(self, prompt: Any, completion: Any) -> list[int]:
+        if isinstance(prompt, str):
+            ids = encode_text(self._tokenizer, prompt + completion)
+        else:
+            ids = self._tokenizer(
+                self._template.render(_joined(prompt, completion)), add_special_tokens=False
+            ).input_ids
+        has_rotary = hasattr(self._model.config.get_text_config(), "rope_parameters")  # It has no table to run off.
+        if not has_rotary and len(ids) > (most := context_length(self._model) or len(ids)):
+            raise InputError(
+                f"{excerpt(prompt)} and its completion have {len(ids)} tokens, and the model reads {most}."
             )
-            scores += self._model(**inputs.to(self._model.device)).logits[:, 0].tolist()
+        return ids
+
+    def _scores(self, rows: Sequence[list[int]], size: int) -> list[float]:
+        scores: list[float] = []
+        configs, device = (self._model.config, self._model.config.get_text_config()), self._model.device
+        for start in range(0, len(rows), size):
+            batch = rows[start : start + size]
+            width, padding = max(map(len, batch)), self._padding_for(batch)
+            ids = torch.tensor([row + [padding] * (width - len(row)) for row in batch], device=device)
+            mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in batch], device=device)
+            with overridden("pad_token_id", [(config, padding) for config in configs]):
+                scores += self._model(input_ids=ids, attention_mask=mask).logits[:, 0].tolist()
         return scores
 
-    def _text(self, exchange: Any) -> str:
-        if isinstance(exchange, str):
-            return exchange
-        options = self._config.chat_template_kwargs or {}
-        return str(self._tokenizer.apply_chat_template(exchange, tokenize=False, **options))
+    def _padding_for(self, batch: Sequence[list[int]]) -> int:
+        """A decoder scores its last token that is not its config's padding, or the very last if it has none.
+
+        So that each row scores as it would alone, the padding is the config's, or else a token that ends no row.
+        """
+        own = getattr(self._model.config.get_text_config(), "pad_token_id", None)
+        if isinstance(own, int) and 0 <= own < len(self._model.get_input_embeddings().weight):
+            return own
+        return min(set(range(len(batch) + 1)) - {row[-1] for row in batch})
+
+
+def _joined(prompt: Messages, completion: Messages) -> Messages:
+    """An answer that the prompt has started is one turn with the completion."""
+    if not ends_in_answer(prompt):
+        return prompt + completion
+    content = content_text(prompt[-1].get("content")) + content_text(completion[0].get("content"))
+    return [*prompt[:-1], prompt[-1] | completion[0] | {"content": content}, *completion[1:]]

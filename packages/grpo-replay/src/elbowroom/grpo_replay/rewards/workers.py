@@ -29,7 +29,7 @@ class Workers:
 
     def __init__(self, functions: Mapping[str, Callable[..., Any]], count: int, timeout: float | None) -> None:
         self._functions = {name: _pickled(name, function) for name, function in functions.items()}
-        self._timeout = timeout
+        self.timeout = timeout
         self._idle: queue.SimpleQueue[subprocess.Popen[bytes] | None] = queue.SimpleQueue()
         for _ in range(count):
             self._idle.put(None)
@@ -50,7 +50,7 @@ class Workers:
         import cloudpickle
 
         plain = {key: each for key, each in vars(state).items() if isinstance(each, int | float | str | None)}
-        job = cloudpickle.dumps((name, lists, SimpleNamespace(**plain), self._timeout))
+        job = cloudpickle.dumps((name, lists, SimpleNamespace(**plain), self.timeout))
         worker, late = self._idle.get(), threading.Event()
         try:
             if closings != self._closings:
@@ -59,7 +59,7 @@ class Workers:
                 worker = self._start()
                 _check(_exchange(worker, pickle.dumps(self._functions)))  # imports do not count against the limit
             assert worker is not None
-            with _deadline(self._timeout, worker, late):
+            with _deadline(self.timeout, worker, late):
                 reply = _exchange(worker, job)
             if late.is_set():
                 _end(worker, self._running)

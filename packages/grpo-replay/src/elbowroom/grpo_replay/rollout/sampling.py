@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     suppressed_ids: tuple[int, ...] = ()
     greedy: bool = False
+    suppressed_first_ids: tuple[int, ...] = ()  # ruled out as a completion's first token
 
     @property
     def is_plain(self) -> bool:
@@ -33,8 +34,18 @@ class Sampling:
         return self == Sampling(self.stop_ids, self.max_tokens, temperature=self.temperature)
 
     @classmethod
-    def from_config(cls, config: GRPOConfig, stop_ids: Collection[int], vocabulary: int) -> "Sampling":
+    def from_config(
+        cls, config: GRPOConfig, stop_ids: Collection[int], vocabulary: int, generation_config: Any = None
+    ) -> "Sampling":
+        """Of the model's own `generation_config`, only the tokens that it rules out apply."""
         extras = config.generation_kwargs or {}
+
+        def ruled_out(name: str) -> list[int]:
+            """`bad_words_ids` has lists of tokens, of which those with one token count."""
+            words = [
+                each if isinstance(each, list) else [each] for each in getattr(generation_config, name, None) or ()
+            ]
+            return [word[0] for word in words if len(word) == 1 and 0 <= word[0] < vocabulary]
 
         def token_ids(key: str) -> list[int]:
             value = extras.get(key)
@@ -46,6 +57,7 @@ class Sampling:
         min_tokens = extras.get("min_new_tokens") or 0
         if not isinstance(min_tokens, int):
             raise InputError(f"`min_new_tokens` must be a whole number, not {min_tokens!r}.")
+        suppressed = ruled_out("suppress_tokens") + [t for t in ruled_out("bad_words_ids") if t not in stop_ids]
         return cls(
             stop_ids=frozenset(token_ids("eos_token_id") or (t for t in stop_ids if 0 <= t < vocabulary)),
             max_tokens=config.max_completion_length,
@@ -55,7 +67,8 @@ class Sampling:
             top_p=config.top_p,
             min_p=config.min_p or 0.0,
             repetition_penalty=config.repetition_penalty,
-            suppressed_ids=tuple(token_ids("suppress_tokens")),
+            suppressed_ids=tuple(token_ids("suppress_tokens") if "suppress_tokens" in extras else suppressed),
+            suppressed_first_ids=tuple(ruled_out("begin_suppress_tokens")),
             greedy=not extras.get("do_sample", True),
         )
 
@@ -77,6 +90,7 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling, position: int, se
     entropy = entropy_of(weights, logps)
 
     banned = [*sampling.suppressed_ids, *(sampling.stop_ids if position < sampling.min_tokens else ())]
+    banned += sampling.suppressed_first_ids if position == 0 else ()
     if banned or seen is not None:
         adjusted = logits.to(torch.float32, copy=True)
         if seen is not None:

@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...config import GRPOConfig
+from ...model.architecture import active_adapter, adapter_config
 from ...parallel.sharding import gathered, trainable
 from ...types import InputError
 from .client import Client, ServerError
@@ -36,16 +37,17 @@ class ServedAdapter:
     def sync(self) -> str:
         """Gives the name under which the server has the model's present adapter. If that fails, it raises."""
         state = peft.get_peft_model_state_dict(
-            self._model, gathered(trainable(self._model)), self._model.active_adapter, save_embedding_layers=False
+            self._model, gathered(trainable(self._model)), str(active_adapter(self._model)), save_embedding_layers=False
         )
-        tensors = {name: each.detach().to("cpu", copy=True).contiguous() for name, each in state.items()}
+        prefix = "" if isinstance(self._model, peft.PeftModel) else "base_model.model."
+        tensors = {prefix + name: each.detach().to("cpu", copy=True).contiguous() for name, each in state.items()}
         if self._tensors and all(torch.equal(each, self._tensors[name]) for name, each in tensors.items()):
             return self._names[-1]
         self._count += 1
         self._names.append(name := f"{self._prefix}-v{self._count}")
         self._tensors = {}
         (folder := self._folder / name).mkdir(parents=True)
-        copy.deepcopy(self._model.active_peft_config).save_pretrained(str(folder))
+        copy.deepcopy(adapter_config(self._model)).save_pretrained(str(folder))
         save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
         self._client.retrying(self.load)
         self._tensors = tensors
@@ -87,7 +89,7 @@ class ServedAdapter:
     def _advice(self, error: ServerError) -> str:
         if error.status is None or error.status in (401, 403):
             return ""
-        config = self._model.active_peft_config
+        config = adapter_config(self._model)
         rank = max([config.r, *config.rank_pattern.values()])
         return (
             f"The server needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora, a --max-lora-rank of {rank} or more, "
@@ -108,7 +110,7 @@ def served_models(client: Client) -> list[dict[str, Any]]:
 
 
 def check_is_servable(model: Any) -> None:
-    if not isinstance(model, peft.PeftModel) or not isinstance(model.active_peft_config, peft.LoraConfig):
+    if not isinstance(adapter_config(model), peft.LoraConfig):
         raise InputError(
             "A stock vLLM server takes new weights only as a LoRA adapter, so `use_vllm` cannot train all weights. "
             "Give a LoRA `peft_config`."

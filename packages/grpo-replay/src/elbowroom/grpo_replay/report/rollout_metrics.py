@@ -1,0 +1,67 @@
+"""The figures of sampled completions. They come from all completions at once, so batching does not change them."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..experience import Experience
+from ..types import Metrics, completions_of
+from .averages import Averages
+
+_FINISHED_LENGTH = "completions/mean_terminated_length"
+
+
+class RolloutMetrics:
+    """Gathers the generation batches of one step, or of one evaluation."""
+
+    def __init__(self) -> None:
+        self._lengths: list[int] = []
+        self._finished_lengths: list[int] = []
+        self._rewards: dict[str, list[float]] = defaultdict(list)  # those that were given, by function
+        self._totals: list[float] = []
+        self._is_flat: list[bool] = []  # for each group
+        self._logged = Averages()  # what reward functions gave to `log_metric`
+
+    def __bool__(self) -> bool:
+        return bool(self._lengths)
+
+    def add(self, experience: Experience) -> None:
+        completions = completions_of(experience.groups)
+        self._lengths += [len(c.token_ids) for c in completions]
+        self._finished_lengths += [len(c.token_ids) for c in completions if not c.truncated]
+        for name, rewards in experience.rewards.by_function.items():
+            self._rewards[name] += [reward for reward in rewards if reward is not None]
+        self._totals += [c.reward for c in completions if c.reward is not None]
+        self._is_flat += [not any(c.advantage for c in group.completions) for group in experience.groups]
+        logged = {name: statistics.fmean(values) for name, values in experience.rewards.metrics.items()}
+        self._logged.add(logged, weight=len(completions))
+
+    def take(self) -> Metrics:
+        """Under TRL's names. NaN stands for a figure that these completions do not have."""
+        count = len(self._lengths)
+        metrics: Metrics = {"completions/clipped_ratio": (count - len(self._finished_lengths)) / count}
+        for name, values in (("length", self._lengths), ("terminated_length", self._finished_lengths or [0])):
+            metrics[f"completions/mean_{name}"] = statistics.fmean(values)
+            metrics[f"completions/min_{name}"] = min(values)
+            metrics[f"completions/max_{name}"] = max(values)
+        for name, rewards in self._rewards.items():
+            metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean_and_std(rewards)
+        metrics["reward"], metrics["reward_std"] = _mean_and_std(self._totals)
+        metrics["frac_reward_zero_std"] = statistics.fmean(self._is_flat)
+        return self._logged.take() | metrics
+
+    def shares(self) -> Metrics:
+        """For each mean that only some completions count in, their share. It is that mean's weight among others."""
+        counted = {f"rewards/{name}/mean": rewards for name, rewards in self._rewards.items()}
+        counted |= {"reward": self._totals, _FINISHED_LENGTH: self._finished_lengths}  # type: ignore[dict-item]
+        return {name: len(values) / len(self._lengths) for name, values in counted.items()}
+
+
+def with_finished_length(means: Metrics) -> Metrics:
+    """Where no completion finished, TRL reports a length of 0."""
+    return means | {_FINISHED_LENGTH: 0.0} if math.isnan(means.get(_FINISHED_LENGTH, 0.0)) else means
+
+
+def _mean_and_std(values: Sequence[float]) -> tuple[float, float]:
+    return statistics.fmean(values) if values else math.nan, statistics.stdev(values) if values[1:] else math.nan

@@ -1,0 +1,95 @@
+"""Comparing answers with math-verify, in a process that can be stopped.
+
+math-verify's own time limit is a signal. That works only on the main thread, and cannot stop one long operation,
+such as a tower of powers.
+"""
+
+import functools
+import logging
+import os
+import re
+import threading
+from types import SimpleNamespace
+from typing import Any
+
+from .numbers import last_box
+from .workers import Workers
+
+logger = logging.getLogger(__name__)
+
+_STARTING_TIMEOUT = 120.0  # seconds for the first check, which imports SymPy
+_lock = threading.Lock()
+
+
+def check_answer(text: str, answer: Any, timeout: float) -> float | None:
+    """1 or 0. None if `answer`, which is the row's, cannot be read."""
+    box = last_box(text)
+    if not (text if box is None else box).strip():
+        text = "no answer"  # The row's own is read all the same.
+    elif box is not None:
+        text = f"\\boxed{{{box}}}"
+    with _lock:
+        reward = _checker(os.getpid()).check(text, _as_latex(answer), timeout)
+    if reward is None:
+        _warn_of(str(answer)[-200:])
+    return reward
+
+
+class _Checker:
+    def __init__(self) -> None:
+        self._workers = Workers({"math_answer": _compare}, 1, None)
+        self._is_ready = False
+
+    def check(self, text: str, expected: str, timeout: float) -> float | None:
+        if not self._is_ready:
+            self._ask(r"\boxed{\frac{x}{2}}", r"\boxed{0.5x}", _STARTING_TIMEOUT)
+        rewards = self._ask(text, expected, timeout)
+        self._is_ready = rewards is not None  # A late worker has been stopped.
+        return 0.0 if rewards is None else rewards.by_function["math_answer"][0]
+
+    def _ask(self, text: str, expected: str, timeout: float) -> Any:
+        self._workers.timeout = timeout
+        lists = {"prompts": [expected], "completions": [text], "completion_ids": [[]]}
+        return self._workers.caller()("math_answer", lists, SimpleNamespace(global_step=0))
+
+
+@functools.cache
+def _checker(process: int) -> _Checker:
+    """One for each process, as a fork must not use its parent's pipes."""
+    return _Checker()
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn_of(answer: str) -> None:
+    logger.warning("math-verify cannot read the answer %r, so `math_answer` gives None for its row.", answer)
+
+
+def _as_latex(answer: Any) -> str:
+    """Data sets give answers bare, as `x^2 + 1`, where math-verify would take only a number from them."""
+    text = str(answer).rpartition("####")[2].strip()
+    if (box := last_box(text)) is not None:
+        text = box
+    elif "$" in text.replace("\\$", "")[1:] or "\\(" in text or "\\[" in text:
+        return text
+    return "\\boxed{" + re.sub(r"^(-?[\d.]+)[eE]\+?(-?\d+)$", r"\1 \\times 10^{\2}", text) + "}"
+
+
+def _compare(prompts: list[str], completions: list[str]) -> list[float | None]:
+    """In the worker. `prompts` has the expected answer."""
+    from math_verify import parse, verify
+
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its own time limit is off.
+    expected = parse(prompts[0], parsing_timeout=0)
+    if not expected:
+        return [None]
+    given = parse(completions[0], parsing_timeout=0)
+    return [float(verify(expected, given, float_rounding=_decimals_for(expected[0]), timeout_seconds=None))]
+
+
+def _decimals_for(expected: Any) -> int:
+    """math-verify rounds to 6 decimals, at which 0 would pass for 6.6e-34."""
+    import sympy
+
+    if not (isinstance(expected, sympy.Expr) and expected.is_number and expected.is_real and expected.is_nonzero):
+        return 6
+    return max(6, 3 - int(sympy.log(abs(expected.evalf()), 10).evalf()))

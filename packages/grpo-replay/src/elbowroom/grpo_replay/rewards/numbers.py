@@ -1,0 +1,90 @@
+"""Finding the number that a completion gives as its answer."""
+
+import re
+from fractions import Fraction
+
+_LONGEST_NUMBER = 1000  # characters. Python refuses to read integers much longer.
+_DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+# A minus straight after a word or a number is a hyphen or a subtraction. Commas group thousands.
+_NUMBER = re.compile(
+    r"(?P<sign>(?<![\w)])-[$\u20ac\u00a3]?)?"
+    rf"(?:(?P<whole>\d+)(?: ?(?=\\frac)| (?=\d+/[1-9]))(?=\\frac\{{\d+\}}|\d+/))?"
+    rf"(?:\\frac\{{(?P<top>-?{_DECIMAL})\}}\{{(?P<bottom>-?{_DECIMAL})\}}|(?P<value>{_DECIMAL}))"
+    r"(?:[eE](?P<exponent>[-+]?\d{1,3})(?!\d)| ?\* ?10\^[{(]?(?P<power_of_ten>[-+]?\d{1,3})(?!\d)[})]?)?"
+    r"(?:/(?P<divisor>[1-9]\d*(?:\.\d+)?))?"
+    r"(?:\^[{(]?(?P<power>[-+]?\d{1,2})(?![\d.]\d|\d)[})]?)?",
+    re.ASCII,
+)
+_SPELLINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"[\u2010-\u2013\u2212]", "-"),
+        (r"\{,\}|,\\!", ","),
+        (r"(?<=\d)(?:\\[,!; ]|[\u2009\u202f])(?=\d{3}(?!\d))", ","),
+        (r"\\(?=[$%])|\\[,!;]|\\left|\\right|\\displaystyle|\^\{?\\circ\}?", ""),
+        (r"\\times|\\cdot|\u00d7|(?<=\d) x (?=10\^)", "*"),
+        (r"\\[dt]?frac *(?:(\d)|\{ *([^{}]{0,100}?) *\}) *(?:(\d)|\{ *([^{}]{0,100}?) *\})", r"\\frac{\1\2}{\3\4}"),
+        (r"(?<=[A-Za-z}])\^\{?-?\d\}?", ""),  # a unit's power, as in m^2
+        (r"(?<![\w)] )(?<![\w)])- (?=[\d\\])", "-"),
+    )
+]
+_WORDS_IN_LATEX = re.compile(r"\\(?:text[a-z]*|math[a-z]+|mbox)\b")
+_SYMBOL = re.compile(r"\\(?!frac\{)[A-Za-z]|[\u03c0\u221a]|(?<=\d)(?:[a-dfin-rt-z](?![A-Za-z])|!)")
+_BOX = re.compile(r"\\(?:boxed|fbox) *\{")
+
+
+def last_box(text: str) -> str | None:
+    """What the last `\\boxed{}` holds, or None if there is none. One that is never closed holds nothing."""
+    if not (boxes := list(_BOX.finditer(text))):
+        return None
+    start, depth = boxes[-1].end(), 1
+    for brace in re.finditer(r"\\.|[{}]", text[start:]):
+        if not (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)):
+            return text[start : start + brace.start()]
+    return ""
+
+
+def final_number(text: str) -> Fraction | None:
+    """The number in the last box, which must hold just one. With no box, the last number of the text."""
+    if (box := last_box(text)) is None:
+        matches = list(_NUMBER.finditer(_plain(text)))
+    else:
+        box = _WORDS_IN_LATEX.sub(" ", _plain(box.rpartition("=")[2].strip()))
+        matches = list(_NUMBER.finditer(box))
+        if len(matches) != 1 or _SYMBOL.search(box) or box.count("\\frac") > matches[0][0].count("\\frac"):
+            return None  # It is an expression, or several guesses.
+    return _value(matches[-1]) if matches and len(matches[-1][0]) <= _LONGEST_NUMBER else None
+
+
+def expected_number(answer: object) -> Fraction:
+    """A row's answer: a number, or a worked one that ends in `#### number` or has it in a box."""
+    text = str(answer).rpartition("####")[2].strip()
+    if last_box(text) is not None:
+        value = final_number(text)
+    elif re.fullmatch(r"-?0,\d+", text):  # No thousands start with 0, so that is a decimal comma.
+        value = Fraction(text.replace(",", "."))
+    else:
+        match = _NUMBER.fullmatch(_plain(text).lstrip("+$\u20ac\u00a3").rstrip("%.$ "))
+        value = None if match is None else _value(match)
+    if value is None:
+        raise ValueError(f"The answer {text[-80:]!r} is not a number. Write one like 1234.5 or 1,234.5.")
+    return value
+
+
+def _plain(text: str) -> str:
+    for pattern, replacement in _SPELLINGS:
+        text = pattern.sub(replacement, text)
+    return re.sub(r"(?<![\d,.])0,(?=\d{3})", "0.", text)
+
+
+def _value(match: re.Match[str]) -> Fraction | None:
+    def number(name: str, default: int) -> Fraction:
+        return Fraction(match[name].replace(",", "")) if match[name] else Fraction(default)
+
+    try:
+        value = (number("value", 1) * number("top", 1) / number("bottom", 1)) ** int(number("power", 1))
+        value *= Fraction(10) ** int(number("exponent", 0) + number("power_of_ten", 0))
+        value = number("whole", 0) + value / number("divisor", 1)
+    except ZeroDivisionError:
+        return None
+    return -value if match["sign"] else value
