@@ -86,6 +86,12 @@ def simulated_cuda(session: nox.Session) -> None:
     run_tests(session, "-m", "cuda", "-rs", "--no-other-skips", *folders, *options, python=(*launcher, python))
 
 
+@nox.session(venv_backend="none")
+def sweep(session: nox.Session) -> None:
+    """Train a tiny model of every architecture and write the docs' table, or try some: `sweep -- qwen3_5 gemma4`."""
+    session.run(shared_python(session), "tests_integration/sweep.py", *session.posargs, env={"OMP_NUM_THREADS": "1"})
+
+
 @nox.session
 def oldest(session: nox.Session) -> None:
     """Run the tests on the oldest torch, transformers and peft that are supported."""
