@@ -49,6 +49,7 @@ def shared_python(session: nox.Session) -> str:
         session.run(sys.executable, "-m", "venv", str(SHARED_ENVIRONMENT))
     python, needs = str(scripts / "python"), (TORCH, "-e", ALL_EXTRAS, *group("test"), *group("types"))
     session.run(python, "-m", "pip", "install", "--no-compile", *needs, silent=True)  # Most files are never imported.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None  # Or each process that a test starts would compile torch anew.
     session.env["PATH"] = os.pathsep.join([str(scripts), os.environ["PATH"]])
     return python
 

@@ -167,10 +167,13 @@ def test_rollouts_and_passes_without_gradients_shrink_too(folder, tmp_path):
 
         options = {"max_completion_length": 4, "per_device_eval_batch_size": 16, "share_prompts": False, "beta": 0.1}
         found, config = [], GRPOConfig(tmp_path, bf16=False, **options)
-        adapter = LoraConfig(init_lora_weights=False)
+        adapter = LoraConfig()
         trainer = GRPOTrainer(
             folder, lambda completion_ids, **_: found.extend(completion_ids) or [0] * 16, config, peft_config=adapter
         )
+        for name, weight in trainer.model.named_parameters():
+            if "lora_B" in name:  # The policy moves away from its reference, as it does in training.
+                torch.nn.init.normal_(weight, std=0.3, generator=torch.Generator().manual_seed(0))
         trainer.model.get_input_embeddings().register_forward_pre_hook(limit)
         return found, trainer.evaluate([{"prompt": "a"}, {"prompt": "bc"}])["eval_kl"]
 

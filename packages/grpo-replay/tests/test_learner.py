@@ -124,7 +124,7 @@ def test_the_reference_is_the_model_as_it_began(make_trainer, make_model, groups
     trainer = make_trainer(model, beta=0.1, peft_config=LoraConfig(target_modules="all-linear") if lora else None)
     trainer.train()
     assert [step["kl"] > 1e-5 for step in trainer.state.log_history[:2]] == [False, True]
-    assert (trainer._reference._policy.model is trainer.model) == lora
+    assert trainer._reference.is_adapter_off == lora
     for group in trainer._reference.with_logps(groups):
         for completion in group.completions:
             expected = plain_logps(original, group.prompt.token_ids, completion.token_ids)

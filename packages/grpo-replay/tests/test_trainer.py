@@ -279,7 +279,6 @@ def test_what_cannot_train_is_refused(make_trainer, make_model, monkeypatch):
         "no trainable weights": {"model": make_model().requires_grad_(False)},
         "language-model head": {"model": make_model(auto=transformers.AutoModel)},
         "Prompt-learning": {"peft_config": PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)},
-        "needs a reference of its own": {"peft_config": LORA, "beta": 0.1, "sync_ref_model": True},
         "not a mixture of experts": {"router_aux_loss_coef": 0.1},
         "leaves no room": {"rows": [{"prompt": "a"}] * 50 + [{"prompt": "a" * 256}], "max_steps": 1},
         "`lr_scheduler_kwargs` do not fit": {"lr_scheduler_type": "cosine", "lr_scheduler_kwargs": {"cycles": 1}},
