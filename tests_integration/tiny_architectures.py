@@ -60,6 +60,8 @@ SETTINGS = {
     "lfm2_moe": CONVOLUTIONS,
     "longcat_flash": {"head_dim": 8, "num_layers": 2},
     "mamba2": {"num_heads": 8},
+    "minicpm3": {"scale_emb": 1, "dim_model_base": 64},  # Or it would always sample one token.
+    "moshi": {"sliding_window": 3000},  # Its published window is its whole context.
     "mllama_text_model": {"cross_attention_layers": [1]},
     "nemotron": {"num_key_value_heads": 2},
     "paddleocr_vl_text": MROPE,

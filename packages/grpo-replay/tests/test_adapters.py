@@ -91,3 +91,17 @@ def test_an_adapters_reference_follows_it_when_asked(make_trainer, column):
     options = {"sync_ref_model": True, "ref_model_sync_steps": 2, "ref_model_mixup_alpha": 1.0}
     (trainer := make_trainer(peft_config=lora(), beta=0.1, max_steps=3, **options)).train()
     assert [kl > 1e-9 for kl in column(trainer, "kl")] == [False, True, False]
+
+
+def test_an_adapter_goes_only_where_peft_will_load_it(make_trainer, make_model, as_if_trained, logits_of, tmp_path):
+    """peft turns Laguna's `shared_experts.` into another name as it loads an adapter."""
+    if "laguna" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers has no Laguna")
+    shape = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "head_dim": 8}
+    trainer = make_trainer(make_model("laguna", **shape), peft_config=lora(target_modules="all-linear"))
+    as_if_trained(trainer.model)
+    trainer.save_model()
+    loaded = peft.PeftModel.from_pretrained(make_model("laguna", **shape), tmp_path / "run")
+    assert_close(logits_of(loaded), logits_of(trainer.model))
+    with pytest.raises(ValueError, match=r"peft would drop the adapter of .*shared_experts\.up_proj"):
+        make_trainer(make_model("laguna", **shape), peft_config=lora(target_modules=["up_proj"]))

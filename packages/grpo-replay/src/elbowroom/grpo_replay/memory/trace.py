@@ -56,7 +56,7 @@ class _Pass:
 def trace(skeleton: Any, with_dropout: bool) -> Trace | None:
     """None for a model that cannot run without values."""
     skeleton.train(with_dropout)
-    skeleton.config.pad_token_id = None  # or some models look for it in their input
+    vars(skeleton.config)["pad_token_id"] = None  # Or some models look for it in their input.
     sizes = [size for name in ("chunk_size", "mamba_chunk_size") for size in layer_settings(skeleton, name)]
     chunk = (
         1 if has_only_attention_layers(skeleton) or _has_only_convolutions(skeleton) else max(sizes or [_USUAL_CHUNK])

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from torch import Tensor, nn
 
 from ..types import InputError
-from .base_edits import note_base_edits
+from .base_edits import note_base_edits, subtracts_its_start
 from .towers import TextOnlyNames, tower_names
 
 _OF_OTHER_MODALITIES = re.compile("vision|visual|image|audio|projector|connector")
@@ -20,7 +21,15 @@ _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 def add_adapter(model: Any, peft_config: Any, revision: str | None = None) -> Any:
     """A new adapter. It leaves vision and audio towers out, unless its targets name them."""
     fitted = _fitted(peft_config, model, covers_towers=asks_for_towers(peft_config, model))
-    adapted = peft.get_peft_model(model, fitted, revision=revision)
+    adapted = _adapted(model, copy.deepcopy(fitted), revision)
+    if lost := _modules_lost_on_loading(adapted):
+        if peft_config.target_modules != "all-linear" or subtracts_its_start(peft_config):
+            raise InputError(
+                f"peft would drop the adapter of {lost[0]} as it loads a saved one on {type(model).__name__}. "
+                "Leave such modules out of the targets."
+            )
+        _exclude(fitted, model := adapted.unload(), lost)
+        adapted = _adapted(model, fitted, revision)
     note_base_edits(adapted)
     return adapted
 
@@ -55,6 +64,24 @@ def asks_for_towers(peft_config: Any, model: Any) -> bool:
         if _OF_OTHER_MODALITIES.search(target) or (matched and all(name.startswith(towers) for name in matched)):
             return True
     return False
+
+
+def _adapted(model: Any, peft_config: Any, revision: str | None) -> Any:
+    try:
+        return peft.get_peft_model(model, peft_config, revision=revision)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"peft cannot put this adapter on {type(model).__name__}: {error}") from error
+
+
+def _modules_lost_on_loading(adapted: Any) -> list[str]:
+    """peft renames an adapter's keys by transformers' rules for checkpoints, and a few of those spoil a right name."""
+    if not isinstance(adapted.active_peft_config, peft.LoraConfig):
+        return []
+    state = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    with warnings.catch_warnings(action="ignore"):
+        result: Any = peft.set_peft_model_state_dict(adapted, state)
+    lost = (key.partition(".lora_A.")[0] for key in result.missing_keys if ".lora_A." in key)
+    return [name.removeprefix("base_model.model.") for name in lost]
 
 
 def _fill(adapted: Any, stored: dict[str, Tensor]) -> str | None:

@@ -36,7 +36,8 @@ def find_cache_use(model: Any, head: OutputHead) -> CacheUse:
 def _decodes_right(model: Any, head: OutputHead, prompt_lengths: tuple[int, int]) -> bool:
     tokens = list(trial_tokens(head, 10))
     # A model may sample its padding token. RoBERTa gives that no position, unless it is in the KV cache.
-    if (padding := getattr(model.config.get_text_config(), "pad_token_id", None)) in range(head.out_features):
+    padding = getattr(model.config.get_text_config(), "pad_token_id", None)
+    if isinstance(padding, int) and 0 <= padding < head.out_features:
         tokens[1] = padding
     prompts = tokens[: prompt_lengths[0]], tokens[4 : 4 + prompt_lengths[1]]
     following = tokens[8:]
