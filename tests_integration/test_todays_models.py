@@ -13,6 +13,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import sweep
 from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
 from elbowroom.offload_weights import streaming_handle
+from elbowroom.valuehead import AutoModelForCausalLMWithValueHead as WithValueHead
 from tiny_architectures import architectures, store_tiny
 
 BUDGETS = {"none": {}, "weights": {"weight_budget": "160KiB"}, "memory": {"memory_budget": "1TiB"}}
@@ -141,3 +142,70 @@ def test_a_vision_tower_never_reaches_the_gpu_under_a_budget(tmp_path, adapter, 
         assert_close(
             model_class.from_pretrained(tmp_path / "out").model.visual.state_dict(), model.model.visual.state_dict()
         )
+
+
+def logits_of(model):
+    return model.eval()(input_ids=sweep.PROBE, use_cache=False).logits.detach()
+
+
+@pytest.mark.parametrize("model_type", ["llama4", "gemma4", "mistral3", "gpt_oss"])
+def test_a_value_head_on_a_popular_family(tmp_path, model_type):
+    model_class = store_tiny(model_type, tmp_path / "base")
+    model = WithValueHead.from_pretrained(tmp_path / "base", peft_config=sweep.ADAPTER).eval()
+    logits, _, values = model(sweep.PROBE)
+    assert_close(model.compute_values(sweep.PROBE), values)
+    model.save_pretrained(tmp_path / "saved")
+    plain = peft.PeftModel.from_pretrained(model_class.from_pretrained(tmp_path / "base"), tmp_path / "saved")
+    assert_close(logits_of(plain), logits)
+
+
+def test_a_value_head_applies_every_scale_or_refuses(tmp_path, monkeypatch):
+    plain = store_quantized("mxfp4", tmp_path / "mxfp4")
+    model = WithValueHead.from_pretrained(tmp_path / "mxfp4/quantized", dtype=torch.float32)
+    assert_close(logits_of(model.pretrained_model.float()), logits_of(plain()))
+
+    def experts_alone(name, weight):
+        return one_scale(name, weight) if ".experts." in name else None
+
+    monkeypatch.setitem(PUBLISHED, "experts", ("qwen3_moe", experts_alone, None))
+    store_quantized("experts", tmp_path / "experts")
+    with pytest.raises(ValueError, match="would not apply"):
+        WithValueHead.from_pretrained(tmp_path / "experts/quantized")
+
+
+def test_a_value_head_with_fast_pissa_loads_as_it_was_trained(tmp_path):
+    store_tiny("llama", tmp_path / "base")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="pissa_niter_2")
+    with pytest.warns(UserWarning, match="exact one"):
+        model = WithValueHead.from_pretrained(tmp_path / "base", peft_config=config).eval()
+    model.save_pretrained(tmp_path / "saved")
+    assert_close(WithValueHead.from_pretrained(tmp_path / "saved")(sweep.PROBE), model(sweep.PROBE))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"alpha_pattern": {r"(model\.layers\.0|model\.layers\.1)\.mlp\.up_proj": 64}},
+        {"target_modules": r"(model\.layers\.\d+\.mlp\.up_proj|lm_head)"},
+        {"trainable_token_indices": {"model.embed_tokens": [11, 250]}},
+        {"modules_to_save": ["embed_tokens", "lm_head", "norm"]},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_every_option_of_a_text_only_adapter_finds_its_modules(tmp_path, options):
+    store_tiny("qwen3_5", tmp_path / "base")
+    text_only = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    sft = peft.get_peft_model(text_only, peft.LoraConfig(**{"r": 2, "target_modules": ["up_proj"]} | options))
+    for weight in sft.parameters():
+        weight.data += weight.requires_grad * 0.05 * torch.randn_like(weight)
+    sft.save_pretrained(tmp_path / "sft")
+    assert_close(logits_of(trainer_for(tmp_path / "sft", tmp_path).model), logits_of(sft))
+    assert_close(logits_of(WithValueHead.from_pretrained(tmp_path / "sft").pretrained_model), logits_of(sft))
+
+
+def test_a_loaded_text_only_class_is_warned_of(tmp_path, caplog):
+    model_class, config = store_tiny("qwen3_5", tmp_path), GRPOConfig(use_cpu=True)
+    GRPOTrainer(model_class.from_pretrained(tmp_path), sweep.reward, config)
+    assert "text part" not in caplog.text
+    GRPOTrainer(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), sweep.reward, config)
+    assert "the text part of a Qwen3_5ForConditionalGeneration" in caplog.text

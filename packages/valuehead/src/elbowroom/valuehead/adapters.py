@@ -1,6 +1,7 @@
 """peft: putting an adapter on a backbone, and a reward adapter beside it."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from .checkpoint.files import Files, Weights
 from .checkpoint.head import is_head_key
 from .multimodal import fit_adapter
 
+_PEFT_PREFIX = "base_model.model."
 KBIT_OPTIONS = ("use_gradient_checkpointing", "gradient_checkpointing_kwargs")
 
 
@@ -35,7 +37,12 @@ def adapt(model: Any, config: Any, kbit_options: dict[str, Any]) -> Any:
     peft, is_training = import_peft("There is a `peft_config`"), model.training
     if getattr(model, "is_loaded_in_8bit", False) or getattr(model, "is_loaded_in_4bit", False):
         model = peft.prepare_model_for_kbit_training(model, **kbit_options)
-    return peft.get_peft_model(model, fit_adapter(model, config)[0]).train(is_training)
+    config, _ = fit_adapter(model, config)
+    if str(getattr(config, "init_lora_weights", "")).startswith("pissa_niter"):
+        # peft takes the start out of the base again as it loads a save, and the fast one is random.
+        warnings.warn("Fast PiSSA could not be loaded as it was trained, so the exact one is used.", stacklevel=3)
+        config.init_lora_weights = "pissa"
+    return peft.get_peft_model(model, config).train(is_training)
 
 
 def load_adapter(base: Any, files: Files, config: Any, weights: Weights | None, is_trainable: bool) -> Any:
@@ -43,8 +50,14 @@ def load_adapter(base: Any, files: Files, config: Any, weights: Weights | None, 
     peft = import_peft(f"{files.name} holds an adapter")
     config, renames = fit_adapter(base, config, weights.places if weights else ())
     with _every_tensor_placed(base, files, "default", is_head_key):
-        options = {"config": config, "is_trainable": is_trainable, "key_mapping": renames or None}
-        return peft.PeftModel.from_pretrained(base, files.name, **options, **files.options).eval()
+        if not renames or weights is None:
+            options = {"config": config, "is_trainable": is_trainable}
+            return peft.PeftModel.from_pretrained(base, files.name, **options, **files.options).eval()
+        # peft's `key_mapping` comes too late for `modules_to_save`.
+        config.inference_mode = not is_trainable
+        model = peft.get_peft_model(base, config)
+        peft.set_peft_model_state_dict(model, {_renamed(key, renames): weights.tensor(key) for key in weights.places})
+        return model.eval()
 
 
 def load_reward_adapter(model: Any, name: str | os.PathLike[str], adapter_name: str, token: Any) -> nn.Linear:
@@ -74,7 +87,7 @@ def _every_tensor_placed(base: Any, files: Files, adapter: str, is_read_apart: C
     unused: list[str] = []
 
     def note(_: nn.Module, report: Any) -> None:
-        missing.extend(key.removeprefix("base_model.model.") for key in report.missing_keys)
+        missing.extend(key.removeprefix(_PEFT_PREFIX) for key in report.missing_keys)
         unused.extend(key for key in report.unexpected_keys if not is_read_apart(key))
 
     with base.register_load_state_dict_post_hook(note), warnings.catch_warnings():
@@ -121,3 +134,12 @@ def _as_it_was(model: nn.Module) -> Iterator[None]:
 
 def _is_score(key: str) -> bool:
     return "score" in key.split(".") and "original_module" not in key and "lora_" not in key
+
+
+def _renamed(key: str, renames: dict[str, str]) -> str:
+    name = key.removeprefix(_PEFT_PREFIX)
+    if name == key:
+        return key
+    for pattern, replacement in renames.items():
+        name = re.sub(pattern, replacement, name)
+    return _PEFT_PREFIX + name

@@ -31,7 +31,11 @@ def decoder_of(model: Any) -> nn.Module:
     """The module that gives the last hidden state."""
     own = bare(model)
     decoder: nn.Module = own.get_decoder()
-    return own.base_model if isinstance(decoder, nn.Linear) else decoder  # some models give their head that name
+    if isinstance(decoder, nn.Linear):  # Some models give their head that name.
+        return own.base_model  # type: ignore[no-any-return]
+    # Llama 4 gives its language model, head and all.
+    has_head = own.get_output_embeddings() in decoder.children()
+    return getattr(decoder, "model", decoder) if has_head else decoder
 
 
 def takes(model: Any, name: str) -> bool:

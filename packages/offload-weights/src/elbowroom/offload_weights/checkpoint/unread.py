@@ -114,6 +114,8 @@ def _carry_out(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func._schema.is_mutable:
         if not isinstance(args[0], Unread):
             return result
+        if real_args[0].shape == args[0].shape and torch.equal(real_args[0], args[0].read()):
+            return args[0]  # Some models set a padding row to the zeros that it has already.
         if args[0]._base is not None or real_args[0].shape != args[0].shape:
             raise NotImplementedError(f"transformers edits part of a weight with {func} as it loads this model.")
         args[0]._unread = store.put(real_args[0].view(-1)), store

@@ -70,6 +70,9 @@ def _load_whole(
     options = {"use_kernels": "kernel_config" in options} | options | {"output_loading_info": True}
     stored = transformers.PreTrainedConfig.get_config_dict(files.name, **files.options)[0] if weights else {}
     named = stored.get("architectures") or []
+    if (stored.get("quantization_config") or {}).get("quant_method") == "mxfp4":
+        # Its kernels come from the Hub, and have no backward.
+        options = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} | options
     given = options.get("config")
     is_text_only = isinstance(given, transformers.PreTrainedConfig) and given.get_text_config() is given
     if loader is transformers.AutoModelForCausalLM and "auto_map" not in stored and not is_text_only:
@@ -93,8 +96,8 @@ def _check_is_whole(model: Any, files: Files, missing: list[str], unused: list[s
         raise ValueError(f"{files.name} lacks {len(lacking)} of the model's weights, such as {lacking[0]}.")
     if missing:
         logger.warning("%s lacks %s, so that starts anew, and the logits mean nothing.", files.name, missing[0])
-    layers = {name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)}
-    if dropped := [key for key in unused if key.rpartition(".")[0].removesuffix(".weight") in layers]:
+    layers = tuple({name.rpartition(".")[0] + "." for name, _ in model.named_parameters(remove_duplicate=False)})
+    if dropped := [key for key in unused if key.startswith(layers)]:
         raise ValueError(
             f"{files.name} has {dropped[0]}, which its layer would not apply. The checkpoint is quantized in a way "
             "that transformers does not read, or does not fit its config."
