@@ -105,3 +105,13 @@ def test_an_adapter_goes_only_where_peft_will_load_it(make_trainer, make_model, 
     assert_close(logits_of(loaded), logits_of(trainer.model))
     with pytest.raises(ValueError, match=r"peft would drop the adapter of .*shared_experts\.up_proj"):
         make_trainer(make_model("laguna", **shape), peft_config=lora(target_modules=["up_proj"]))
+
+
+def test_an_adapter_that_cannot_be_made_or_saved_is_refused(make_trainer, make_model):
+    with pytest.raises(ValueError, match="on lm_head would change the embeddings"):
+        make_trainer(
+            make_model(tie_word_embeddings=True),
+            peft_config=lora(target_modules=["lm_head"], init_lora_weights="pissa"),
+        )
+    with pytest.raises(ValueError, match="peft cannot put this adapter on LlamaForCausalLM"):
+        make_trainer(peft_config=lora(target_modules=["nothing"]))

@@ -37,14 +37,12 @@ def plan(budget, facts=SEVEN_B, shape=(256, 256, 4), is_gpu=True, **options):
 
 
 @pytest.fixture
-def describe(tokenizer):
+def describe():
     def work(source, adapter=None, rewards=None, **options):
         config, hardware = GRPOConfig(max_completion_length=4, **options), Hardware(torch.device("cpu"), None)
         source = find_origin(source, config, hardware, adapter, None)
         rewards = reward_callables(rewards, None, config, hardware)
-        return describe_work(
-            source, rewards, [{"prompt": "ab"}, {"prompt": "abc"}], tokenizer, config, hardware, adapter
-        )
+        return describe_work(source, rewards, 3, config, hardware, adapter)
 
     return work
 

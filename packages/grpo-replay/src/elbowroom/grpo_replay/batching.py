@@ -70,6 +70,11 @@ class StepBatches:
             self._per_epoch = generations_per_epoch * config.steps_per_generation * config.num_iterations
             self.steps_per_epoch = math.ceil(self._per_epoch / config.gradient_accumulation_steps)
 
+    def restore(self, waiting: Sequence[Group], completions_taken: int) -> None:
+        """From a run whose steps had as many completions, in batches of any size."""
+        size = self._config.global_batch_size()
+        self.waiting, self.taken = deque(slices(waiting, size)), completions_taken // size
+
     def next_step(self) -> list[Group]:
         groups: list[Group] = []
         for _ in range(self._config.gradient_accumulation_steps):

@@ -27,6 +27,7 @@ _SCHEDULES = (
     *("linear", "constant", "constant_with_warmup", "polynomial", "inverse_sqrt", "warmup_stable_decay"),
     *("cosine", "cosine_with_restarts", "cosine_with_min_lr", "cosine_warmup_with_min_lr"),
 )
+_TOKEN_KEYS = ("token", "use_auth_token")
 _TWINS = {
     f"{one}_{suffix}": f"{other}_{suffix}"
     for one, other in (("gradient", "activation"), ("activation", "gradient"))
@@ -39,6 +40,13 @@ if TYPE_CHECKING:
 else:  # given as JSON text too. transformers' argument parser takes a flag's type from the second member
     _MappingOrNone = dict[str, Any] | str | None
     _Size = str | None  # a number of bytes becomes text
+
+
+class _HidesTokens(dict[str, Any]):
+    """Scripts log their config, and a dataclass that extends it writes its own `repr`."""
+
+    def __repr__(self) -> str:
+        return repr({key: "<hidden>" if key in _TOKEN_KEYS else value for key, value in self.items()})
 
 
 class _RefusesAbsentOptions(type):
@@ -231,6 +239,8 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
             refuse_unless_harmless(name, value, OPTIONS)
         if name in _TWINS and name in vars(self):  # and so not in `__init__`
             vars(self)[_TWINS[name]] = value
+        if name == "model_init_kwargs" and isinstance(value, dict) and value.keys() & _TOKEN_KEYS:
+            value = _HidesTokens(value)
         super().__setattr__(name, value)
 
     def get_process_log_level(self) -> int:
@@ -289,7 +299,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         options = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         options["vllm_api_key"] = None
         if self.model_init_kwargs:
-            options["model_init_kwargs"] = {k: v for k, v in self.model_init_kwargs.items() if k != "token"}
+            options["model_init_kwargs"] = {k: v for k, v in self.model_init_kwargs.items() if k not in _TOKEN_KEYS}
         plain: dict[str, Any] = json.loads(json.dumps(options, default=str))
         return plain
 

@@ -39,7 +39,12 @@ class Learner:
             self._stepper.clear_gradients()
             return self._run(groups, policy_version, size, self._stepper.backward)
 
-        return self.pass_size.attempt(run, self._config.per_device_train_batch_size).metrics(self._config, self._ranks)
+        attempt, tallies = partial(self.pass_size.attempt, run, self._config.per_device_train_batch_size), []
+        if self._ranks.is_sharded or self._ranks.team_size > 1:  # They wait for each other inside a pass.
+            tallies.append(attempt())
+        else:  # If one rank fails, the first has to hear of it to save the run.
+            self._ranks.gather_results(lambda: tallies.append(attempt()))
+        return tallies[0].metrics(self._config, self._ranks)
 
     def measure(self, groups: Sequence[Group], policy_version: int) -> tuple[Metrics, Metrics]:
         """The same figures, with no gradient, and the count of tokens or completions that each is a mean over."""

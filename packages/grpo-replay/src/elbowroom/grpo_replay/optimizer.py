@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import get_scheduler
 
 from .config import GRPOConfig
@@ -17,6 +18,7 @@ from .missing_gradients import GradientWatch
 from .model.hardware import Hardware
 from .parallel.replicas import sum_gradients
 from .parallel.sharding import gathered, like, trainable
+from .schedule_start import ScheduleStart
 from .types import InputError, Metrics
 
 logger = logging.getLogger(__name__)
@@ -37,10 +39,12 @@ class Stepper:
         self._device, self._ranks = hardware.device, hardware.ranks
         self.updating = threading.Lock()  # held while the weights and their `version` change
         self.version = 0
+        self._is_updating = False
+        self._start = None if schedule is None else ScheduleStart(self.optimizer, schedule)
 
     def start(self, steps: int, done: int = 0) -> None:
         """Begin a run of this many steps."""
-        self.version = done
+        self.version, self._is_updating = done, False
         self.clear_gradients()
         if self._given_schedule is None:
             config = self._config
@@ -51,6 +55,7 @@ class Stepper:
                 )
             except (TypeError, ValueError) as error:
                 raise InputError(f"`lr_scheduler_kwargs` do not fit {config.lr_scheduler_type}: {error}") from error
+            self._start = ScheduleStart(self.optimizer, self.schedule)
 
     def backward(self, loss: Tensor) -> None:
         # FSDP takes the mean over ranks, and each loss is a share of a sum.
@@ -58,10 +63,17 @@ class Stepper:
 
     def state(self) -> dict[str, Any]:
         parts = {"optimizer": self.optimizer, "schedule": self.schedule, "scaler": self._scaler}
-        return {name: part.state_dict() for name, part in parts.items()}
+        return {name: part.state_dict() for name, part in parts.items()} | {"schedule_start": str(self._start)}
 
-    def restore(self, state: dict[str, Any], dimensions: Mapping[str, int] | None = None) -> None:
-        """`dimensions` has the weights that the stored run trained, in order. They may be more than this one's."""
+    def restore(self, state: dict[str, Any], dimensions: Mapping[str, int] | None = None) -> bool:
+        """Gives whether the caller's own optimiser or schedule has other learning rates than the stored one.
+
+        Args:
+            state: From `state`.
+            dimensions: Of each weight that the stored run trained, in order. They may be more than this one's.
+        """
+        assert self._start is not None
+        stored_rates = [group.get("initial_lr") for group in state["optimizer"]["param_groups"]]
         if self._owns_optimizer and dimensions is not None and list(dimensions) != list(self._dimensions):
             state["optimizer"] = self._renumbered(state["optimizer"], dimensions)
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
@@ -77,11 +89,25 @@ class Stepper:
                     and loaded[name].dtype != each.dtype
                 ):
                     loaded[name] = each.to(loaded[name].device)
-        self.schedule.load_state_dict(state["schedule"])
-        for group, share in zip(self.optimizer.param_groups, getattr(self.schedule, "lr_lambdas", ()), strict=False):
-            group["lr"] = group["initial_lr"] * share(self.schedule.last_epoch)  # the run may be longer now
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
+        is_same = (
+            state.get("schedule_start", str(self._start)) == str(self._start) and stored_rates == self._start.peaks
+        )
+        # A function's schedule is in no state dict, and may have changed. One of another class may keep any state.
+        if (is_same and not isinstance(self.schedule, LambdaLR)) or "last_epoch" not in state["schedule"]:
+            self.schedule.load_state_dict(state["schedule"])
+        else:
+            self._start.advance_to(state["schedule"]["last_epoch"])
+        return not is_same and not self._owns_optimizer
+
+    def abandon_step(self) -> bool:
+        """After an error. Gives whether that came in the middle of the update."""
+        self.clear_gradients()
+        if self._is_updating:  # A state that has taken no step may be half made, and is made again.
+            for weight in [weight for weight, state in self.optimizer.state.items() if not state.get("step", 1)]:
+                del self.optimizer.state[weight]
+        return self._is_updating
 
     def clear_gradients(self) -> None:
         for weight in self._weights:
@@ -104,9 +130,10 @@ class Stepper:
         before()
         with self.updating:
             if is_finite := math.isfinite(norm):
+                self._is_updating = True
                 self._scaler.step(self.optimizer)
                 self.schedule.step()
-            self.version += 1
+            self.version, self._is_updating = self.version + 1, False
         if not is_finite and not self._scaler.is_enabled():  # with loss scaling, that is how the scale is found
             logger.warning("The gradient of step %d is not finite, so the step changes nothing.", self.version)
         self._scaler.update()

@@ -39,7 +39,7 @@ class Option:
         """The value as a plain Python one."""
         value = self._plain(value)
         if rule := self._broken_rule(value):
-            raise InputError(f"`{self.name}` must be {rule}, not {value!r}.")
+            raise InputError(f"`{self.name}` must be {rule}, not {value!r:.200}.")
         return value
 
     def _plain(self, value: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import TrainerState
 
 from .batching import StepBatches
-from .checkpoint.keeper import Keeper
+from .checkpoint.keeper import Keeper, Snapshot
 from .checkpoint.position import dump_position, load_position
 from .config import GRPOConfig
 from .experience import Collector
@@ -40,7 +40,8 @@ class Run:
             is_world_process_zero=world()[0] == 0,
             is_local_process_zero=local_rank() == 0,
         )
-        self._keeper, self._prepare = keeper, prepare
+        self._keeper, self._stepper, self._prepare = keeper, stepper, prepare
+        self._before_step: Snapshot | None = None
         self._source = GroupSource(dataset, collector, config, state, dispatch)
         self.batches = StepBatches(self._next_generation, self._source.feed.batches_per_epoch, config)
         state.max_steps = config.max_steps
@@ -53,7 +54,11 @@ class Run:
         state.compute_steps(config, state.max_steps)
 
         if resumption is not None:
-            load_position(resumption.progress["position"], self._source, self.batches, collector.codec)
+            position = resumption.progress["position"]
+            load_position(position, resumption.batch_size, self._source, self.batches, collector.codec)
+            if state.max_steps != resumption.state.max_steps:
+                old, new = resumption.state.max_steps, state.max_steps
+                resumption.changes.append(f"The schedule was for {old} steps, and is for {new} from here on.")
         stepper.start(state.max_steps, state.global_step)
         if resumption is not None:
             resumption.restore_tensors()
@@ -65,15 +70,45 @@ class Run:
     def is_saved(self) -> bool:
         return self._keeper.last_step == self.state.global_step
 
+    @property
+    def has_trained(self) -> bool:
+        return self.state.global_step > self._keeper.first_step
+
+    @property
+    def last_checkpoint(self) -> Path | None:
+        return self._keeper.last_folder
+
+    def whole_checkpoint_text(self) -> str:
+        return self._keeper.whole_checkpoint_text()
+
     def begin_epoch(self) -> int:
         """Or go on with the one that a checkpoint was saved in. Gives the steps that it has left."""
         step, was_in_epoch, self.is_in_epoch = self.state.global_step, self.is_in_epoch, True
         return min(-step % self.steps_per_epoch if was_in_epoch else self.steps_per_epoch, self.state.max_steps - step)
 
-    def save(self) -> Path:
+    def mark(self) -> None:
+        """Call it between steps. The next one moves through the data before it changes any weight."""
+        self._before_step = self._snapshot()
+
+    def save(self) -> None:
+        self._keeper.save(snapshot := self._snapshot())
+        self.state.best_model_checkpoint = snapshot.state.best_model_checkpoint
+
+    def save_last_step(self, alone: bool) -> bool:
+        """After an error at any point. Gives whether that was in the middle of an update.
+
+        Args:
+            alone: Whether this rank saves without the others.
+        """
+        is_torn, marked = self._stepper.abandon_step(), self._before_step
+        is_in_step = marked is not None and marked.state.global_step == self.state.global_step
+        self._keeper.save(marked if marked is not None and is_in_step else self._snapshot(), alone)
+        return is_torn
+
+    def _snapshot(self) -> Snapshot:
         position = dump_position(self._source, self.batches)
         progress = {"position": position, "total_loss": self.total_loss, "report": self.reporter.progress()}
-        return self._keeper.save(self.state, progress | {"is_in_epoch": self.is_in_epoch})
+        return self._keeper.snapshot(self.state, progress | {"is_in_epoch": self.is_in_epoch})
 
     def _next_generation(self) -> list[Group]:
         groups, experience, metrics = self._source.next_generation()

@@ -4,7 +4,6 @@ import copy
 import json
 import logging
 import shutil
-import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,23 @@ from typing import Any
 from transformers import GenerationConfig
 
 from .config import GRPOConfig
+from .data.cache import FileVersion, file_versions
 from .model.architecture import active_adapter, adapter_names, unwrapped
 from .model.base_edits import complete_adapter, edited_base_weights
 from .model.overrides import overridden
 from .model.quantization import optional_file
 from .model.towers import tower_names
+from .output_folder import SAVING, place_for_earlier, report_set_aside, scratch_folder
 from .parallel.ranks import Ranks
 from .parallel.sharding import gathered
 
 logger = logging.getLogger(__name__)
 
-_MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
+_MODEL_FILES = (
+    *("config.json", "model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin"),
+)
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
@@ -71,28 +76,47 @@ class ModelSaver:
     ) -> None:
         self._model, self._preprocessors, self._files = model, preprocessors, files
         self._stop_ids, self._config = stop_ids, config
+        self._written: set[FileVersion] = set()
 
     def save(self, folder: Path, state: dict[str, Any] | None) -> None:
-        """`state` is from `whole_state`. Other files in `folder` stay."""
-        model, is_adapter = self._model, bool(adapter_names(self._model))
+        """`state` is from `whole_state`. Weights that this saver did not write are set aside. Other files stay."""
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
-            self._write(Path(scratch), state)
-            is_base_folder = Path(model.name_or_path or "/").resolve() == folder.resolve()
-            if is_adapter and not is_base_folder and (folder / "config.json").exists():
-                # transformers would put the adapter on that model, and not on its own base.
-                _set_aside(folder, "model", (*_MODEL_WEIGHTS, "config.json", "generation_config.json"))
-            written = set()
-            for file in sorted(path for path in Path(scratch).rglob("*") if path.is_file()):
-                target = folder / file.relative_to(scratch)
-                target.parent.mkdir(exist_ok=True)
-                if target.name == "README.md" and target.exists():
-                    continue  # peft's blank model card must not replace a written one
-                written.add(file.replace(target))
-        if not is_adapter:
-            _retire_earlier_weights(folder, written)
+        with scratch_folder(folder, SAVING) as scratch:
+            self.write(scratch, state)
+            names = sorted(path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file())
+            if (folder / "README.md").exists():  # peft's blank model card must not replace a written one.
+                names = [name for name in names if name != Path("README.md")]
+            self._make_room(folder, names)
+            for name in names:
+                (folder / name).parent.mkdir(exist_ok=True)
+                (scratch / name).replace(folder / name)
+            self._written |= set(file_versions(folder / name for name in names))
+        # transformers would load an unsharded file of an earlier save before these shards.
+        for stale in set(self._conflicting(folder)) - {folder / name for name in names}:
+            stale.unlink()
 
-    def _write(self, folder: Path, state: dict[str, Any] | None) -> None:
+    def _conflicting(self, folder: Path) -> list[Path]:
+        """The files that a loader would take in the place of a new save, or together with it."""
+        is_base_folder = Path(self._model.name_or_path or "/").resolve() == folder.resolve()
+        keeps_model = is_base_folder and adapter_names(self._model)
+        patterns = _ADAPTER_FILES if keeps_model else (*_ADAPTER_FILES, *_MODEL_FILES)
+        return [path for pattern in patterns for path in folder.glob(pattern)]
+
+    def _make_room(self, folder: Path, names: list[Path]) -> None:
+        """Earlier weights go to a folder that loads as this one did, with a copy of each file that is replaced."""
+        replaced = [folder / name for name in names if (folder / name).exists()]
+        moved = {*self._conflicting(folder), *(path for path in replaced if path.suffix == ".safetensors")}
+        if set(file_versions(moved)) <= self._written:
+            return
+        what = "model" if folder / "config.json" in moved else "adapter"
+        aside = place_for_earlier(folder, what)
+        for path in sorted({*replaced, *moved}, key=moved.__contains__):
+            (target := aside / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            (shutil.move if path in moved else shutil.copy2)(path, target)
+        report_set_aside(what, aside)
+
+    def write(self, folder: Path, state: dict[str, Any] | None) -> None:
+        """Fill an empty folder."""
         model, base = self._model, unwrapped(self._model)
         # transformers refuses to save some published generation configs, so ours is written apart.
         with overridden("generation_config", [(base, GenerationConfig())]):
@@ -129,29 +153,3 @@ def stop_at(generation_config: Any, stop_ids: Collection[int], is_adapted: bool 
                 "generation_config.json, which peft does not read, so give `generate` eos_token_id=%s.",
                 generation_config.eos_token_id,
             )
-
-
-def _retire_earlier_weights(folder: Path, written: set[Path]) -> None:
-    """transformers would load an earlier unsharded file before new shards, and an earlier adapter on top."""
-    for pattern in _MODEL_WEIGHTS:
-        for stale in set(folder.glob(pattern)) - written:
-            stale.unlink()
-    if (folder / "adapter_config.json").exists():
-        _set_aside(folder, "adapter", ("adapter_*",))
-
-
-def _set_aside(folder: Path, what: str, patterns: tuple[str, ...]) -> None:
-    aside = unused_path(folder / f"earlier-{what}")
-    aside.mkdir()
-    for file in [file for pattern in patterns for file in folder.glob(pattern)]:
-        file.replace(aside / file.name)
-    logger.warning("%s held an earlier %s, which is now in %s.", folder, what, aside)
-
-
-def unused_path(path: Path) -> Path:
-    """`path`, or the first of `stem-2.suffix`, `stem-3.suffix` and so on that is free."""
-    candidate, number = path, 1
-    while candidate.exists():
-        number += 1
-        candidate = path.with_stem(f"{path.stem}-{number}")
-    return candidate

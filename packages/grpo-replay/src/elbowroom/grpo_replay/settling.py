@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 import re
 from typing import TYPE_CHECKING
 
+from .limits import TOO_DEEP, check_nesting
 from .memory.sizes import byte_count
 from .option_checks import Option
 from .parallel.world import world
@@ -50,11 +52,14 @@ def _parse_json_options(config: "GRPOConfig", options: dict[str, Option]) -> Non
     for name, declared in options.items():
         if dict in declared.kinds and isinstance(text := getattr(config, name), str):
             try:
-                vars(config)[name] = json.loads(text)
-            except json.JSONDecodeError as error:
+                setattr(config, name, json.loads(text))
+            except RecursionError:
+                raise InputError(f"`{name}`: {TOO_DEEP}.") from None
+            except ValueError as error:
                 raise InputError(f"`{name}` must be a mapping, or one in JSON: {error}.") from None
             if isinstance(getattr(config, name), str):
                 raise InputError(f"`{name}` must be a mapping, or one in JSON, not {text}.")
+        check_nesting(getattr(config, name), f"`{name}`")
 
 
 def _settle_words(config: "GRPOConfig") -> None:
@@ -82,6 +87,9 @@ def _apply_generation_kwargs(config: "GRPOConfig", options: dict[str, Option]) -
 
 def _settle_aliases(config: "GRPOConfig") -> None:
     config.output_dir = config.output_dir or "trainer_output"
+    for name in ("output_dir", "offload_dir", "vllm_lora_dir"):  # No shell has expanded what comes from YAML.
+        if folder := getattr(config, name):
+            setattr(config, name, os.path.expanduser(folder))  # noqa: PTH111
     for suffix in ("checkpointing", "checkpointing_kwargs"):
         older, newer = getattr(config, f"gradient_{suffix}"), getattr(config, f"activation_{suffix}")
         if older is not None and newer is not None and older != newer:

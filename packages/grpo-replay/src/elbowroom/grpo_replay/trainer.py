@@ -1,6 +1,7 @@
 """The trainer: it puts the parts together, and runs the loop."""
 
 import copy
+import logging
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,15 +16,18 @@ from transformers import set_seed
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput
 
-from .checkpoint.keeper import Keeper
+from .checkpoint.identity import ModelIdentity
+from .checkpoint.keeper import Keeper, Resumption
 from .checkpoint.signals import StopRequests, leave
 from .config import GRPOConfig
 from .data.feed import checked_rows
 from .data.prompts import PromptCodec
-from .data.survey import Survey, survey
+from .data.survey import Survey, check_first_rows, survey
+from .early_exit import close_quietly, saving_on_exit
 from .evaluation import evaluate_rows
 from .experience import Collector
 from .learner import Learner
+from .locks import run_lock
 from .memory.planner import make_plan
 from .memory.savers import Savers, release_leftovers
 from .memory.sizes import size_text
@@ -37,6 +41,7 @@ from .model.reference import Reference
 from .model.refusals import check_can_train
 from .model.rescoring import Rescorer
 from .optimizer import Stepper
+from .output_folder import clear_unfinished_saves
 from .parallel.replicas import copy_from_first
 from .parallel.sharding import trainable
 from .parallel.world import world
@@ -53,6 +58,8 @@ from .saving import ModelSaver, processor_files, stop_at, whole_state
 from .script_helpers import ScriptHelpers
 from .source import Dispatch
 from .types import Group, InputError, Metrics
+
+logger = logging.getLogger(__name__)
 
 _MODES = ("async_grpo", "sequence_parallel")
 
@@ -90,26 +97,28 @@ class GRPOTrainer(ScriptHelpers):
         self._ranks = hardware.ranks
         if args.tf32 is not None and hardware.device.type == "cuda":
             torch.backends.cuda.matmul.fp32_precision = "tf32" if args.tf32 else "ieee"
-        datasets = [("train_dataset", train_dataset), *_named_parts(eval_dataset, "eval_dataset")]
-        data = survey((name, dataset) for name, dataset in datasets if dataset is not None)
+        named = [("train_dataset", train_dataset), *_named_parts(eval_dataset, "eval_dataset")]
+        columns = check_first_rows(datasets := [(name, dataset) for name, dataset in named if dataset is not None])
         scorer = Scorer(rewards := reward_callables(reward_funcs, reward_processing_classes, args, hardware), args)
-        if data.columns:
-            scorer.check_arguments(data.columns)
+        scorer.check_arguments(columns)
         source = find_origin(model, args, hardware, peft_config, quantization_config)
         check_can_train(source, args, peft_config)
         self.processing_class = tokenizer = load_tokenizer(model, processing_class, args, source)
+        codec = PromptCodec(tokenizer, args.chat_template_kwargs, context_length(source))
+        data = survey(datasets, codec, exact=args.memory_budget is not None or args.sequence_parallel)
+        scorer.check_arguments(data.columns)
 
         plan = None
         if args.memory_budget is not None:
             release_leftovers()
-            plan = make_plan(describe_work(source, rewards, data.longest_rows, tokenizer, args, hardware, peft_config))
+            plan = make_plan(describe_work(source, rewards, data.longest_prompt, args, hardware, peft_config))
         self._savers = Savers(args, hardware, plan)
         # A model that is loaded already may be over the budget until it is streamed.
         with self._savers.within_budget() if isinstance(source, Origin) else nullcontext():
             for judge in reward_models_among(rewards):
                 judge.load(self._savers.own_size("A reward model"))
             self._set_up_learning(source, hardware, peft_config, optimizers)
-            stop_ids = self._set_up_sampling(data, scorer)
+            stop_ids = self._set_up_sampling(data, codec, scorer)
         files = processor_files(self.model, source.hub_options if isinstance(source, Origin) else hub_options(args))
         preprocessors = [tokenizer, *([processing_class] if hasattr(processing_class, "tokenizer") else [])]
         self._saver = ModelSaver(self.model, preprocessors, files, stop_ids, args)
@@ -119,6 +128,7 @@ class GRPOTrainer(ScriptHelpers):
             [DefaultFlowCallback, *(callbacks or ())], self.model, self.processing_class, self.optimizer, None
         )
         self._run: Run | None = None
+        self._keeper: Keeper | None = None  # the last run's
         self._notify("on_init_end")
 
     @property
@@ -139,14 +149,18 @@ class GRPOTrainer(ScriptHelpers):
         started = time.perf_counter()
         with ExitStack() as resources:
             given = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+            self._ranks.on_first(lambda: self._take_output_dir(resources))
             with self._savers.within_budget():
                 run = self._begin_run(given, resources)
-            first_step, stop_requests = self.state.global_step, resources.enter_context(StopRequests())
-            resources.enter_context(self._savers.within_budget(self.model))
+            first_step = self.state.global_step
+            stop_requests = resources.enter_context(StopRequests(is_launched=self._ranks.count > 1))
+            resources.enter_context(saving_on_exit(run, stop_requests, self._ranks))
+            resources.enter_context(self._savers.within_budget(self.model))  # It ends first, so it refuses no save.
             if self._savers.plan is not None and self.is_world_process_zero():
                 say(str(self._savers.plan))
             self._notify("on_train_begin")
             if run.resumption is not None:
+                self._announce(run.resumption)
                 run.resumption.restore_random()
             elif self.args.eval_on_start:
                 self.evaluate()
@@ -185,7 +199,7 @@ class GRPOTrainer(ScriptHelpers):
 
     def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
         """Write the adapter or the whole model, with the tokenizer, for plain peft or transformers to load."""
-        folder, state = Path(output_dir or self._output_dir), whole_state(self.model, self._ranks)
+        folder, state = Path(output_dir or self._output_dir).expanduser(), whole_state(self.model, self._ranks)
         if self.is_world_process_zero():
             self._saver.save(folder, state)
 
@@ -222,23 +236,22 @@ class GRPOTrainer(ScriptHelpers):
         pass_size = savers.pass_size("A pass without gradients", savers.choices.micro_batch_size)
         self._rescorer = Rescorer(args.per_device_train_batch_size, pass_size)
         self._reference = Reference(self._policy, args, self._rescorer) if args.beta else None
+        self._identity = ModelIdentity.of(self.model)
         if ranks.is_sharded:
             self._policy.shard()
         self._stepper = Stepper(self.model, args, hardware, *optimizers)
         self._learner = Learner(self._policy, self._stepper, args, savers)
 
-    def _set_up_sampling(self, data: Survey, scorer: Scorer) -> frozenset[int]:
+    def _set_up_sampling(self, data: Survey, codec: PromptCodec, scorer: Scorer) -> frozenset[int]:
         """Gives the tokens that end a rollout."""
-        args, context, choices = self.args, context_length(self.model), self._savers.choices
-        codec = PromptCodec(self.processing_class, args.chat_template_kwargs, context)
-        longest = codec.most_tokens(data.longest_rows)  # which refuses one that fills the context
+        args, choices = self.args, self._savers.choices
         if self._ranks.team_size > 1:
-            self._policy.check_can_split(longest + (args.max_completion_length or context or 0))
+            self._policy.check_can_split(data.longest_prompt + (args.max_completion_length or codec.context or 0))
         generation, vocabulary = (
             getattr(unwrapped(self.model), "generation_config", None),
             self._policy.head.out_features,
         )
-        stop_ids = codec.stop_ids(self.model, data.has_chat, data.longest_rows)
+        stop_ids = codec.stop_ids(self.model, data.has_chat)
         sampling = Sampling.from_config(args, stop_ids, vocabulary, generation)
         if generation is not None:  # So that `generate` stops there too, and a merged model does.
             stop_at(generation, stop_ids, is_adapted=bool(adapter_names(self.model)))
@@ -256,30 +269,37 @@ class GRPOTrainer(ScriptHelpers):
     def _loop(self, run: Run, stop_requests: StopRequests) -> None:
         state = self.state
         while run.is_in_epoch or (state.global_step < state.max_steps and not self.control.should_training_stop):
+            run.mark()
             steps_left = run.begin_epoch()
             self._notify("on_epoch_begin")
             for _ in range(steps_left):
                 self._notify("on_step_begin")
                 started = time.perf_counter()
-                groups = run.batches.next_step()
-                metrics = self._learner.accumulate(groups, state.global_step)
-                metrics |= self._stepper.step(
-                    before=lambda: self._notify("on_pre_optimizer_step"),
-                    after=lambda: self._notify("on_optimizer_step"),
-                )
-                state.global_step += 1
-                state.epoch = state.global_step / run.steps_per_epoch
-                if self._reference is not None:
-                    self._reference.follow_policy(state.global_step)
+                metrics = self._learner.accumulate(run.batches.next_step(), state.global_step)
+                with stop_requests.held():
+                    metrics |= self._update(run)
                 run.total_loss += metrics["loss"]
                 run.reporter.add_step(metrics | {"step_time": time.perf_counter() - started})
                 self._notify("on_step_end")
                 self._log_evaluate_save(run, stop_requests)
+                run.mark()
                 if self.control.should_epoch_stop or self.control.should_training_stop:
                     break
             run.is_in_epoch = False
             self._notify("on_epoch_end")
             self._log_evaluate_save(run, stop_requests)
+
+    def _update(self, run: Run) -> Metrics:
+        try:
+            return self._stepper.step(
+                before=lambda: self._notify("on_pre_optimizer_step"), after=lambda: self._notify("on_optimizer_step")
+            )
+        finally:
+            if self._stepper.version > self.state.global_step:  # The step counts, even if a callback then fails.
+                self.state.global_step += 1
+                self.state.epoch = self.state.global_step / run.steps_per_epoch
+                if self._reference is not None:
+                    self._reference.follow_policy(self.state.global_step)
 
     def _sampler(self) -> Policy:
         """The policy that rollouts use. Other trainers change this, and the next two."""
@@ -292,13 +312,23 @@ class GRPOTrainer(ScriptHelpers):
     def _dispatch(self, resources: ExitStack) -> Dispatch:
         return lambda work: work  # done when its result is asked for
 
+    def _take_output_dir(self, resources: ExitStack) -> None:
+        resources.enter_context(run_lock(self._output_dir))
+        clear_unfinished_saves(self._output_dir)
+
+    def _announce(self, resumption: Resumption) -> None:
+        if self.is_world_process_zero():
+            say(f"Resuming from {resumption.folder}.")
+            for change in resumption.changes:
+                logger.warning(change)
+
     def _begin_run(self, resume_from: str | PathLike[str] | bool | None, resources: ExitStack) -> Run:
         resources.callback(setattr, self, "_run", None)
-        resources.callback(self._collector.close)
-        keeper = Keeper(self._policy, self._stepper, self._reference, self._saver, self.args)
-        parts = self._collector, self._stepper, keeper, self._dispatch(resources), self._prepare
+        resources.callback(close_quietly, self._collector.close)
+        self._keeper = Keeper(self._policy, self._identity, self._stepper, self._reference, self._saver, self.args)
+        parts = self._collector, self._stepper, self._keeper, self._dispatch(resources), self._prepare
         self._run = run = Run(self.train_dataset, self.args, *parts, resume_from)
-        resources.callback(run.reporter.close)
+        resources.callback(close_quietly, run.reporter.close)
         self.state, self.control = run.state, TrainerControl()
         self.callback_handler.lr_scheduler = self.lr_scheduler
         return run
@@ -311,15 +341,19 @@ class GRPOTrainer(ScriptHelpers):
             self.log(averages)
         if self.control.should_evaluate:
             self.evaluate()
-        ends = self._ranks.gather((stop_requests.received, self.control.should_save))
-        signal, should_save = max(number for number, _ in ends), any(saves for _, saves in ends)
-        if should_save or (signal and not run.is_saved):
-            run.save()
-            self._notify("on_save")
-        if signal:
-            if self.is_world_process_zero():
-                say(f"Saved at step {self.state.global_step}. To go on, set `resume_from_checkpoint` to true.")
-            leave(signal)
+        with stop_requests.held():
+            should_save = any(self._ranks.gather(self.control.should_save))
+            if should_save:
+                self._save(run)
+            if signal := max(self._ranks.gather(stop_requests.received)):
+                stop_requests.stop_clock()
+                if not run.is_saved:
+                    self._save(run)
+                leave(signal)
+
+    def _save(self, run: Run) -> None:
+        run.save()
+        self._notify("on_save")
 
     def _notify(self, event: str, **details: Any) -> None:
         self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control, **details)

@@ -4,52 +4,48 @@ import contextlib
 import json
 import os
 import re
-import shutil
-import tempfile
 import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..saving import unused_path
+from ..output_folder import CHECKPOINTING, scratch_folder, set_folder_aside
 from ..types import InputError
 
 MANIFEST = "checkpoint.json"
 _FORMAT = 1
-_SCRATCH = ".checkpointing-"
 _CHUNK = 2**22
 
 
+class CheckpointWriteError(OSError):
+    """A checkpoint could not be written."""
+
+
 class Checkpoints:
-    """Those of one run. Another run's are never removed to meet the limit."""
+    """Those of one run, up to the step that it starts from. No other is ever removed or replaced."""
 
     def __init__(self, output_dir: Path, limit: int | None, run: str, step: int) -> None:
         self._output_dir, self._limit, self._run = output_dir, limit, run
         own = [path for path in _by_age(output_dir) if _entry(path, "run") == run]
         self._written = [path for path in own if _entry(path, "step") <= step]
-        for scratch in output_dir.glob(f"{_SCRATCH}*"):  # of a save that was killed
-            shutil.rmtree(scratch, ignore_errors=True)
 
     def save(self, step: int, fill: Callable[[Path], None], best: str | None) -> None:
         folder = folder_for(self._output_dir, step)
         older = [path for path in self._written if path != folder]
         removable = [path for path in older if str(path) != best]
         surplus = removable[: max(len(older) + 1 - self._limit, 0)] if self._limit else []
-        try:
-            with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=self._output_dir) as scratch:
-                fill(new := Path(scratch, "new"))
-                self._seal(new, step)
-                if folder.exists():
-                    is_own, aside = _entry(folder, "run") == self._run, folder.with_name(f"earlier-{folder.name}")
-                    folder.replace(Path(scratch, "old") if is_own else unused_path(aside))
-                new.replace(folder)
-                _flush(self._output_dir)
-                for path in filter(Path.exists, surplus):
-                    path.replace(Path(scratch, path.name))
-        except Exception as error:  # safetensors and torch have their own kinds for a full disk
-            last = f" {self._written[-1]} is still whole." if self._written else ""
-            raise OSError(getattr(error, "errno", None), f"{folder} could not be written: {error}.{last}") from error
+        with scratch_folder(self._output_dir, CHECKPOINTING) as new:
+            fill(new)
+            self._seal(new, step)
+            if folder.exists() and folder in self._written:
+                folder.replace(new.with_name("old"))
+            elif folder.exists():
+                set_folder_aside(folder)
+            new.replace(folder)
+            _flush(self._output_dir)
+            for path in filter(Path.exists, surplus):
+                path.replace(new.with_name(path.name))
         self._written = [path for path in older if path not in surplus] + [folder]
 
     def _seal(self, folder: Path, step: int) -> None:

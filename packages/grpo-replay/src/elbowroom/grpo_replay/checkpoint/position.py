@@ -1,7 +1,6 @@
 """A run's place in its data, as JSON values. Rows may hold anything, so they are stored as their places in the feed."""
 
 from collections import deque
-from dataclasses import asdict, replace
 from typing import Any
 
 from ..batching import StepBatches
@@ -27,7 +26,10 @@ def dump_position(source: GroupSource, batches: StepBatches) -> dict[str, Any]:
     }
 
 
-def load_position(stored: dict[str, Any], source: GroupSource, batches: StepBatches, codec: PromptCodec) -> None:
+def load_position(
+    stored: dict[str, Any], batch_size: int, source: GroupSource, batches: StepBatches, codec: PromptCodec
+) -> None:
+    """`batch_size` is that of the stored run's batches."""
     if stored["rows"] != source.feed.length:
         raise InputError(
             f"The checkpoint's run had {stored['rows']} rows, and `train_dataset` has {source.feed.length}."
@@ -54,8 +56,9 @@ def load_position(stored: dict[str, Any], source: GroupSource, batches: StepBatc
     source.rerolls.waiting = deque((due, prompt(own)) for due, own in stored["rerolls"])
     entries = [(score, arrival, group(own)) for score, arrival, own in stored["replay"]]
     source.buffer._restore(entries, stored["replay_arrivals"], _tuples(stored["replay_random"]))
-    batches.waiting = deque(list(map(group, batch)) for batch in stored["waiting"])
-    batches.taken = stored["batches_taken"]
+    batches.restore(
+        [group(part) for batch in stored["waiting"] for part in batch], stored["batches_taken"] * batch_size
+    )
 
 
 def _dump_prompt(prompt: Prompt) -> dict[str, Any]:
@@ -63,7 +66,8 @@ def _dump_prompt(prompt: Prompt) -> dict[str, Any]:
 
 
 def _dump_group(group: Group) -> dict[str, Any]:
-    return asdict(replace(group, prompt=Prompt({}, ()))) | {"prompt": _dump_prompt(group.prompt)}
+    """It shares the completions' tuples, as a position is noted at every step."""
+    return vars(group) | {"prompt": _dump_prompt(group.prompt), "completions": list(map(vars, group.completions))}
 
 
 def _tuples(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType
@@ -12,10 +11,10 @@ import yaml
 
 from ..absent_options import HARMLESS_VALUES, refuse_unless_harmless
 from ..config import OPTIONS, GRPOConfig
-from ..data.formats import read_text
 from ..option_checks import check_options, option, options_of
 from ..settling import scaling_name
 from ..types import InputError
+from .yaml_text import parse_yaml, read_yaml
 
 
 @dataclass
@@ -60,15 +59,6 @@ _SHORT_NAMES = {
 }
 _REQUIRED = ("model", "dataset", "reward")
 _SWITCH_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-
-
-class _Loader(yaml.SafeLoader):
-    """Takes 1e-5 for a number, as YAML 1.2 does."""
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -119,7 +109,7 @@ def settle_options(flags: dict[str, Any]) -> tuple[Job, GRPOConfig]:
             files.append(items.pop())
     if len(files) > 1:
         raise InputError(f"Give one YAML file, not {' and '.join(files)}.")
-    values = _read_yaml(Path(files[0])) if files else {}
+    values = _options_in(Path(files[0]).expanduser()) if files else {}
     values |= {name: _from_text(name, value) for name, value in flags.items()}
     for short in _REQUIRED:
         if not values.get(_SHORT_NAMES[short]):
@@ -130,14 +120,8 @@ def settle_options(flags: dict[str, Any]) -> tuple[Job, GRPOConfig]:
     return job, GRPOConfig(**values)
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        text = read_text(path)
-        document, values = yaml.compose(text, yaml.SafeLoader), yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{path}, line {mark.line + 1}" if mark else path
-        raise InputError(f"{where}: this is not valid YAML: {getattr(error, 'problem', error)}.") from None
+def _options_in(path: Path) -> dict[str, Any]:
+    document, values = read_yaml(path)
     if document is None or values is None:
         return {}
     if not isinstance(values, dict):
@@ -166,7 +150,7 @@ def _from_text(name: str, value: Any) -> Any:
     """Text as the kind of value that the option takes. What does not fit is left for the option to refuse."""
     if name not in _ALL_OPTIONS:
         with contextlib.suppress(yaml.YAMLError):
-            return yaml.safe_load(value) if isinstance(value, str) else value
+            return parse_yaml(value, f"`{name}`") if isinstance(value, str) else value
         return value
     kinds = _ALL_OPTIONS[name].kinds
     if list in kinds and value is not None:

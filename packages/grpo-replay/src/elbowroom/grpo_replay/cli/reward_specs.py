@@ -10,7 +10,7 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -18,7 +18,8 @@ from types import ModuleType
 from typing import Any
 
 from .. import rewards
-from ..data.loading import PlacedRow
+from ..data.cache import cached_value
+from ..data.loading import PlacedRow, Rows
 from ..option_checks import close_match_hint
 from ..rewards.functions import own_signature
 from ..types import InputError
@@ -26,13 +27,13 @@ from ..types import InputError
 _CALL = re.compile(r"(?P<name>.*?\w)\((?P<options>\s*(?:\w+\s*=.*)?)\)", re.DOTALL)
 
 
-def load_reward(spec: Any, rows: Sequence[PlacedRow]) -> Callable[..., Any] | str:
-    """A function, or a reward model's name. A built-in is tried on `rows`, so that it fails now if it will."""
+def load_reward(spec: Any, datasets: Sequence[Rows]) -> Callable[..., Any] | str:
+    """A function, or a reward model's name. A built-in is tried on the data, to fail now if it will."""
     name, options = _name_and_options(spec)
     if name.startswith("model:"):
         return name.removeprefix("model:")
     if name in rewards.__all__:
-        return _built_in(name, options, rows)
+        return _built_in(name, options, datasets)
     function = _imported(name)
     try:
         own_signature(function).bind_partial(**options)
@@ -53,11 +54,11 @@ def _name_and_options(spec: Any) -> tuple[str, dict[str, Any]]:
         with warnings.catch_warnings(action="ignore"):  # "\d" without an r means what it looks like
             keywords = ast.parse(f"f({call['options']})", mode="eval").body.keywords  # type: ignore[attr-defined]
         return call["name"], {keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords}
-    except (SyntaxError, ValueError, AttributeError):
-        raise InputError(f"The options in {spec!r} must be Python literals, as in length(target=20).") from None
+    except (SyntaxError, ValueError, AttributeError, RecursionError, MemoryError):  # The parser's stack is small.
+        raise InputError(f"The options in {spec!r:.200} must be Python literals, as in length(target=20).") from None
 
 
-def _built_in(name: str, options: dict[str, Any], rows: Sequence[PlacedRow]) -> Callable[..., Any]:
+def _built_in(name: str, options: dict[str, Any], datasets: Sequence[Rows]) -> Callable[..., Any]:
     function = getattr(rewards, name)
     known = [p for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY]
     names = [parameter.name for parameter in known]
@@ -68,17 +69,33 @@ def _built_in(name: str, options: dict[str, Any], rows: Sequence[PlacedRow]) -> 
             raise InputError(f"The reward `{name}` needs an option: {name}({parameter.name}=...).")
 
     bound = partial(function, **options)
-    column = options.get("column", "answer")
-    has_column = any(column in row for row in rows)
-    if name == "math_answer":  # It takes any answer, and SymPy needs minutes for a whole data set.
-        rows = rows[:1]
-    for row in rows if "column" in names else rows[:1]:
-        try:
-            bound(completions=["0"], completion_ids=[[0]], **({column: [row.get(column)]} if has_column else {}))
-        except (ValueError, TypeError, re.error) as error:
-            where = f"{row.where}: " if "column" in names and has_column else ""
-            raise InputError(f"{where}The reward `{name}` cannot be used: {error}") from None
+    column = options.get("column", "answer") if "column" in names else None
+    has_column = False
+    for rows in datasets if column else ():
+        version = getattr(rows, "cache_version", None)
+        try_rows = partial(_try_on_rows, bound, name, column, rows)
+        has_column |= cached_value((version, name, options), version, try_rows)
+    if not has_column:
+        _try(bound, name, {}, "")
     return bound
+
+
+def _try_on_rows(reward: Callable[..., Any], name: str, column: str, rows: Iterable[PlacedRow]) -> bool:
+    """Gives whether any row has the column."""
+    has_column = False
+    for row in (row for row in rows if column in row):
+        has_column = True
+        _try(reward, name, {column: [row[column]]}, f"{row.where}: ")
+        if name != "numeric_answer":  # The others take any answer.
+            break
+    return has_column
+
+
+def _try(reward: Callable[..., Any], name: str, columns: dict[str, Any], where: str) -> None:
+    try:
+        reward(completions=[""], completion_ids=[[0]], **columns)
+    except (ValueError, TypeError, re.error) as error:
+        raise InputError(f"{where}The reward `{name}` cannot be used: {error}") from None
 
 
 def _imported(name: str) -> Callable[..., Any]:

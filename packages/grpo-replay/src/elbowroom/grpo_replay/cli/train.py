@@ -1,11 +1,19 @@
 """`elbowroom-grpo train` and `plan`. Everything that can be checked is, before torch is imported."""
 
+import os
+import shutil
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.folders import folder_for
+from ..checkpoint.signals import StopRequests
 from ..config import GRPOConfig
-from ..data.loading import RowShape, load_rows
+from ..data.loading import Rows, RowShape, load_rows
+from ..locks import run_lock
+from ..output_folder import set_folder_aside
+from ..parallel.world import world
 from ..types import InputError
 from .options import Job
 from .reward_specs import load_reward
@@ -14,13 +22,15 @@ from .reward_specs import load_reward
 def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
     assert job.model_name_or_path
     train_rows, eval_rows = _load_data(job, config)
-    rewards = [load_reward(spec, train_rows + (eval_rows or [])) for spec in job.reward_funcs or []]
+    datasets = [rows for rows in (train_rows, eval_rows) if rows is not None]
+    rewards = [load_reward(spec, datasets) for spec in job.reward_funcs or []]
     model = Path(job.model_name_or_path).expanduser()
     if job.model_name_or_path.startswith((".", "/", "~")) and not model.is_dir():
         raise InputError(f"There is no model folder {model}.")
     output_dir = Path(str(config.output_dir))
-    if not only_plan:
-        output_dir.mkdir(parents=True, exist_ok=True)
+    if not only_plan and world()[0] == 0:
+        with run_lock(output_dir):  # The trainer takes it too, but only once the model is loaded.
+            pass
 
     from ..strategy import GRPOStrategy
 
@@ -31,7 +41,7 @@ def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
         adapter = _lora_config(job) if job.use_peft else None
         quantization = _four_bit_config(config) if job.load_in_4bit else None
         if only_plan:
-            print(_plan(source, rewards, config, train_rows + (eval_rows or []), adapter, quantization))
+            print(_plan(source, rewards, config, datasets, adapter, quantization))
             return
         kind = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)
         trainer = kind(
@@ -43,21 +53,33 @@ def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
         raise InputError(f"The model could not be set up: {error}") from error
     try:
         trainer.train()
-    except (Exception, KeyboardInterrupt):
-        step = trainer.state.global_step  # a sharded model needs every rank to save, and some may be gone
-        if step and not (output_dir / f"checkpoint-{step}").exists() and not config.fsdp:
-            trainer.save_model(output_dir / "interrupted")
-            trainer.accelerator.print(f"The model after {step} steps is in {output_dir / 'interrupted'}.")
+    except Exception:
+        if trainer._keeper is not None and trainer._keeper.last_step and trainer.is_world_process_zero():
+            _link_as_interrupted(folder_for(output_dir, trainer._keeper.last_step))
         raise
-    trainer.save_model()
+    with StopRequests() as stop_requests, stop_requests.held():
+        trainer.save_model()
     what = "adapter" if hasattr(trainer.model, "peft_config") else "model"
     trainer.accelerator.print(f"The {what} and its metrics are in {output_dir}.")
 
 
-def _plan(source: str, rewards: Any, config: GRPOConfig, rows: list[Any], adapter: Any, quantization: Any) -> object:
+def _link_as_interrupted(checkpoint: Path) -> None:
+    """The checkpoint's model under a name that scripts know. Hard links take no more space."""
+    with suppress(OSError):
+        if (folder := checkpoint.with_name("interrupted")).exists():
+            set_folder_aside(folder)
+        for_resuming = shutil.ignore_patterns("checkpoint.json", "progress.json", "training_state.pt")
+        shutil.copytree(checkpoint, folder, ignore=for_resuming, copy_function=os.link)
+
+
+def _plan(
+    source: str, rewards: Any, config: GRPOConfig, datasets: list[Rows], adapter: Any, quantization: Any
+) -> object:
+    from ..data.prompts import PromptCodec
     from ..data.survey import survey
     from ..memory.planner import make_plan
     from ..memory.workload import describe_work
+    from ..model.architecture import context_length
     from ..model.hardware import choose_hardware
     from ..model.loading import load_tokenizer
     from ..model.origin import find_origin
@@ -67,11 +89,13 @@ def _plan(source: str, rewards: Any, config: GRPOConfig, rows: list[Any], adapte
     hardware = choose_hardware(config)
     check_can_train(origin := find_origin(source, config, hardware, adapter, quantization), config, adapter)
     tokenizer = load_tokenizer(source, None, config, origin)
-    longest, rewards = survey([("dataset", rows)]).longest_rows, reward_callables(rewards, None, config, hardware)
-    return make_plan(describe_work(origin, rewards, longest, tokenizer, config, hardware, adapter))
+    codec = PromptCodec(tokenizer, config.chat_template_kwargs, context_length(origin))
+    longest = survey([("dataset", rows) for rows in datasets], codec, exact=True).longest_prompt
+    rewards = reward_callables(rewards, None, config, hardware)
+    return make_plan(describe_work(origin, rewards, longest, config, hardware, adapter))
 
 
-def _load_data(job: Job, config: GRPOConfig) -> tuple[list[Any], list[Any] | None]:
+def _load_data(job: Job, config: GRPOConfig) -> tuple[Rows, Rows | None]:
     assert job.dataset_name
     shape = RowShape(job.prompt_column, job.as_chat, job.system_prompt)
     train_rows = load_rows(job.dataset_name, shape, job.dataset_train_split, job.dataset_config)

@@ -1,6 +1,7 @@
 """The order in which a run takes its rows."""
 
 import random
+from array import array
 from collections import deque
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any
 
 from ..config import GRPOConfig
 from ..types import Group, InputError, Prompt, Row
+from .mapped import without_resident_pages
 from .prompts import check_row
 
 
@@ -20,6 +22,7 @@ def checked_rows(dataset: Any, name: str) -> Iterator[Row]:
     if isinstance(dataset, str | Mapping) or not (is_indexable(dataset) or isinstance(dataset, Iterable)):
         hint = f" Choose one of its splits: {list(dataset)}." if hasattr(dataset, "num_rows") else ""
         raise InputError(f"`{name}` must be a data set or a list of rows, not {type(dataset).__name__}.{hint}")
+    dataset = without_resident_pages(dataset)
     rows = dataset if isinstance(dataset, Iterable) else (dataset[index] for index in range(len(dataset)))
     index = -1
     for index, row in enumerate(rows):
@@ -33,7 +36,7 @@ class RowFeed:
     """Rows without end. The order of an epoch depends on the seed and the epoch's number alone."""
 
     def __init__(self, dataset: Any, rows_per_batch: int, config: GRPOConfig) -> None:
-        self._dataset = dataset
+        self._dataset = without_resident_pages(dataset)
         self._shuffle = config.shuffle_dataset
         self._seed = config.seed if config.data_seed is None else config.data_seed
         # As in TRL, an epoch is whole batches. A data set smaller than one batch repeats to fill it.
@@ -62,11 +65,11 @@ class RowFeed:
             if self._shuffle and hasattr(dataset, "shuffle"):
                 dataset = dataset.shuffle(seed=self._seed + epoch)
             return checked_rows(dataset, "train_dataset")
-        order = list(range(len(dataset)))
-        if self._shuffle:
-            random.Random(f"{self._seed}/{epoch}").shuffle(order)
-            del order[self.batches_per_epoch * rows_per_batch :]
-        # Unshuffled, the rows left over start the next batch: dropped, they would never be seen.
+        if not self._shuffle:  # The rows left over start the next batch: dropped, they would never be seen.
+            return range(len(dataset))
+        order = array("I", range(len(dataset)))  # 4 bytes a row, where a list takes 40
+        random.Random(f"{self._seed}/{epoch}").shuffle(order)
+        del order[self.batches_per_epoch * rows_per_batch :]
         return order
 
 

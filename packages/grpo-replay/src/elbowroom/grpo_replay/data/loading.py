@@ -1,14 +1,22 @@
-"""The command line's data: checked rows from a file, a folder or the hub."""
+"""The command line's data: checked rows from a file, a folder or the hub. Large data stays on disk."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..limits import TOO_DEEP, check_columns
 from ..types import InputError
-from .formats import Records, is_data_file, read_records
+from .cache import SMALL_DATA, cached_file, file_versions
+from .folders import SplitFiles, load_split, text_files_in
+from .formats import DataFile, is_data_file
+from .mapped import without_resident_pages
 from .prompts import check_row
+from .record_file import RecordFile, write_records
+from .records import Record
+
+_FEW_ROWS = 10_000  # Up to this many are held in a list, if they are small.
 
 
 class PlacedRow(dict[str, Any]):
@@ -30,44 +38,100 @@ class RowShape:
         return (self.prompt_column.strip().lower(),) if self.prompt_column else ("prompt", "messages")
 
 
-def load_rows(source: str, shape: RowShape, split: str = "train", config: str | None = None) -> list[PlacedRow]:
+class FileRows:
+    """The rows of large files, from a copy in the cache. The first start reads and checks the files to make it."""
+
+    def __init__(self, split: SplitFiles, shape: RowShape) -> None:
+        def checked() -> Iterator[Record]:
+            for record in split.records(shape.prompt_columns):
+                self._row(record)
+                yield record
+
+        self._shape, paths = shape, [file.path.resolve() for file in split.files]
+        subject, versions = (split, paths, shape.prompt_columns), file_versions(paths)
+        self._records = RecordFile(cached_file(subject, versions, lambda file: write_records(checked(), file)))
+        self.cache_version = subject, versions, shape
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: int) -> PlacedRow:
+        return self._row(self._records[range(len(self))[index]])
+
+    def __iter__(self) -> Iterator[PlacedRow]:
+        return map(self._row, self._records)
+
+    def _row(self, record: Record) -> PlacedRow:
+        return _row(record.values(), record.where, self._shape)
+
+
+class DatasetRows:
+    """The rows of a `datasets` data set. Each is checked as it is read."""
+
+    def __init__(self, dataset: Any, name: str, shape: RowShape) -> None:
+        self._dataset, self._name, self._shape = without_resident_pages(dataset), name, shape
+        version = getattr(self._dataset, "cache_version", None)
+        self.cache_version = version and (version, shape)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> PlacedRow:
+        return self._row(index, self._dataset[index])
+
+    def __iter__(self) -> Iterator[PlacedRow]:
+        return (self._row(index, values) for index, values in enumerate(self._dataset))
+
+    def _row(self, index: int, values: Any) -> PlacedRow:
+        return _row(values, f"{self._name}, row {index + 1}", self._shape)
+
+
+Rows = Sequence[PlacedRow] | FileRows | DatasetRows
+
+
+def load_rows(source: str, shape: RowShape, split: str = "train", config: str | None = None) -> Rows:
     """`split` and `config` choose within a hub data set or a folder."""
-    path = Path(source).expanduser()
+    path, files = Path(source).expanduser(), None
     if path.is_file():
-        records = read_records(path, shape.prompt_columns)
-    elif is_data_file(source) or (source.startswith((".", "/", "~")) and not path.is_dir()):
+        files = SplitFiles("train", {"train": [DataFile(path, str(path), path.suffix)]})
+    elif path.is_dir():
+        files = text_files_in(path, split, config)
+    elif is_data_file(source) or source.startswith((".", "/", "~")):
         raise InputError(f"There is no file {source}.")
+
+    rows: Rows
+    if files is None:
+        dataset = load_split(name := str(path) if path.is_dir() else source, split, config)
+        rows = DatasetRows(dataset, f"{name} ({split})", shape)
+        rows = list(rows) if len(rows) <= _FEW_ROWS and dataset.data.nbytes <= SMALL_DATA else rows
     else:
-        records = _dataset_records(str(path) if path.is_dir() else source, split, config)
-    rows = [_row(record, where, shape) for where, record in records]
-    if not rows:
+        small = _small_rows(files, shape)
+        rows = FileRows(files, shape) if small is None else small
+    if not len(rows):
         raise InputError(f"{source} has no rows.")
     return rows
 
 
-def _dataset_records(name: str, split: str, config: str | None) -> Records:
-    import datasets
-
-    try:
-        if any(Path(name, marker).exists() for marker in ("state.json", "dataset_dict.json")):
-            dataset = datasets.load_from_disk(name)
-            dataset = dataset[split] if isinstance(dataset, Mapping) else dataset
-        else:
-            dataset = datasets.load_dataset(name, config, split=split)
-    except Exception as error:  # datasets has no common class for a missing repository, split or network
-        raise InputError(f"Could not load the split {split!r} of {name!r}: {error}") from error
-    return ((f"{name} ({split}), row {number}", record) for number, record in enumerate(dataset, 1))
+def _small_rows(split: SplitFiles, shape: RowShape) -> list[PlacedRow] | None:
+    """None if they are too many to hold. A file's size does not tell, as Parquet is compressed."""
+    rows, size = [], 0
+    for record in split.records(shape.prompt_columns):
+        rows.append(_row(record.values(), record.where, shape))
+        if (size := size + len(record.data)) > SMALL_DATA or len(rows) > _FEW_ROWS:
+            return None
+    return rows
 
 
 def _row(record: Any, where: str, shape: RowShape) -> PlacedRow:
     if not isinstance(record, Mapping):
         raise InputError(f"{where}: a row must be an object with a prompt, not {type(record).__name__}.")
+    check_columns(len(record), where)
     # A column answers to its own name and to its lower-case one, whichever a reward asks for.
     row = {name.strip().lower(): value for name, value in record.items()} | dict(record)
     column = next((name for name in shape.prompt_columns if name in row), None)
     if column is None:
         raise InputError(
-            f"{where}: there is no `{shape.prompt_columns[0]}` among the columns {list(record)}. "
+            f"{where}: there is no `{shape.prompt_columns[0]}` among the columns {list(record)!s:.500}. "
             "Name the column with --prompt-column."
         )
     spellings = [name for name in record if name.strip().lower() == column]
@@ -96,5 +160,7 @@ def _messages_from_text(prompt: Any, where: str) -> Any:
         return prompt
     try:
         return json.loads(prompt)
+    except RecursionError:
+        raise InputError(f"{where}: {TOO_DEEP}.") from None
     except ValueError as error:
         raise InputError(f"{where}: the prompt looks like chat messages, but is not valid JSON: {error}.") from None

@@ -5,10 +5,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..limits import MAX_COLUMNS, check_columns, check_nesting
 from ..types import InputError, Messages, Prompt, Row
-from .thinking import UnfinishedThinking, ends_in_thinking, opened_thinking
+from .thinking import TextWithThinking, after_thinking, opened_thinking
 from .tokenizing import ChatTemplate, content_text, encode_text, ends_in_answer
 
+LONG_TEXT = 2**16  # characters that a tokenizer is given at once
+_TOKENS_AT_A_CUT = 32  # that cutting a text may add or save, and that a tokenizer may put around it
 _EXCERPT_LENGTH = 200
 _MARKER_TOKENS = 16  # at a prompt's end, which is more than any marker of thinking takes
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -46,7 +49,10 @@ def check_row(row: Any, where: str) -> None:
     if not isinstance(row, Mapping):
         raise InputError(f"{where}: a row must be a mapping with a `prompt`, not {type(row).__name__}.")
     if "prompt" not in row:
-        raise InputError(f"{where}: there is no `prompt` among the columns {list(row)}.")
+        raise InputError(f"{where}: there is no `prompt` among the columns {list(row)!s:.500}.")
+    if len(row) > MAX_COLUMNS:
+        check_columns(len({str(name).strip().lower() for name in row}), where)  # A file's have two spellings.
+    check_nesting(row if isinstance(row, dict) else dict(row), where)
     if fault := prompt_fault(row["prompt"]):
         raise InputError(f"{where}: {fault}.")
     for column in ("image", "images"):
@@ -66,6 +72,11 @@ def excerpt(value: Any) -> str:
     return repr(text if len(text) <= _EXCERPT_LENGTH else f"{text[:half]} ... {text[-half:]}")
 
 
+def _place(row: Row, where: str | None) -> str:
+    where = getattr(row, "where", where)
+    return f"{where}: " if where else ""
+
+
 class PromptCodec:
     def __init__(self, tokenizer: Any, template_options: Mapping[str, Any] | None, context: int | None) -> None:
         self._tokenizer = tokenizer
@@ -73,23 +84,63 @@ class PromptCodec:
         self._template = ChatTemplate(tokenizer, template_options)
         self._context = context
 
-    def most_tokens(self, rows: Sequence[Row]) -> int:
-        return max((len(self.encode(row).token_ids) for row in rows), default=1)
+    @property
+    def context(self) -> int | None:
+        return self._context
 
-    def encode(self, row: Row) -> Prompt:
-        prompt, where = row["prompt"], f"{row.where}: " if hasattr(row, "where") else ""
+    @property
+    def turn_end_text(self) -> str | None:
+        """How the token that ends the assistant's turn is spelt in a chat that has been rendered to text."""
+        token = self._template.turn_end
+        return None if token is None else str(self._tokenizer.convert_ids_to_tokens(token))
+
+    def identity(self) -> object:
+        """What a prompt's tokens depend on, beside the vocabulary's entries."""
+        tokenizer = self._tokenizer
+        kind = type(tokenizer).__name__, tokenizer.name_or_path, len(tokenizer), tokenizer.all_special_ids
+        return kind, tokenizer.chat_template, self._template_options, self._context
+
+    def render(self, row: Row, where: str | None = None) -> str:
+        """The text that the model reads. `where` names the row in errors."""
+        prompt = row["prompt"]
         try:
-            ids = self._text_ids(prompt) if isinstance(prompt, str) else self._bare_ids(self._template.prompt(prompt))
+            return prompt if isinstance(prompt, str) else self._template.prompt(prompt)
         except InputError as error:
-            raise InputError(f"{where}{error}") from error.__cause__
+            raise InputError(f"{_place(row, where)}{error}") from error.__cause__
+
+    def count_tokens(self, texts: Sequence[str], add_special_tokens: bool) -> list[int]:
+        options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False, "verbose": False}
+        return list(map(len, self._tokenizer(list(texts), **options)["input_ids"])) if texts else []
+
+    def encode(self, row: Row, where: str | None = None) -> Prompt:
+        """Refuses a prompt that has no tokens, or fills the context. `where` names the row in errors."""
+        text, place = self.render(row, where), _place(row, where)
+        if len(text) > LONG_TEXT:
+            self.bound_tokens(text, row, where)
+        ids = self._text_ids(text) if isinstance(row["prompt"], str) else self._bare_ids(text)
         if not ids:
-            raise InputError(f"{where}The prompt {excerpt(prompt)} has no tokens.")
-        if self._context is not None and len(ids) >= self._context:
-            raise InputError(
-                f"{where}The prompt {excerpt(prompt)} has {len(ids)} tokens, which leaves no room in the model's "
-                f"context of {self._context}."
-            )
+            raise InputError(f"{place}The prompt {excerpt(row['prompt'])} has no tokens.")
+        self._check_room(len(ids), str(len(ids)), row, where)
         return Prompt(row, tuple(ids))
+
+    def bound_tokens(self, text: str, row: Row, where: str | None) -> int:
+        """At most how many tokens a long text has. It stops at the first piece that is surely past the context.
+
+        A tokenizer takes 200 bytes for each character of its input, so it is given a piece at a time.
+        """
+        total = error = 0
+        for start in range(0, len(text), LONG_TEXT):
+            total += self.count_tokens([text[start : start + LONG_TEXT]], add_special_tokens=False)[0]
+            error += _TOKENS_AT_A_CUT
+            self._check_room(total - error, f"over {total - error}", row, where)
+        return total + error
+
+    def _check_room(self, tokens: int, amount: str, row: Row, where: str | None) -> None:
+        if self._context is not None and tokens >= self._context:
+            raise InputError(
+                f"{_place(row, where)}The prompt {excerpt(row['prompt'])} has {amount} tokens, which leaves no room "
+                f"in the model's context of {self._context}."
+            )
 
     def could_give(self, row: Row, token_ids: list[int]) -> bool:
         """Whether a checkpoint's tokens are this row's. Older ones have a prompt just as the tokenizer gives it."""
@@ -103,22 +154,20 @@ class PromptCodec:
     def decode(self, prompt: Prompt, token_ids: Sequence[int]) -> str | Messages:
         """A completion as rewards take it: text for a text prompt, one assistant message for a chat."""
         text: str = self._tokenizer.decode(list(token_ids), skip_special_tokens=True)
-        if ends_in_thinking(self._start_of_answer(prompt) + self._tokenizer.decode(list(token_ids))):
-            text = UnfinishedThinking(text)
+        marked = self._start_of_answer(prompt) + self._tokenizer.decode(list(token_ids))
+        if (answer := after_thinking(marked)) != marked:
+            text = TextWithThinking(text)
+            text.answer = self._tokenizer.decode(self._bare_ids(answer), skip_special_tokens=True)
         if isinstance(prompt.row["prompt"], str):
             return text
         return [self._parsed(prompt, token_ids) or {"role": "assistant", "content": text}]
 
-    def stop_ids(self, model: Any, chat: bool, rows: Sequence[Row] = ()) -> set[int]:
-        """Every token that the model, the tokenizer or the chat template ends a completion with.
-
-        The template's counts with `chat`, or if one of `rows` is a chat that has been rendered to text.
-        """
+    def stop_ids(self, model: Any, chat: bool) -> set[int]:
+        """Every token that the model or the tokenizer ends a completion with, and for a `chat` the template's."""
         declared = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         ids = {self._tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
-        turn_end = self._template.turn_end
-        if turn_end not in ids and (chat or any(turn_end in self.encode(row).token_ids for row in rows)):
-            ids.add(turn_end)
+        if chat:
+            ids.add(self._template.turn_end)
         return {token for token in ids if token is not None}
 
     def _text_ids(self, text: str) -> list[int]:

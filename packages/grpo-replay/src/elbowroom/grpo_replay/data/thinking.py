@@ -1,19 +1,24 @@
 """Telling a reasoning model's thinking from its answer."""
 
-# How thinking opens and closes: in most models, in Mistral's, in gpt-oss, and in Gemma 4.
+# How thinking opens and closes: in most models, and in Mistral's, gpt-oss, Gemma 4, Seed-OSS and Cohere's.
 _MARKERS = (
     ("<think>", "</think>"),
+    ("<thinking>", "</thinking>"),
     ("[THINK]", "[/THINK]"),
     ("<|channel|>analysis", "<|channel|>final"),
     ("<|channel>thought", "<channel|>"),
+    ("<seed:think>", "</seed:think>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
 )
 
 
-class UnfinishedThinking(str):
-    """A completion that ends while the model is thinking.
+class TextWithThinking(str):
+    """A completion that knows its `answer`, which is what follows its thinking.
 
     Its text may not show that: the prompt may have opened the thinking, and special tokens are not decoded.
     """
+
+    answer = ""
 
 
 def ends_in_thinking(text: str) -> bool:
@@ -27,7 +32,9 @@ def opened_thinking(prompt_end: str) -> str:
 
 def after_thinking(text: str) -> str:
     """What a completion says after its thinking. That is nothing if the thinking does not end."""
-    if isinstance(text, UnfinishedThinking) or ends_in_thinking(text):
+    if isinstance(text, TextWithThinking):
+        return text.answer
+    if ends_in_thinking(text):
         return ""
     for _, closing in _MARKERS:
         text = text.rpartition(closing)[2]

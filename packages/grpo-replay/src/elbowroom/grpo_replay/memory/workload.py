@@ -10,12 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ..config import GRPOConfig
-from ..data.prompts import PromptCodec
 from ..model.hardware import Hardware
 from ..model.origin import Origin
 from ..rewards.models import reward_models_among
 from ..rollout.lengths import Lengths
-from ..types import Row
 from .facts import read_facts
 from .gpu_usage import expected_overhead
 from .plan import Workload
@@ -24,15 +22,13 @@ from .plan import Workload
 def describe_work(
     source: Origin | nn.Module,
     rewards: Sequence[Any],
-    longest_rows: Sequence[Row],
-    tokenizer: Any,
+    longest_prompt: int,
     config: GRPOConfig,
     hardware: Hardware,
     peft_config: Any,
 ) -> Workload:
     facts = read_facts(source, config, hardware, peft_config)
-    prompt = PromptCodec(tokenizer, config.chat_template_kwargs, facts.context).most_tokens(longest_rows)
-    completion = Lengths(config.max_completion_length, facts.context).room_after(prompt)
+    completion = Lengths(config.max_completion_length, facts.context).room_after(longest_prompt)
     outlines = [each.outline() for each in reward_models_among(rewards)]
     judges = [each.model for each in outlines]
     # Without gradients, a pass holds about four tensors of the MLP's width at once.
@@ -41,7 +37,7 @@ def describe_work(
     return Workload(
         config,
         facts,
-        prompt_tokens=prompt,
+        prompt_tokens=longest_prompt,
         completion_tokens=completion,
         prompts=math.ceil((config.generation_batch_size or 1) / config.num_generations / hardware.ranks.count),
         is_gpu=hardware.device.type == "cuda",
@@ -50,7 +46,7 @@ def describe_work(
         device_bytes=min(hardware.ranks.gather(_device_bytes(hardware.device))),
         reward_bytes=sum(weight.nbytes for each in judges for weight in each.parameters()),
         reward_loading_bytes=max((each.loading_bytes for each in outlines), default=0),
-        scoring_bytes=widest * config.per_device_train_batch_size * (prompt + completion),
+        scoring_bytes=widest * config.per_device_train_batch_size * (longest_prompt + completion),
     )
 
 

@@ -21,6 +21,8 @@ _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 def add_adapter(model: Any, peft_config: Any, revision: str | None = None) -> Any:
     """A new adapter. It leaves vision and audio towers out, unless its targets name them."""
     fitted = _fitted(peft_config, model, covers_towers=asks_for_towers(peft_config, model))
+    if subtracts_its_start(fitted):
+        _refuse_tied_targets(fitted, model)
     adapted = _adapted(model, copy.deepcopy(fitted), revision)
     if lost := _modules_lost_on_loading(adapted):
         if peft_config.target_modules != "all-linear" or subtracts_its_start(peft_config):
@@ -69,8 +71,20 @@ def asks_for_towers(peft_config: Any, model: Any) -> bool:
 def _adapted(model: Any, peft_config: Any, revision: str | None) -> Any:
     try:
         return peft.get_peft_model(model, peft_config, revision=revision)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"peft cannot put this adapter on {type(model).__name__}: {error}") from error
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"peft cannot put this adapter on {type(model).__name__}: {error!s:.400}") from error
+
+
+def _refuse_tied_targets(peft_config: Any, model: Any) -> None:
+    if not peft_config.target_modules or peft_config.target_modules == "all-linear":
+        return
+    table = model.get_input_embeddings()
+    for name in _matched_modules(peft_config, model):
+        if (module := model.get_submodule(name)) is not table and getattr(module, "weight", None) is table.weight:
+            raise InputError(
+                f"`init_lora_weights={peft_config.init_lora_weights!r}` on {name} would change the embeddings that "
+                "it is tied to. Leave it out of the targets."
+            )
 
 
 def _modules_lost_on_loading(adapted: Any) -> list[str]:
@@ -140,11 +154,11 @@ def _unfit_for_lora(model: Any) -> list[str]:
 
 def _rename(peft_config: Any, renamed: TextOnlyNames) -> None:
     lists = "target_modules", "target_parameters", "exclude_modules", "modules_to_save", "feedforward_modules"
-    for option in (*lists, "rank_pattern", "alpha_pattern"):
+    for option in (*lists, "rank_pattern", "alpha_pattern", "trainable_token_indices"):
         value = getattr(peft_config, option, None)
         if isinstance(value, dict):
             setattr(peft_config, option, {renamed(name): each for name, each in value.items()})
-        elif value:
+        elif value and option in lists:
             setattr(peft_config, option, renamed(value) if isinstance(value, str) else type(value)(map(renamed, value)))
 
 

@@ -42,7 +42,7 @@ class Scores:
 class Policy:
     """Whatever it changes in the model lasts only while one of its contexts is open."""
 
-    def __init__(self, model: Any, config: GRPOConfig, hardware: Hardware) -> None:
+    def __init__(self, model: Any, config: GRPOConfig, hardware: Hardware, is_copy: bool = False) -> None:
         self.model = model
         self.device: torch.device = model.device
         self.hardware = hardware
@@ -53,11 +53,11 @@ class Policy:
         with self._running(training=False), hardware.autocast():
             check_is_causal(model)
             self.head = OutputHead(model)
-            self._sharing = PromptSharing(model, self.head, wanted=config.share_prompts)
+            self._sharing = PromptSharing(model, self.head, wanted=config.share_prompts, is_quiet=is_copy)
 
     def of(self, model: Any) -> "Policy":
         """The same policy on a copy of the model."""
-        return Policy(model, self._config, self.hardware)
+        return Policy(model, self._config, self.hardware, is_copy=True)
 
     def shard(self) -> None:
         self._shards = Shards(self.model, self.hardware.ranks)

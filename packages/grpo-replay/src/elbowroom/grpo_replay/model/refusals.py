@@ -1,15 +1,19 @@
 """Models, adapters and ways to hold weights that cannot train together. They are refused before anything loads."""
 
+import logging
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..config import GRPOConfig
 from ..types import InputError
 from .architecture import adapter_config, is_quantized, unwrapped
 from .origin import Origin
 from .quantization import Settings, is_known_to_transformers, narrowing_of, stored_quantization
+
+logger = logging.getLogger(__name__)
 
 
 def check_can_train(source: Origin | nn.Module, config: GRPOConfig, peft_config: Any) -> None:
@@ -23,10 +27,15 @@ def check_can_train(source: Origin | nn.Module, config: GRPOConfig, peft_config:
     else:
         _check_has_language_head(source)
         _check_scales_are_applied(source)
+        _warn_of_text_only_class(unwrapped(source))
         model_config, adapter = source.config, adapter_config(source)
         narrowing = narrowing_of(stored_quantization(model_config)) if is_quantized(source) else None
     if getattr(model_config, "is_encoder_decoder", False):
         raise InputError(f"{model_config.model_type} is an encoder-decoder. Only causal language models train.")
+    if "reference_sliding_attention" in (getattr(model_config.get_text_config(), "layer_types", None) or ()):
+        raise InputError(f"{model_config.model_type} attends to other tokens as it decodes than in a plain forward.")
+    if model_config.model_type == "reformer" and config.disable_dropout:
+        raise InputError("reformer's layers have no backward in eval mode, which `disable_dropout` needs.")
     if peft_config is not None and adapter is not None:
         raise InputError("The model has an adapter already. Train that, with no `peft_config` or LoRA options.")
     if config.fp8 and narrowing not in (None, "fp8"):
@@ -59,6 +68,19 @@ def _check_scales_are_applied(model: Any) -> None:
         )
     if is_quantized(model) and settings["quant_method"] == "mxfp4":
         raise InputError("transformers' MXFP4 kernels have no backward. Pass the model's name or folder instead.")
+
+
+def _warn_of_text_only_class(model: Any) -> None:
+    if not model.name_or_path or model.config.get_text_config() is not model.config:
+        return
+    with suppress(OSError, ValueError):  # Its checkpoint may be gone.
+        stored, _ = PreTrainedConfig.get_config_dict(model.name_or_path, local_files_only=True)
+        if "text_config" in stored and (named := stored.get("architectures")) and type(model).__name__ not in named:
+            logger.warning(
+                "This %s is the text part of a %s, which is the class that other tools load. An adapter trained on "
+                "it does nothing there, and a whole save has no towers. Pass the model's name instead.",
+                *(type(model).__name__, named[0]),
+            )
 
 
 def _check_has_language_head(model: nn.Module) -> None:

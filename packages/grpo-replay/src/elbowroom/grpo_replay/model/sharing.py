@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..types import InputError
 from .architecture import attention_window, has_only_attention_layers, unwrapped
 from .attention import CannotShare, own_attention
 from .decoders import SharedPromptDecoder
@@ -19,10 +20,10 @@ logger = logging.getLogger(__name__)
 class PromptSharing:
     """Build it in eval mode, under the run's autocast."""
 
-    def __init__(self, model: Any, head: OutputHead, wanted: bool) -> None:
+    def __init__(self, model: Any, head: OutputHead, wanted: bool, is_quiet: bool = False) -> None:
         self._name = type(unwrapped(model)).__name__
         self._window = attention_window(model)
-        self._said = not wanted
+        self._said = is_quiet or not wanted
         self._obstacle = (_known_obstacle(model) or self._try(model, head)) if wanted else "it is switched off"
 
     def obstacle(self, longest_sequence: int) -> str | None:
@@ -51,6 +52,8 @@ class PromptSharing:
 
         def logits_of(layout: Layout) -> Tensor:
             hidden, _ = head.run(model, lambda hidden: hidden[:1, :1], **layout.inputs, use_cache=False)
+            if hidden.ndim != 3:
+                raise InputError(f"{self._name} does not give its output head one hidden state for each token.")
             logits: Tensor = head(hidden.flatten(0, 1)[layout.sources.to(hidden.device)])
             return logits.float()
 

@@ -51,7 +51,7 @@ class TextOnlyNames:
         self._decoder, self._head = _decoder_name(base), _name_of(base, base.get_output_embeddings())
         parts = "|".join(name for name, _ in base.get_submodule(self._decoder).named_children())
         self._is_nested = bool(tower_names(base))
-        self._in_decoder = re.compile(rf"^(\^?(?:base_model\.model\.)?)model(\\?\.)(?=(?:{parts})\b)")
+        self._in_decoder = re.compile(rf"(?<![\w.])((?:base_model\.model\.)?)model(\\?\.)(?=(?:{parts})\b)")
 
     def __call__(self, name: str) -> str:
         """`name` is a module's, a weight's or a pattern for those. One that is not text-only stays as it is."""

@@ -3,7 +3,9 @@
 import atexit
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -15,6 +17,7 @@ from ..types import InputError
 from .world import world
 
 _Value = TypeVar("_Value")
+_MEETING_TIME = timedelta(seconds=10)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Ranks:
     is_sharded: bool = False  # by FSDP2, so that every rank must make every pass
     team_group: Any = None
     host_group: Any = None  # for plain data, which should not wait behind a GPU's work
+    exit_group: Any = None  # for `meet`, as a failure may leave a call open on the others
 
     @property
     def team(self) -> int:
@@ -55,14 +59,25 @@ class Ranks:
         """If it fails on one rank, all raise, and none is left waiting."""
         try:
             result: Any = work()
-        except Exception as error:
-            self.gather((None, f"{type(error).__name__}: {error}"))
+        except BaseException as error:
+            with suppress(Exception):  # Another rank may be gone, and this error came first.
+                self.gather((None, f"{type(error).__name__}: {error}"))
             raise
         outcomes = self.gather((result, None))
         for rank, (_, failure) in enumerate(outcomes):
             if failure is not None:
                 raise RuntimeError(f"Rank {rank} failed with {failure}")
         return [value for value, _ in outcomes]
+
+    def meet(self, step: int) -> bool:
+        """On the way out of a run. Whether every rank comes here within a few seconds, and at this step."""
+        steps = [step] * self.count
+        try:
+            if self.count > 1:
+                dist.all_gather_object(steps, step, self.exit_group)
+        except RuntimeError:
+            return False
+        return set(steps) == {step}
 
     def on_first(self, work: Callable[[], object]) -> None:
         """The others wait for it."""
@@ -83,9 +98,11 @@ def join_ranks(config: GRPOConfig, device: torch.device) -> Ranks:
 
 
 @cache
-def _groups(everyone: Any, team_size: int) -> tuple[Any, Any]:
+def _groups(everyone: Any, team_size: int) -> tuple[Any, Any, Any]:
     team = dist.new_subgroups(team_size)[0] if team_size > 1 else None
-    return team, everyone if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    host = everyone if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    dist.barrier(host)  # The next group's short time limit holds for making it too.
+    return team, host, dist.new_group(backend="gloo", timeout=_MEETING_TIME)
 
 
 def _leave() -> None:

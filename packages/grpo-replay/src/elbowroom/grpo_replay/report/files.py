@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ..saving import unused_path
+from ..output_folder import place_for_earlier
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +24,11 @@ def without_nan(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def _line(record: Mapping[str, Any]) -> str:
     return json.dumps(without_nan(record), default=str)
+
+
+def _has_line(path: Path, record: Mapping[str, Any]) -> bool:
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return f"{_line(record)}\n" in file
 
 
 def _cut_after(path: Path, step: int) -> None:
@@ -45,13 +50,12 @@ class RunFiles:
         folder.mkdir(parents=True, exist_ok=True)
         earlier = [folder / name for name in (METRICS, EVAL_METRICS, COMPLETIONS, PLOT) if (folder / name).exists()]
         own = folder / METRICS
-        if last_line and own.exists() and _line(last_line).encode() in own.read_bytes():
+        if last_line and own.exists() and _has_line(own, last_line):
             for file in (file for file in earlier if file.name != PLOT):
                 _cut_after(file, last_line["step"])
         elif earlier:
-            aside = unused_path(folder / "earlier-run")
-            aside.mkdir()
-            for file in earlier:
+            (aside := place_for_earlier(folder, "run")).mkdir()
+            for file in [*earlier, *folder.glob("*_results.json"), *folder.glob("trainer_state.json")]:
                 file.replace(aside / file.name)
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
@@ -85,6 +89,6 @@ class RunFiles:
 
     def _series(self, name: str, metric: str) -> tuple[list[int], list[float]]:
         path = self._folder / name
-        lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []  # The last may be torn.
         records = [record for record in map(json.loads, lines) if record.get(metric) is not None]
         return [record["step"] for record in records], [record[metric] for record in records]

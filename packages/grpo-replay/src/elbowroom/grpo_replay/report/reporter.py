@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -66,9 +67,10 @@ class Reporter:
         self._learning_rate = metrics["learning_rate"]
         self._since_log.add(metrics, weights=self._rollout_shares)
         position = {"step": self._state.global_step, "epoch": self._state.epoch}
-        self._last_line = position | metrics | self._latest_values()
+        line = position | metrics | self._latest_values()
         if self._files is not None:
-            self._files.append(METRICS, [self._last_line])
+            self._files.append(METRICS, [line])
+        self._last_line = line  # A resumed run knows its own file by this, so it has to be there.
         self._bar.set_postfix_str(f"reward {metrics['reward']:.3f}", refresh=False)
         self._bar.update()
 
@@ -106,9 +108,10 @@ class Reporter:
         if not self._has_logged_rewards and (lines := self._sample_lines(self._completions())):
             say("\n".join(lines))  # the run was shorter than `logging_steps`
         self._bar.close()
-        for tracker in self._trackers:
-            tracker.close()
-        self._files.plot_reward()
+        with ExitStack() as closing:  # One that fails does not keep the others from closing.
+            closing.callback(self._files.plot_reward)
+            for tracker in self._trackers:
+                closing.callback(tracker.close)
 
     def _latest_values(self) -> Metrics:
         return {"learning_rate": self._learning_rate, "num_tokens": self._state.num_input_tokens_seen}

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from ..data.prompts import text_of
+from ..data.records import TypedFloat
 from ..data.thinking import after_thinking
 from .math_checker import check_answer
 from .numbers import expected_number, final_number
@@ -25,9 +26,7 @@ def exact_match(
 
     def score(text: str, answer: Any) -> float:
         accepted = answer if isinstance(answer, list) else [answer]
-        # A table with a gap in a column of whole numbers holds them as floats.
-        whole = [int(each) for each in accepted if isinstance(each, float) and each.is_integer()]
-        return float(normal(text) in map(normal, accepted + whole))
+        return float(any(normal(text) == normal(spelling) for value in accepted for spelling in _spellings(value)))
 
     answers = _answers(columns, column)
     return [None if a is None else score(text_of(c), a) for c, a in zip(completions, answers, strict=True)]
@@ -98,11 +97,21 @@ def _answers(columns: Mapping[str, Any], column: str) -> list[Any]:
     return [None if _is_blank(answer) else answer for answer in columns[column]]
 
 
+def _spellings(answer: Any) -> list[Any]:
+    if isinstance(answer, bool):
+        return [answer, str(answer).lower()]  # as Python and as JSON write it
+    typed = answer.text if isinstance(answer, TypedFloat) else answer
+    # A table with a gap in a column of whole numbers holds them as floats.
+    return [typed, int(answer)] if isinstance(answer, float) and answer.is_integer() else [typed]
+
+
 def _is_blank(answer: Any) -> bool:
     return math.isnan(answer) if isinstance(answer, float) else isinstance(answer, str) and not answer.strip()
 
 
 def _allowed_error(expected: Fraction, tolerance: float) -> Fraction:
-    """An error as large as the answer itself would let 0 pass for 6.6e-34."""
-    allowed = Fraction(tolerance)
-    return allowed * abs(expected) if 0 < abs(expected) <= allowed < _ROUNDING else allowed
+    """An error as large as the answer itself would let 0 pass for 6.6e-34, or 3e-6 for 2e-6."""
+    allowed, size = Fraction(tolerance), abs(expected)
+    if not size or allowed >= _ROUNDING:
+        return allowed
+    return allowed * size if size <= allowed else min(allowed, _ROUNDING * size)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from ..data.prompts import excerpt
@@ -37,9 +38,27 @@ class BatchRewards:
         }
 
     def extend(self, later: "BatchRewards") -> None:
-        for part in ("by_function", "metrics", "extras"):
+        """Append the next completions' rewards. A column that only some have logged gets None for the others."""
+        count, later_count = self._count, later._count
+        for column in dict.fromkeys([*self.extras, *later.extras]):
+            own, others = self.extras.get(column, []), later.extras.get(column, [])
+            self.extras[column] = _resized(own, count) + _resized(others, later_count)
+        for part in ("by_function", "metrics"):
             for name, values in getattr(later, part).items():
                 getattr(self, part).setdefault(name, []).extend(values)
+
+    def join(self, other: "BatchRewards") -> None:
+        """Add another function's rewards for the same completions. Where both fill a cell, the first stays."""
+        self.by_function |= other.by_function
+        for name, values in other.metrics.items():
+            self.metrics[name].extend(values)
+        for column, cells in other.extras.items():
+            pairs = zip_longest(self.extras[column], cells)
+            self.extras[column] = [second if first is None else first for first, second in pairs]
+
+    @property
+    def _count(self) -> int:
+        return len(next(iter(self.by_function.values()), ()))
 
 
 class RewardFunction:
@@ -124,6 +143,10 @@ def own_signature(function: Callable[..., Any]) -> inspect.Signature:
         return inspect.signature(function)
     passes_on = [p.kind.name for p in own.parameters.values()] == ["VAR_POSITIONAL", "VAR_KEYWORD"]
     return inspect.signature(function) if passes_on else own
+
+
+def _resized(values: list[Any], count: int) -> list[Any]:
+    return values[:count] + [None] * (count - len(values))
 
 
 def _own_copy(value: Any) -> Any:

@@ -18,16 +18,22 @@ from .workers import Workers
 logger = logging.getLogger(__name__)
 
 _STARTING_TIMEOUT = 120.0  # seconds for the first check, which imports SymPy
+_DASH, _WORD = re.compile("[\u2010-\u2013\u2212]"), re.compile("[A-Za-z]{4,}")
 _lock = threading.Lock()
 
 
 def check_answer(text: str, answer: Any, timeout: float) -> float | None:
-    """1 or 0. None if `answer`, which is the row's, cannot be read."""
-    box = last_box(text)
+    """1 or 0. None if `answer`, which is the row's, cannot be read. A list gives several answers."""
+    if isinstance(answer, list):
+        rewards = (check_answer(text, accepted, timeout) for accepted in answer)
+        return max((reward for reward in rewards if reward is not None), default=None)
+    box = last_box(text := _DASH.sub("-", text))
     if not (text if box is None else box).strip():
-        text = "no answer"  # The row's own is read all the same.
+        text = "\\boxed{\\text{?}}"  # The row's own is read all the same.
     elif box is not None:
-        text = f"\\boxed{{{box}}}"
+        text = _boxed(box)
+        if _WORD.fullmatch(box.strip()) and _WORD.fullmatch(str(answer).strip()):  # and not a product of letters
+            return float(box.strip().casefold() == str(answer).strip().casefold())
     with _lock:
         reward = _checker(os.getpid()).check(text, _as_latex(answer), timeout)
     if reward is None:
@@ -66,12 +72,17 @@ def _warn_of(answer: str) -> None:
 
 def _as_latex(answer: Any) -> str:
     """Data sets give answers bare, as `x^2 + 1`, where math-verify would take only a number from them."""
-    text = str(answer).rpartition("####")[2].strip()
+    text = _DASH.sub("-", str(answer)).rpartition("####")[2].strip()
     if (box := last_box(text)) is not None:
         text = box
     elif "$" in text.replace("\\$", "")[1:] or "\\(" in text or "\\[" in text:
         return text
-    return "\\boxed{" + re.sub(r"^(-?[\d.]+)[eE]\+?(-?\d+)$", r"\1 \\times 10^{\2}", text) + "}"
+    return _boxed(text)
+
+
+def _boxed(text: str) -> str:
+    """math-verify would read the e of 1e5 as Euler's number."""
+    return "\\boxed{" + re.sub(r"^(-?[\d.]+)[eE]\+?(-?\d+)$", r"\1 \\times 10^{\2}", text.strip()) + "}"
 
 
 def _compare(prompts: list[str], completions: list[str]) -> list[float | None]:

@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from unicodedata import normalize
 
 _LONGEST_NUMBER = 1000  # characters. Python refuses to read integers much longer.
 _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
@@ -20,16 +21,26 @@ _SPELLINGS = [
     for pattern, replacement in (
         (r"[\u2010-\u2013\u2212]", "-"),
         (r"\{,\}|,\\!", ","),
+        (r"(?<=\d) / (?=\d)", "/"),
+        (r"(?<=[A-Za-z])_\{?\d+\}?", ""),  # a subscript
         (r"(?<=\d)(?:\\[,!; ]|[\u2009\u202f])(?=\d{3}(?!\d))", ","),
         (r"\\(?=[$%])|\\[,!;]|\\left|\\right|\\displaystyle|\^\{?\\circ\}?", ""),
         (r"\\times|\\cdot|\u00d7|(?<=\d) x (?=10\^)", "*"),
         (r"\\[dt]?frac *(?:(\d)|\{ *([^{}]{0,100}?) *\}) *(?:(\d)|\{ *([^{}]{0,100}?) *\})", r"\\frac{\1\2}{\3\4}"),
         (r"(?<=[A-Za-z}])\^\{?-?\d\}?", ""),  # a unit's power, as in m^2
-        (r"(?<![\w)] )(?<![\w)])- (?=[\d\\])", "-"),
+        (r"(?<![\w)] )(?<![\w)\n])- (?=[\d\\])", "-"),  # On a new line, it is a list's bullet.
     )
 ]
-_WORDS_IN_LATEX = re.compile(r"\\(?:text[a-z]*|math[a-z]+|mbox)\b")
-_SYMBOL = re.compile(r"\\(?!frac\{)[A-Za-z]|[\u03c0\u221a]|(?<=\d)(?:[a-dfin-rt-z](?![A-Za-z])|!)")
+_RAISED = re.compile("[\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207b]+")
+_VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
+_WORDS_IN_LATEX = re.compile(r"\\(?:text[a-z]*|math[a-z]+|mbox|boldsymbol|bm|q?quad|Omega|mu)\b")
+_EQUALS = re.compile(r"(?<![<>!])=|\\approx\b|\u2248")
+_SECOND_EQUATION = re.compile(r"=.*(?:[,;]\W*[A-Za-z]|\b(?:or|and)\b).*=", re.DOTALL)
+# What makes a number part of an expression: anywhere in its box, just before it, or just after it.
+_SYMBOL = re.compile(r"\\(?!frac\{)[A-Za-z]|[<>=\u03c0\u221a\u00b1\u2260\u2264\u2265]|\b(?:sqrt|log|ln|sin|cos|tan)\b")
+_OPERATOR_BEFORE = re.compile(r"[\w)}] *[-+*/^][ {(]*$|\b[a-z] *$")
+_OPERATOR_AFTER = re.compile(r"[a-dfin-rt-z](?![A-Za-z])| +[nxyz]\b|[ )]*(?:[-+*^] *[\w({]|!|/ *[nxyz]\b)")
+_INSIDE_EXPRESSION = re.compile(r"(?:(?:sqrt|\u221a) *[{(]?|\}\{|\\frac\{)$")
 _BOX = re.compile(r"\\(?:boxed|fbox) *\{")
 
 
@@ -46,14 +57,27 @@ def last_box(text: str) -> str | None:
 
 def final_number(text: str) -> Fraction | None:
     """The number in the last box, which must hold just one. With no box, the last number of the text."""
-    if (box := last_box(text)) is None:
-        matches = list(_NUMBER.finditer(_plain(text)))
+    box = last_box(text)
+    if box is None:
+        plain = _plain(text)
+    elif _SECOND_EQUATION.search(box[-_LONGEST_NUMBER:]):
+        return None
     else:
-        box = _WORDS_IN_LATEX.sub(" ", _plain(box.rpartition("=")[2].strip()))
-        matches = list(_NUMBER.finditer(box))
-        if len(matches) != 1 or _SYMBOL.search(box) or box.count("\\frac") > matches[0][0].count("\\frac"):
-            return None  # It is an expression, or several guesses.
-    return _value(matches[-1]) if matches and len(matches[-1][0]) <= _LONGEST_NUMBER else None
+        plain = _WORDS_IN_LATEX.sub(" ", _plain(_EQUALS.split(box)[-1].strip()))
+    if not (matches := list(_NUMBER.finditer(plain))) or len((last := matches[-1])[0]) > _LONGEST_NUMBER:
+        return None
+    before, after = plain[max(last.start() - 20, 0) : last.start()], plain[last.end() :]
+    if _INSIDE_EXPRESSION.search(before):
+        return None
+    if box is not None and (
+        len(matches) > 1
+        or "\\frac" in plain.replace(last[0], "")
+        or _SYMBOL.search(plain)
+        or _OPERATOR_BEFORE.search(before)
+        or _OPERATOR_AFTER.match(after)
+    ):
+        return None  # It is an expression, or several guesses.
+    return _value(last)
 
 
 def expected_number(answer: object) -> Fraction:
@@ -72,6 +96,10 @@ def expected_number(answer: object) -> Fraction:
 
 
 def _plain(text: str) -> str:
+    text = _RAISED.sub(lambda match: "^{" + normalize("NFKC", match[0]) + "}", text)
+    text = _VULGAR_FRACTION.sub(
+        lambda match: "\\frac{" + normalize("NFKC", match[0]).replace("\u2044", "}{") + "}", text
+    )
     for pattern, replacement in _SPELLINGS:
         text = pattern.sub(replacement, text)
     return re.sub(r"(?<![\d,.])0,(?=\d{3})", "0.", text)

@@ -1,7 +1,7 @@
 """Scoring a batch of completions with every reward function."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -46,9 +46,10 @@ class Scorer:
         self._workers = Workers(self._in_workers, config.reward_num_workers, config.reward_timeout)
         self._config = config
 
-    def check_arguments(self, columns: Iterable[str]) -> None:
+    def check_arguments(self, columns: Collection[str]) -> None:
+        """With no `columns`, the data is not known yet, and nothing is checked."""
         self._note_columns(columns)
-        for name, function in self._functions.items():
+        for name, function in self._functions.items() if columns else ():
             if missing := function.missing_arguments(self._columns):
                 raise InputError(
                     f"The reward `{name}` needs `{missing[0]}`, which is neither a column of the data "
@@ -68,8 +69,11 @@ class Scorer:
             **{column: [row.get(column) for row in rows] for column in self._columns},
         }
         rewards = BatchRewards()
-        for part in self._call_all(lists, _spans(rows), state):
-            rewards.extend(part)
+        for parts in self._call_all(lists, _spans(rows), state):
+            of_function = BatchRewards()
+            for part in parts:
+                of_function.extend(part)
+            rewards.join(of_function)
         return rewards
 
     def close(self) -> None:
@@ -82,8 +86,10 @@ class Scorer:
         if self._passes_columns:
             self._columns.update((name, None) for name in names if name not in _NOT_COLUMNS)
 
-    def _call_all(self, lists: _Lists, groups: list[slice], state: Any) -> list[BatchRewards]:
-        """Async functions and workers run together. The rest run meanwhile in the caller's thread, where they may use
+    def _call_all(self, lists: _Lists, groups: list[slice], state: Any) -> list[list[BatchRewards]]:
+        """For each function, its rewards in parts that follow each other.
+
+        Async functions and workers run together. The rest run meanwhile in the caller's thread, where they may use
         signals, as maths checkers do for their time limits.
         """
         call, jobs = self._workers.caller(), {}
@@ -97,7 +103,7 @@ class Scorer:
             try:
                 here = partial(self._call_here, state=state)
                 done = {name: [self._timed(name, lists, here)] for name in self._functions if name not in jobs}
-                return [each for name in self._functions for each in done.get(name) or [j.result() for j in jobs[name]]]
+                return [done.get(name) or [job.result() for job in jobs[name]] for name in self._functions]
             except BaseException:
                 self.close()  # so that the waiters end
                 raise

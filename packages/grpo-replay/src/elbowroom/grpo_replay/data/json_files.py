@@ -1,0 +1,107 @@
+"""Records from JSON and JSONL: one array of objects, or objects one after another. Either ending is used for either."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..limits import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE
+from ..types import InputError
+from .records import Record
+from .text import text_chunks
+
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Files that were joined have a byte-order mark each.
+_LONGEST_WORD = 16  # characters. An error this near to the end of what was read may be a word that is cut in two.
+
+
+def json_records(path: Path, name: str, _: Collection[str]) -> Iterator[Record]:
+    reader = _Reader(text_chunks(path, name), name)
+    in_array = reader.takes("[")
+    while reader.peek() not in (("", "]") if in_array else ("",)):
+        yield reader.record()
+        if in_array:
+            reader.takes(",")
+    if in_array and not reader.takes("]"):
+        raise InputError(f"{reader.where}: the array is never closed.")
+    if reader.peek():
+        raise InputError(f"{reader.where}: there is more after the array.")
+
+
+class _Reader:
+    """Holds the text from the present value on, and reads more only where that value needs it."""
+
+    def __init__(self, chunks: Iterator[str], name: str) -> None:
+        self._chunks, self._name = chunks, name
+        self._decoder = json.JSONDecoder(object_pairs_hook=_refuse_repeats)
+        self._text, self._at, self._line = "", 0, 1
+
+    @property
+    def where(self) -> str:
+        return f"{self._name}, line {self._line}"
+
+    def peek(self) -> str:
+        """Pass over white space, and give the next character. At the file's end there is none."""
+        while (found := _NOT_SPACE.search(self._text, self._at)) is None:
+            self._move_to(len(self._text))
+            if not self._read_more():
+                return ""
+        self._move_to(found.start())
+        return found[0]
+
+    def takes(self, character: str) -> bool:
+        """Pass over `character` if it comes next."""
+        if is_next := self.peek() == character:
+            self._at += 1
+        return is_next
+
+    def record(self) -> Record:
+        while (end := self._end_of_value()) is None:
+            pass
+        if end - self._at > MAX_ROW_SIZE:
+            raise InputError(f"{self.where}: {TOO_LARGE}.")
+        record = Record(self.where, self._text[self._at : end].encode())
+        self._move_to(end)
+        return record
+
+    def _end_of_value(self) -> int | None:
+        """None if more text had to be read first."""
+        try:
+            return self._decoder.raw_decode(self._text, self._at)[1]
+        except json.JSONDecodeError as error:
+            is_cut = error.msg.startswith("Unterminated string") or error.pos > len(self._text) - _LONGEST_WORD
+            if is_cut and self._read_more():
+                return None
+            line = self._line + self._text.count("\n", self._at, error.pos)
+            fault = f"{error.msg.removesuffix(' at')} on line {line}"
+        except ValueError as error:
+            fault = str(error)
+        except RecursionError:
+            raise InputError(f"{self.where}: {TOO_DEEP}.") from None
+        raise InputError(f"{self.where}: this row is not valid JSON: {fault}.")
+
+    def _read_more(self) -> bool:
+        """It doubles what is held, so that a long row is parsed a few times at most."""
+        rest, new, size = self._text[self._at :], [], 0
+        if len(rest) > MAX_ROW_SIZE:
+            raise InputError(f"{self.where}: {TOO_LARGE}.")
+        for chunk in self._chunks:
+            new.append(chunk)
+            size += len(chunk)
+            if size > min(len(rest), MAX_ROW_SIZE - len(rest)):
+                break
+        if size:
+            self._text, self._at = "".join([rest, *new]), 0
+        return size > 0
+
+    def _move_to(self, index: int) -> None:
+        self._line += self._text.count("\n", self._at, index)
+        self._at = index
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    seen = set()
+    for key, _ in pairs:
+        if key in seen:
+            raise ValueError(f"the key {key[:100]!r} appears twice")
+        seen.add(key)

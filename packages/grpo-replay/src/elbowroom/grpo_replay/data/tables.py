@@ -1,0 +1,159 @@
+"""Records from CSV and TSV. The csv module splits the rows. This finds the header, and names a bad row."""
+
+import csv
+import io
+import logging
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from ..limits import MAX_ROW_SIZE, TOO_LARGE, check_columns
+from ..types import InputError
+from .records import Record, json_record
+from .text import text_chunks
+
+logger = logging.getLogger(__name__)
+
+_DELIMITERS = ",;\t|"
+_MOST_TITLE_ROWS = 20  # above a table's header
+_HEAD_CHUNKS = 8  # in which the header is looked for
+
+
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    delimiter: str
+
+
+class _Row(NamedTuple):
+    line: int  # that it starts on
+    cells: list[str]
+    lines: list[str]  # as the file has them
+
+
+def table_records(path: Path, name: str, prompt_columns: Collection[str]) -> Iterator[Record]:
+    """The header is the first row that has one of `prompt_columns`, which are in lower case."""
+    chunks, is_tsv = text_chunks(path, name), name.lower().endswith(".tsv")
+    head = "".join(islice(chunks, _HEAD_CHUNKS))
+    with _long_cells():
+        start, names, delimiter = _find_header(head, name, "\t" * is_tsv + _DELIMITERS, prompt_columns)
+        _check_names(names, f"{name}, line {start}")
+        width = max(index for index, column in enumerate(names, 1) if column)
+        repeated = list(map(_as_name, names[:width]))  # Files that were joined have their header again.
+        # "a, b" in the header says that the space belongs to the delimiter.
+        spaced = f"{delimiter} " in head.split("\n", start)[start - 1]
+        above = start + sum(column.count("\n") for column in names)
+        lines = islice(_lines(chain([head], chunks)), above, None)
+        has_warned = False
+        for row in _rows(lines, name, above + 1, delimiter=delimiter, strict=True, skipinitialspace=spaced):
+            where, cells = f"{name}, line {row.line}", row.cells
+            if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+                hint = f" Put quotes around text that holds a {delimiter!r}." if len(cells) > width else ""
+                raise InputError(f"{where}: {len(cells)} cells, where the header has {width}.{hint}")
+            if (width > 1 or is_tsv) and _could_be_several_rows(row, delimiter):
+                doubt = f"{where}: a quote joins {len(row.lines)} lines, each of which could be a row."
+                if delimiter == "\t" and width > 1:  # A comma in a cell is common, and a tab is not.
+                    raise InputError(f'{doubt} Write a cell such as "a as """a", or save the data as JSONL.')
+                if not has_warned:
+                    logger.warning("%s They are read as one, and so are others like them.", doubt)
+                    has_warned = True
+            if _as_name(cells[0]) != repeated[0] or list(map(_as_name, cells[:width])) != repeated:
+                yield json_record(where, {key: cell or None for key, cell in zip(names, cells, strict=False) if key})
+
+
+def _find_header(head: str, name: str, delimiters: str, prompt_columns: Collection[str]) -> _Header:
+    """The delimiter is the one that splits the earliest header the most."""
+    if not head.strip():
+        raise InputError(f"{name} has no rows.")
+    if declared := re.match(r'"?sep=(.)"?\n', head):  # Excel's
+        delimiters = declared[1]
+    found = []
+    for delimiter in delimiters:
+        above: list[int] = []  # how many cells each row above has filled
+        previous_line = 0
+        for line, cells, lines in _rows(io.StringIO(head), name, 1, delimiter=delimiter):
+            filled = sum(bool(cell.strip()) for cell in cells)
+            # A title is narrower than the table, or set off by a blank line. Other rows are the table itself.
+            under_title = above == [1] or max(above, default=0) < filled or line > previous_line + 1
+            if under_title and any(_as_name(cell) in prompt_columns for cell in cells):
+                found.append(_Header(line, [cell.strip() for cell in cells], delimiter))
+                break
+            if line > _MOST_TITLE_ROWS:
+                break
+            above.append(filled)
+            previous_line = line + len(lines) - 1
+    if not found:
+        first_line = head.lstrip().partition("\n")[0]
+        check_columns(max(first_line.count(delimiter) for delimiter in delimiters), f"{name}, line 1")
+        raise InputError(
+            f"{name}, line 1: there is no `{next(iter(prompt_columns))}` column in {first_line[:100]!r}. "
+            "Name the column with --prompt-column."
+        )
+    return min(found, key=lambda header: (header.line, -len(header.names)))
+
+
+def _check_names(names: list[str], where: str) -> None:
+    named = [name for name in names if name]
+    check_columns(len(named), where)
+    name, count = Counter(named).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{where}: the header has the column {name[:100]!r} twice.")
+
+
+def _could_be_several_rows(row: _Row, delimiter: str) -> bool:
+    """Whether it reads as well with its quotes as plain text. A writer that quotes cells doubles the quotes in them."""
+    return len(row.lines) > 1 and all(
+        line.count(delimiter) == len(row.cells) - 1 and line.strip() and line[0] != delimiter and '""' not in line
+        for line in row.lines
+    )
+
+
+def _as_name(cell: str) -> str:
+    return cell.strip().lstrip("\ufeff").strip('"').lower()
+
+
+def _lines(chunks: Iterator[str]) -> Iterator[str]:
+    """Of a line that is past the limit, it gives no more than shows that."""
+    unfinished: list[str] = []
+    for chunk in chunks:
+        for part in io.StringIO(chunk):
+            unfinished.append(part)
+            if part.endswith("\n") or sum(map(len, unfinished)) > MAX_ROW_SIZE:
+                line, unfinished = "".join(unfinished), []
+                yield line
+    yield "".join(unfinished)
+
+
+def _rows(lines: Iterator[str], name: str, line: int, **dialect: object) -> Iterator[_Row]:
+    """The rows that are not blank. `line` is the number of the first of `lines`."""
+    own: list[str] = []
+    size = 0
+
+    def noted() -> Iterator[str]:
+        nonlocal size
+        for text in lines:
+            if (size := size + len(text)) > MAX_ROW_SIZE:
+                raise InputError(f"{name}, line {line}: {TOO_LARGE}. It may have a quote that is never closed.")
+            own.append(text)
+            yield text
+
+    try:
+        for cells in csv.reader(noted(), **dialect):  # type: ignore[arg-type]
+            if any(cell.strip() for cell in cells):
+                yield _Row(line, cells, own)
+            line, own, size = line + len(own), [], 0
+    except csv.Error as error:
+        raise InputError(f"{name}, line {line}: the quotes do not pair up ({error}).") from None
+
+
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    previous = csv.field_size_limit(MAX_ROW_SIZE)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(previous)
