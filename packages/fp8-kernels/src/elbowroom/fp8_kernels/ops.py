@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import operators
 from .layout import WIDE_DTYPES, check_dtype, check_matrix, checked_block, settle_layout
@@ -72,6 +73,14 @@ def product(
         raise ValueError(
             f"`W` of {list(codes.shape)} requires a gradient, but FP8 weights are frozen. To train a layer itself, as "
             "peft's `modules_to_save` does, leave it wide with `skip`."
+        )
+
+    if forward_ad._current_level >= 0:  # The operator has no rule for tangents, and would drop them.
+        if quantize_input:
+            raise NotImplementedError("Forward-mode AD cannot pass through an FP8 layer with `quantize_input`.")
+        weight = operators.dequantize(codes, codes.dtype, grid, block, (x := autocast(x)).dtype)
+        return torch.nn.functional.linear(
+            x, weight if transpose else weight.T, None if bias is None else bias.to(x.dtype)
         )
 
     rows = autocast(x).flatten(0, -2) if x.ndim > 1 else autocast(x)[None]

@@ -4,11 +4,13 @@ import copy
 import logging
 import threading
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
+from functools import wraps
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import nn
@@ -63,7 +65,23 @@ logger = logging.getLogger(__name__)
 
 _MODES = ("async_grpo", "sequence_parallel")
 
+_Init = TypeVar("_Init", bound=Callable[..., None])
 Reward = Callable[..., Any] | nn.Module | str
+
+
+def _frees_when_refused(init: _Init) -> _Init:
+    """A caller may try again while it holds the error, whose frames would keep a tokenizer against the budget."""
+
+    @wraps(init)
+    def checked(self: Any, *arguments: Any, **options: Any) -> None:
+        try:
+            init(self, *arguments, **options)
+        except InputError as refusal:
+            vars(self).clear()
+            traceback.clear_frames(refusal.__traceback__)
+            raise
+
+    return cast("_Init", checked)
 
 
 class GRPOTrainer(ScriptHelpers):
@@ -76,6 +94,7 @@ class GRPOTrainer(ScriptHelpers):
 
     _mode: ClassVar[str | None] = None  # the option that stands for this class
 
+    @_frees_when_refused
     def __init__(
         self,
         model: ModelSource,

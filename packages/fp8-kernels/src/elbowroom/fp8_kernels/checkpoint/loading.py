@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..layout import WIDE_DTYPES, Block, check_dtype, checked_block, naming
+from ..model.ddp import prepare_for_ddp
 from ..model.quantizer import mark_fp8
 from ..model.selection import chosen_slots, possible_slots
 from ..quantized import MODEL_BLOCK, Quantized
@@ -87,6 +88,7 @@ def load_fp8_model(
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
     model._weight_conversions = conversions
     mark_fp8(model, block)
+    prepare_for_ddp(model)
     if use_kernels:  # They are chosen by the model's device, so it has to be there first.
         model.set_use_kernels(True)
     return model

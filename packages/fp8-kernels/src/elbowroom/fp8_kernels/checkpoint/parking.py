@@ -1,7 +1,9 @@
 """Tensors that lie in files with no name, and take memory only as they are read."""
 
 import os
+import re
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -22,6 +24,11 @@ class Parking:
             if os.name != "posix":
                 raise OSError("`offload_dir` needs Linux or macOS.")
             self._folder.mkdir(parents=True, exist_ok=True)
+            if _is_ram_backed(self._folder):
+                message = (
+                    f"{self._folder} is RAM-backed, so offloading to it saves no memory. Set `offload_dir` to a disk."
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
 
     def quantized(self, weight: Quantized) -> Quantized:
         return weight._replace(codes=self._park(weight.codes), grid=self._park(weight.grid))
@@ -47,3 +54,12 @@ class Parking:
         except OSError as error:
             raise OSError(error.errno, f"Weights could not be stored: {error.strerror}", str(self._folder)) from error
         return values.view(dtype).view(tensor.shape)
+
+
+def _is_ram_backed(folder: Path) -> bool:
+    """As far as Linux tells."""
+    if not (mounts := Path("/proc/self/mountinfo")).exists():
+        return False
+    device = folder.stat().st_dev
+    pattern = rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (tmpfs|ramfs|devtmpfs|\S+ /dev/z?ram)"
+    return re.search(pattern, mounts.read_text(errors="replace"), re.MULTILINE) is not None

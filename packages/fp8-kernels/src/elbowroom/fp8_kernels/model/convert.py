@@ -10,6 +10,7 @@ from ..layers.adapters import check_adapter, prepare_wrapper
 from ..layers.storage import fp8_weights
 from ..layout import WIDE_DTYPES, check_dtype, checked_block, naming
 from ..quantized import MODEL_BLOCK, Quantized
+from .ddp import prepare_for_ddp
 from .selection import chosen_slots, pretrained_model
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,6 +47,7 @@ def quantize_model(model: Model, *, block_size: Sequence[int] = MODEL_BLOCK, ski
         from .quantizer import mark_fp8
 
         mark_fp8(pretrained, block)
+    prepare_for_ddp(model)
     return model
 
 
@@ -60,6 +62,7 @@ def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
         from .quantizer import unmark_fp8
 
         unmark_fp8(pretrained)
+    prepare_for_ddp(model)
     return model
 
 

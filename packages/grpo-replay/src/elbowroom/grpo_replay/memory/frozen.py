@@ -33,7 +33,9 @@ def read_frozen(model: Any, source: Origin | nn.Module, hardware: Hardware, quan
     """`model` is the skeleton of `source`, and `quantization` is how its weights are to be held."""
     base, narrowing, mixed = unwrapped(model), narrowing_of(quantization), hardware.mixed_dtype
     head, quantized = base.get_output_embeddings().weight, quantized_sizes(base, quantization)
-    tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)} - {id(head)}
+    # A table that is tied is multiplied by too, even where `modules_to_save` has given the head a copy.
+    tied = {id(each.weight) for each in model.modules() if isinstance(each, nn.Linear)} | {id(head)}
+    tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)} - tied
 
     def size(weight: Tensor) -> int:
         return 0 if weight.requires_grad else quantized.get(id(weight), weight.nbytes)

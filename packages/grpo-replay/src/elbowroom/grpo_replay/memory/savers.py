@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib import import_module
@@ -177,6 +176,5 @@ class Savers:
         return is_out_of_gpu_memory(error) if self._memory is None else self._memory.should_reduce_batch_size(error)
 
     def _disk(self) -> str:
-        """/tmp is often memory."""
-        usual = tempfile.gettempdir()
-        return self._config.offload_dir or ("/var/tmp" if usual == "/tmp" and os.access("/var/tmp", os.W_OK) else usual)
+        """The folder that streaming itself would choose, which avoids one in RAM."""
+        return self._config.offload_dir or str(_sibling("offload_weights.tiers.place", "Streaming").default_folder())

@@ -1,8 +1,10 @@
 """`memory_budget`."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import psutil
 import torch
@@ -22,8 +24,11 @@ def memory_budget(budget: int | str, device: Device | None = None) -> Iterator[N
     """Inside, a tensor that would take the process past `budget` on `device` raises an out-of-memory error.
 
     It holds for all threads. `device` is the current GPU, or else the CPU, where the process's resident memory counts.
+    A fork starts with no budget.
     """
     size, place = byte_count("budget", budget), resolve(device)
+    process = os.getpid()
+    _watch_forks()
     with _lock:
         limit, sizes = _in_force.get(place) or (limit_for(place), [])
         if held(place) > size:
@@ -44,10 +49,27 @@ def memory_budget(budget: int | str, device: Device | None = None) -> Iterator[N
         raise
     finally:
         with _lock:
-            sizes.remove(size)
-            limit.set(min(sizes, default=None))
-            if not sizes:
-                del _in_force[place]
+            if process == os.getpid():
+                sizes.remove(size)
+                limit.set(min(sizes, default=None))
+                if not sizes:
+                    del _in_force[place]
+
+
+@cache
+def _watch_forks() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_lift_budgets)
+
+
+def _lift_budgets() -> None:
+    """In a fork, whose resident memory is mostly its parent's. It cannot use the parent's GPU at all."""
+    global _lock
+    _lock = threading.RLock()  # Another thread may have held it.
+    for device, (limit, _) in _in_force.items():
+        if device.type == "cpu":
+            limit.set(None)
+    _in_force.clear()
 
 
 def budget_in_force(device: torch.device) -> int | None:

@@ -34,6 +34,30 @@ class _Space:
     """Free again once no run refers to it."""
 
 
+class _Forks:
+    """Counts this process's forks, from the first store on."""
+
+    def __init__(self) -> None:
+        self.count, self._is_watching = 0, False
+
+    def watch(self) -> None:
+        if not self._is_watching and hasattr(os, "register_at_fork"):
+            self._is_watching = True
+            os.register_at_fork(before=self._note)
+
+    def _note(self) -> None:
+        self.count += 1
+
+
+_forks = _Forks()
+
+
+def _give_back(free: list[_Place], place: _Place, forks_before: int) -> None:
+    """A fork that was made while the place was in use may still read it, so it is never written to again."""
+    if _forks.count == forks_before:
+        free.append(place)
+
+
 class DiskStore:
     """One file with no name. So nothing outlives the process, and no one else can write to it."""
 
@@ -52,7 +76,7 @@ class DiskStore:
                 if self._process != os.getpid():  # a fork must not write to its parent's file
                     self._open()
                 slab, slab_start, start = place = self._free[size].pop() if self._free[size] else self._append(size)
-                weakref.finalize(space, self._free[size].append, place).atexit = False
+                weakref.finalize(space, _give_back, self._free[size], place, _forks.count).atexit = False
                 self._file.seek(start + lead)
                 for part in values.split(_WRITE // values.itemsize):
                     on_host = in_c_order(part)
@@ -84,6 +108,7 @@ class DiskStore:
         weakref.finalize(self, self._file.close)
         self._free: defaultdict[int, list[_Place]] = defaultdict(list)  # by size
         self._slab, self._length = None, 0
+        _forks.watch()
         self._process = os.getpid()
 
 
