@@ -6,6 +6,8 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -18,8 +20,13 @@ import simulated_cuda
 from elbowroom.fp8_kernels import quantize_model
 from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
 from elbowroom.grpo_replay.cli.main import main
+from elbowroom.grpo_replay.memory import planner
+from elbowroom.grpo_replay.memory.workload import describe_work
+from elbowroom.grpo_replay.model.hardware import choose_hardware
+from elbowroom.grpo_replay.model.origin import find_origin
 from elbowroom.memory_utils import available_memory, clear_device_cache
 from elbowroom.offload_weights import streaming_handle
+from elbowroom.offload_weights.tiers.place import is_ram_backed
 from grpo_runs import run
 from measures import assert_same_result
 from tiny_architectures import store_tiny
@@ -233,3 +240,41 @@ def test_the_smallest_budget_holds_for_weights_that_a_config_does_not_show(tmp_p
     printed = command("train", *flags, "--memory-budget", f"{budget}MiB")
     assert mib("memory: {} measured", printed) <= budget
     assert mib("frozen weights +{}", printed) == pytest.approx(96 * is_qlora, abs=8)
+
+
+def test_tied_embeddings_with_a_saved_head_fit_the_least_streamed_weights(tmp_path):
+    store_tiny("llama", tmp_path / "base", tie_word_embeddings=True, vocab_size=2**14)
+    config = GRPOConfig(str(tmp_path), use_cpu=True, max_steps=1, max_completion_length=2, save_strategy="no")
+    adapter, hardware = LoraConfig(modules_to_save=["lm_head"]), choose_hardware(config)
+    work = describe_work(
+        find_origin(tmp_path / "base", config, hardware, adapter, None), [], 1, config, hardware, adapter
+    )
+    config.weight_budget = min(choices.weight_budget or 2**30 for choices in planner._candidates(work))
+    trainer = GRPOTrainer(tmp_path / "base", lambda **_: [0, 1] * 4, config, [{"prompt": "a"}], peft_config=adapter)
+    assert trainer.train().global_step == 1
+
+
+def test_a_refusal_holds_nothing_against_a_second_try(folder_without_weights):
+    def tokenizers():
+        gc.collect()
+        return sum(issubclass(type(thing), transformers.PreTrainedTokenizerBase) for thing in gc.get_objects())
+
+    before = tokenizers()
+    with pytest.raises(ValueError, match="would do") as refusal:
+        GRPOTrainer(folder_without_weights, lambda **_: [], GRPOConfig(memory_budget="1MiB"), [{"prompt": "a"}])
+    assert (tokenizers(), refusal.value.__traceback__ is not None) == (before, True)
+
+
+@on_linux
+def test_fp8_weights_do_not_wait_in_a_temporary_folder_that_is_ram(folder, tmp_path, monkeypatch):
+    def mapped_from_ram(**options):
+        config = GRPOConfig(str(tmp_path), use_cpu=True, fp8=True, weight_budget="600KiB", **options)
+        trainer = GRPOTrainer(folder, lambda **_: [], config, peft_config=LoraConfig())
+        return trainer and any(part.path.startswith("/dev/shm/#") for part in psutil.Process().memory_maps())
+
+    if not is_ram_backed(Path("/dev/shm")) or is_ram_backed(Path("/var/tmp")):
+        pytest.skip("needs one folder in RAM and one on a disk")
+    monkeypatch.setattr(tempfile, "tempdir", "/dev/shm")
+    assert not mapped_from_ram()
+    with pytest.warns(RuntimeWarning, match="RAM-backed"):
+        assert mapped_from_ram(offload_dir="/dev/shm")

@@ -243,6 +243,11 @@ def no_plot(request, monkeypatch):
         monkeypatch.setattr("elbowroom.grpo_replay.report.files.RunFiles.plot_reward", lambda self: None)
 
 
+@pytest.fixture(autouse=True)
+def own_data_cache(monkeypatch, tmp_path_factory):
+    monkeypatch.setattr("elbowroom.grpo_replay.data.cache._folder", lambda: tmp_path_factory.getbasetemp() / "cache")
+
+
 @pytest.fixture
 def plot():
     return "reward.png"

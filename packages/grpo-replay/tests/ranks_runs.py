@@ -35,6 +35,11 @@ def reward(completion_ids, prompts, **_):
     return [len(prompt) % 2 * (ids[0] + len(ids)) / 50 for ids, prompt in zip(completion_ids, prompts, strict=True)]
 
 
+def failing_on_rank_1(trainer_state, **columns):
+    assert (world()[0], trainer_state.global_step) != (1, 1)
+    return reward(**columns)
+
+
 def trainer_for(model, folder, options, reward=reward, **arguments):
     options = dict(options)
     start = "gaussian" if (start := options.pop("lora", None)) is True else start
@@ -111,6 +116,10 @@ if __name__ == "__main__":
         (RuntimeError, ValueError), match=["Rank 1 failed with .*ZeroDivision", "raised ZeroDivision"][rank]
     ):
         trainer_for(model, root / "failing", {}, lambda **columns: [1 / (1 - rank)] * len(columns["prompts"])).train()
+    for name in ("ddp", "fsdp"):  # One rank's fault is saved by all.
+        with pytest.raises((RuntimeError, ValueError), match="Saved at step 1"):
+            trainer_for(model, root / f"{name}, cut short", CASES[name], failing_on_rank_1).train()
+        results[f"{name}, cut short"] = outcome(model, root / f"{name}, cut short", CASES[name], True)
     with pytest.raises(ValueError, match="`sequence_parallel` needs shared prompts"):
         trainer_for(model, root / "failing", SPLIT | {"share_prompts": False})
     torch.save(results, root / f"{rank}.pt")

@@ -51,6 +51,8 @@ def test_two_ranks_equal_one(model_folder, tmp_path, environment, same):
         assert_close(*saved, rtol=1e-3, atol=2e-3)
         if "replayed" in name:
             assert any(entry.get("replay/replaced_groups") for entry in json.loads(expected["logs"]))
+    for name in ("ddp", "fsdp"):
+        same(ranks[0][f"{name}, cut short"]["gradients"], ranks[0][name]["gradients"][1:])
     whole = runs["saved_bytes"](model_folder, tmp_path / "bytes")
     assert all(rank["saved bytes"] < 0.6 * whole for rank in ranks)
 

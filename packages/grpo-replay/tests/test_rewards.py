@@ -2,7 +2,9 @@ import asyncio
 import functools
 import math
 import threading
+import time
 from functools import partial
+from types import SimpleNamespace
 
 import numpy
 import peft
@@ -245,3 +247,20 @@ def test_a_reward_model_may_be_an_adapter(make_trainer, model_folder, as_if_trai
 
     log = first_log(make_trainer, [str(tmp_path / "judge"), alone])
     assert log["rewards/judge/mean"] == pytest.approx(log["rewards/alone/mean"], abs=1e-5)
+
+
+def test_logged_columns_stay_with_their_rows_when_a_group_times_out():
+    def slow(prompts, log_extra, **_):
+        time.sleep(600 * (prompts[0] == "b"))
+        if prompts[0] != "c":
+            log_extra("seen", prompts)
+        return [1.0] * len(prompts)
+
+    scorer = Scorer([slow], GRPOConfig(reward_num_workers=1, reward_timeout=2))
+    rows = [row for prompt in "abcd" for row in [{"prompt": prompt}] * 2]
+    try:
+        rewards = scorer.score(rows, ["x"] * 8, [[1]] * 8, SimpleNamespace(global_step=0))
+    finally:
+        scorer.close()
+    assert rewards.by_function["slow"] == [1, 1, None, None, 1, 1, 1, 1]
+    assert rewards.extras["seen"] == ["a", "a", None, None, None, None, "d", "d"]

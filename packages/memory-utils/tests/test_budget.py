@@ -166,3 +166,20 @@ def test_the_least_room_counts(monkeypatch):
     assert available_memory() == 12345
     with pytest.raises(ValueError, match="no device cuda:99"):
         available_memory("cuda:99")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a CPU's budget needs it")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_starts_with_no_budget():
+    budget, status = psutil.Process().memory_info().rss + 2**26, 1
+    with memory_budget(budget, "cpu"):
+        if child := os.fork():
+            assert os.waitpid(child, 0)[1] == 0
+            with pytest.raises(RuntimeError, match="memory"):
+                torch.empty(budget, dtype=torch.uint8)
+            return
+        try:
+            torch.empty(budget, dtype=torch.uint8)
+            status = 0
+        finally:
+            os._exit(status)

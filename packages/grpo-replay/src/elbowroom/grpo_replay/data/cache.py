@@ -42,7 +42,7 @@ def cached_file(subject: object, version: object, write: Callable[[IO[bytes]], o
         version: The subject's state. A new one takes the place of the last.
         write: Fills a file.
     """
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "elbowroom", "data").expanduser()
+    folder = _folder()
     with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
@@ -74,6 +74,10 @@ def cached_value(subject: object, version: object, compute: Callable[[], Any]) -
         return compute()
     with cached_file(subject, version, lambda new: new.write(json.dumps(compute()).encode())) as file:
         return json.load(file)
+
+
+def _folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "elbowroom", "data").expanduser()
 
 
 def _prune(folder: Path, stem: str) -> None:
