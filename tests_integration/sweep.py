@@ -85,7 +85,7 @@ def check(model_type, folder, device="cpu"):
     try:
         model_class = store_tiny(model_type, base)
     except Exception as error:
-        return Result(model_type, "not built", cause=_first_sentence(error))
+        return Result(model_type, "not built", cause=_first_sentence(error, base))
 
     def trainer_for(name, adapter=None, **options):
         config = GRPOConfig(str(folder / name), use_cpu=device == "cpu", **OPTIONS | options)
@@ -101,7 +101,7 @@ def check(model_type, folder, device="cpu"):
     except InputError as error:
         if model_class.__name__ not in str(error) and model_type not in str(error):
             raise AssertionError("the refusal does not name the model") from error
-        return Result(model_type, "refused", cause=_first_sentence(error))
+        return Result(model_type, "refused", cause=_first_sentence(error, base))
     assert type(trainer.model) is model_class
     check_step(Step(trainer), published())
     trainer.save_model()
@@ -115,7 +115,7 @@ def check(model_type, folder, device="cpu"):
     try:
         trainer = trainer_for("adapter", ADAPTER, max_completion_length=8, **options)
     except InputError as error:
-        return Result(model_type, "yes", fast_path, "refused", _first_sentence(error))
+        return Result(model_type, "yes", fast_path, "refused", _first_sentence(error, base))
     trainer.save_model(folder / "start")
     step = Step(trainer)
     assert streaming_handle(trainer.model).stats.loads, "nothing was streamed"
@@ -163,8 +163,9 @@ def _shapes(folder):
     return {name: tensor.shape for name, tensor in load_file(folder / "model.safetensors").items()}
 
 
-def _first_sentence(error):
-    return re.split(r"(?<=\.) ", " ".join(str(error).split()))[0][:160]
+def _first_sentence(error, folder):
+    """The start of the message, with a neutral word for the model's scratch folder."""
+    return re.split(r"(?<=\.) ", " ".join(str(error).replace(str(folder), "MODEL").split()))[0][:160]
 
 
 def table_rows(results):

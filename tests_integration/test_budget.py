@@ -278,3 +278,15 @@ def test_fp8_weights_do_not_wait_in_a_temporary_folder_that_is_ram(folder, tmp_p
     assert not mapped_from_ram()
     with pytest.warns(RuntimeWarning, match="RAM-backed"):
         assert mapped_from_ram(offload_dir="/dev/shm")
+
+
+def test_a_run_in_fp8_does_not_resume_a_run_in_floats(folder, tmp_path):
+    def make(fp8):
+        options = {"max_steps": 1, "num_generations": 2, "max_completion_length": 2, "disable_tqdm": True}
+        config = GRPOConfig(str(tmp_path), use_cpu=True, fp8=fp8, save_steps=1, **options)
+        rows, adapter = [{"prompt": "count on from 1"}] * 8, LoraConfig(r=2, target_modules="all-linear")
+        return GRPOTrainer(folder, lambda prompts, **_: [0.0] * len(prompts), config, rows, peft_config=adapter)
+
+    make(fp8=False).train()
+    with pytest.raises(ValueError, match="`fp8` was False in the run of"):
+        make(fp8=True).train(resume_from_checkpoint=True)

@@ -68,8 +68,8 @@ SETTINGS = {
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "step3p5": {"sliding_window": 8},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 1},
-    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zamba": {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 1, "attention_hidden_size": 128},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": 128},
     "zaya": {"num_experts_per_tok": 1},
 }
 

@@ -90,9 +90,9 @@ def test_a_mapped_data_set_stays_out_of_the_rss_and_is_measured_once(tokenizer, 
     found = survey([("rows", dataset)], codec, exact=False)
     assert len(RowFeed(dataset, 8, GRPOConfig()).take(1000)) == 1000
     assert sum(part.rss for part in psutil.Process().memory_maps() if "saved" in part.path) < 2**23
-    monkeypatch.setattr("elbowroom.grpo_replay.data.survey._measure", None)
+    monkeypatch.setattr("elbowroom.grpo_replay.data.survey._measure", lambda *_: 1 / 0)
     assert survey([("rows", datasets.load_from_disk(tmp_path / "saved"))], codec, exact=False) == found
-    with pytest.raises(TypeError):  # Other rows are measured anew.
+    with pytest.raises(ZeroDivisionError):  # Other rows are measured anew.
         survey([("rows", dataset.select(range(2999)))], codec, exact=False)
 
 

@@ -12,7 +12,9 @@ import pytest
 import torch
 import transformers
 
+from elbowroom.grpo_replay import GRPOConfig
 from elbowroom.grpo_replay.rewards import exact_match, length, numeric_answer, regex_format
+from elbowroom.grpo_replay.rewards.scorer import Scorer
 
 ROWS = [{"prompt": "first", "answer": "1"}, {"prompt": "second", "hint": "h"}]
 
