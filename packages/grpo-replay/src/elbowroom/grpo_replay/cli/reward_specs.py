@@ -69,7 +69,7 @@ def _built_in(name: str, options: dict[str, Any], datasets: Sequence[Rows]) -> C
             raise InputError(f"The reward `{name}` needs an option: {name}({parameter.name}=...).")
 
     bound = partial(function, **options)
-    column = options.get("column", "answer") if "column" in names else None
+    column = options.get("column", "answer") if "column" in names else ""
     has_column = False
     for rows in datasets if column else ():
         version = getattr(rows, "cache_version", None)

@@ -53,6 +53,7 @@ def _check_limits(text: str, name: str) -> None:
     opened: list[tuple[str | None, int, int]] = []  # each open collection's anchor, and the counts at its start
     depths = [0]  # of what each open collection holds so far
     for event in yaml.parse(text, yaml.SafeLoader):
+        assert event.start_mark is not None
         where, own = f"{name}, line {event.start_mark.line + 1}", (0, 0, 0)
         if isinstance(event, yaml.ScalarEvent):
             own = anchors[event.anchor] = 1, len(event.value), 0

@@ -7,6 +7,7 @@ from typing import Any
 
 import transformers
 from transformers.models.auto import modeling_auto
+from transformers.utils.quantization_config import Mxfp4Config
 
 from ..adapters import import_peft, load_adapter
 from .files import Files
@@ -72,7 +73,7 @@ def _load_whole(
     named = stored.get("architectures") or []
     if (stored.get("quantization_config") or {}).get("quant_method") == "mxfp4":
         # Its kernels come from the Hub, and have no backward.
-        options = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} | options
+        options = {"quantization_config": Mxfp4Config(dequantize=True)} | options
     given = options.get("config")
     is_text_only = isinstance(given, transformers.PreTrainedConfig) and given.get_text_config() is given
     if loader is transformers.AutoModelForCausalLM and "auto_map" not in stored and not is_text_only:
