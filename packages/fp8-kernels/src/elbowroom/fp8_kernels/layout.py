@@ -116,3 +116,7 @@ def naming(name: str) -> Iterator[None]:
         yield
     except (TypeError, ValueError) as error:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None
+
+
+def is_fp8(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and tensor.dtype in FP8_DTYPES

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from .checkpoint.config import read_layout
-from .layers.storage import FP8Module, is_fp8
+from .layers.storage import FP8Module
+from .layout import is_fp8
 
 
 @contextmanager

@@ -64,16 +64,6 @@ def read_layout(settings: Any) -> StoredLayout:
         )
 
 
-def block_layout_config(block: Block, wide_modules: Sequence[str], exponent_scales: bool = False) -> dict[str, Any]:
-    return {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": list(block),
-        "modules_to_not_convert": list(wide_modules),
-        **({"scale_fmt": "ue8m0"} if exponent_scales else {}),
-    }
-
-
 def _modelopt_blocks(settings: Any) -> tuple[Block, ...]:
     if not isinstance(settings, Mapping):
         raise ValueError(f"`quantization` must be an object, not {settings!r}.")

@@ -15,12 +15,11 @@ from tqdm.auto import tqdm
 
 from ..layout import Block, naming
 from ..model.quantizer import wide_module_names
+from ..model.saving import block_layout_config, warn_of_stacks
 from ..model.selection import chosen_slots
 from ..quantized import SCALE_SUFFIX, Quantized
-from .config import block_layout_config
 from .files import CHAT_TEMPLATES, COMPANIONS, CONFIG, INDEX_SUFFIX, SINGLE_FILE
 from .routing import Route, check_shape, check_unused, empty_model, find_routes, refuse_missing
-from .saving import warn_of_stacks
 from .weights import StoredWeights
 
 SHARD_BYTES = 2**30

@@ -15,10 +15,10 @@ from tqdm.auto import tqdm
 from ..layout import WIDE_DTYPES, Block, check_dtype, checked_block, naming
 from ..model.ddp import prepare_for_ddp
 from ..model.quantizer import mark_fp8
+from ..model.rearrange import rearranged
 from ..model.selection import chosen_slots, possible_slots
 from ..quantized import MODEL_BLOCK, Quantized
 from .parking import Parking
-from .rearrange import rearranged
 from .routing import Route, check_shape, check_unused, empty_model, find_routes, refuse_missing
 from .weights import StoredWeights
 

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .experts import FP8Experts, LowRank
-from .storage import FP8Module, is_fp8
+from ..layout import is_fp8
 
 
 def prepare_wrapper(wrapper: Any) -> None:
@@ -19,7 +18,7 @@ def prepare_wrapper(wrapper: Any) -> None:
     if getattr(wrapper, "parameter_name", None) not in base.block_sizes:
         return
     # It adapts a parameter, not a module. peft would add its update to the codes, and has cast it to their dtype.
-    if not isinstance(base, FP8Experts):
+    if wrapper.parameter_name == "weight":
         raise ValueError("Name an FP8 linear layer in `target_modules`, not its weight in `target_parameters`.")
     wrapper.get_param = partial(_wide_stand_in, wrapper)
     wrapper.forward = partial(_forward_experts, wrapper)
@@ -61,7 +60,7 @@ def _merge_wide(wrapper: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _holds(base: nn.Module, name: str) -> bool:
-    return isinstance(base, FP8Module) and name in base.block_sizes
+    return name in getattr(base, "block_sizes", ())
 
 
 def _wide_stand_in(wrapper: Any) -> Tensor:
@@ -78,14 +77,13 @@ def _forward_experts(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     name = wrapper.parameter_name
     if not _holds(wrapper.get_base_layer(), name) or wrapper.disable_adapters or kwargs.get("adapter_names"):
         return type(wrapper).forward(wrapper, *args, **kwargs)
-    updates = [_low_rank(wrapper, adapter) for adapter in wrapper.active_adapters if adapter in wrapper.lora_A]
+    updates = [expert_lora_factors(wrapper, lora) for lora in wrapper.active_adapters if lora in wrapper.lora_A]
     kwargs["fp8_updates"] = {**kwargs.get("fp8_updates", {}), name: updates}
     return wrapper.base_layer(*args, **kwargs)
 
 
-def _low_rank(wrapper: Any, adapter: str) -> LowRank:
-    # peft keeps A as [experts * rank, inputs], and B as [outputs, rank * experts].
+def expert_lora_factors(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
+    # peft stores A as [experts * rank, inputs] and B as [outputs, rank * experts].
     down = wrapper.lora_A[adapter].weight.unflatten(0, (wrapper.num_experts, -1))
     up = wrapper.lora_B[adapter].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
-    left, right = (up, down) if wrapper._did_swap_in_out_features else (down.mT, up.mT)
-    return LowRank(left, right, wrapper.scaling[adapter])
+    return down.mT, up.mT * wrapper.scaling[adapter]

@@ -1,7 +1,7 @@
 """transformers' stacked experts, with FP8 weights."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +9,7 @@ from torch import Tensor, nn
 from ..ops import product
 from .storage import FP8Module
 
-
-class LowRank(NamedTuple):
-    """An update of `scaling * left @ right` to a stack of weights."""
-
-    left: Tensor  # [experts, rows, rank]
-    right: Tensor  # [experts, rank, columns]
-    scaling: float
+LowRank = tuple[Tensor, Tensor]  # The LoRA factors: [experts, inputs, rank] and [experts, rank, outputs].
 
 
 def expert_weight_names(module: nn.Module) -> tuple[str, ...]:
@@ -58,12 +52,7 @@ class FP8Experts(FP8Module):
         biases = getattr(self, f"{name}_bias").unbind() if self.has_bias else [None] * len(stack)
         transpose = not self.is_transposed
         # Unbound once, as each indexing would make a gradient of the whole stack's size.
-        factors = [
-            (u.right.mT.unbind(), (u.left.mT * u.scaling).unbind())
-            if transpose
-            else (u.left.unbind(), (u.right * u.scaling).unbind())
-            for u in updates
-        ]
+        factors = [(down.unbind(), up.unbind()) for down, up in updates]
 
         outputs = []
         for expert, own in enumerate(rows.split(counts)):

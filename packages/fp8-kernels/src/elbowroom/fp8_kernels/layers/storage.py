@@ -7,8 +7,9 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from ..layout import FP8_DTYPES, Block, naming, settle_layout
+from ..layout import WIDE_DTYPES, Block, check_dtype, naming, settle_layout
 from ..quantized import SCALE_SUFFIX, Quantized
+from .adapters import prepare_wrapper
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -84,8 +85,6 @@ class FP8Module(nn.Module):
         # peft walks each wrapper as soon as it makes it. That is the only word that a base layer gets of being
         # wrapped, short of patching peft, and `memo` then holds just the wrappers.
         if memo and set(prefix.split(".")) == {"base_layer"}:
-            from .adapters import prepare_wrapper
-
             for wrapper in memo:
                 prepare_wrapper(wrapper)
         yield from super().named_modules(memo, prefix, remove_duplicate)
@@ -117,5 +116,9 @@ def fp8_weights(model: nn.Module) -> Iterator[tuple[str, FP8Module, str]]:
             yield from ((f"{path}.{name}".lstrip("."), module, name) for name in module.block_sizes)
 
 
-def is_fp8(tensor: object) -> bool:
-    return isinstance(tensor, Tensor) and tensor.dtype in FP8_DTYPES
+def dequantize_weights(model: nn.Module, dtype: torch.dtype | None) -> None:
+    if dtype is not None:
+        check_dtype("dtype", dtype, WIDE_DTYPES)
+        model.to(dtype)
+    for _, module, name in list(fp8_weights(model)):
+        module.widen(name, module.compute_dtype)

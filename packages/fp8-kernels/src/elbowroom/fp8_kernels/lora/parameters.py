@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layers.storage import is_fp8
+from ..layout import is_fp8
 
 
 def get_lora_parameters(proj: Any) -> tuple[Tensor, Tensor | None, Any, Tensor | None, Tensor | None, float | None]:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..layers.adapters import check_adapter, prepare_wrapper
-from ..layers.storage import fp8_weights
+from ..layers.storage import dequantize_weights, fp8_weights
 from ..layout import WIDE_DTYPES, check_dtype, checked_block, naming
 from ..quantized import MODEL_BLOCK, Quantized
 from .ddp import prepare_for_ddp
@@ -25,7 +25,7 @@ def quantize_model(model: Model, *, block_size: Sequence[int] = MODEL_BLOCK, ski
     block, slots = checked_block(block_size), chosen_slots(model, skip)
     is_fp8_already, pretrained = any(fp8_weights(model)), pretrained_model(model)
     if pretrained is not None:
-        from .quantizer import check_not_foreign
+        from .quantizer import check_not_foreign, mark_fp8
 
         check_not_foreign(pretrained)
     if not slots and not is_fp8_already:
@@ -44,8 +44,6 @@ def quantize_model(model: Model, *, block_size: Sequence[int] = MODEL_BLOCK, ski
     for wrapper in wrappers:
         prepare_wrapper(wrapper)
     if pretrained is not None:
-        from .quantizer import mark_fp8
-
         mark_fp8(pretrained, block)
     prepare_for_ddp(model)
     return model
@@ -53,11 +51,7 @@ def quantize_model(model: Model, *, block_size: Sequence[int] = MODEL_BLOCK, ski
 
 def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
     """Make every FP8 layer a wide one again, with a frozen weight. `dtype` casts the whole model."""
-    if dtype is not None:
-        check_dtype("dtype", dtype, WIDE_DTYPES)
-        model.to(dtype)
-    for _, module, name in list(fp8_weights(model)):
-        module.widen(name, module.compute_dtype)
+    dequantize_weights(model, dtype)
     if (pretrained := pretrained_model(model)) is not None:
         from .quantizer import unmark_fp8
 

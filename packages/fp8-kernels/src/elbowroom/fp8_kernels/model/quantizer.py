@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from transformers import FineGrainedFP8Config
 from transformers.quantizers.base import HfQuantizer
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from ..checkpoint.config import block_layout_config
-from ..checkpoint.files import INDEX_SUFFIX, SINGLE_FILE
-from ..checkpoint.saving import stored_form, warn_of_stacks
-from ..layers.storage import fp8_weights, is_fp8
-from ..layout import Block
+from ..layers.storage import dequantize_weights, fp8_weights
+from ..layout import Block, is_fp8
+from .ddp import prepare_for_ddp
+from .saving import block_layout_config, stored_form, warn_of_stacks
 from .selection import is_matrix_module
 
 _SAFE_CASTS = ("float", "half")  # transformers refuses these for any quantized model, and FP8 layers bear them
@@ -46,9 +46,10 @@ class FP8Quantizer(HfQuantizer):
         return self.given_tensors, {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        from .convert import dequantize_model
-
-        return dequantize_model(model, dtype)
+        dequantize_weights(model, dtype)
+        unmark_fp8(model)
+        prepare_for_ddp(model)
+        return model
 
 
 def check_not_foreign(model: Any) -> None:
@@ -95,17 +96,19 @@ def _save_pretrained(model: Any, save_directory: Any, *args: Any, **options: Any
     """transformers drops a caller's `state_dict` once there is a quantizer, so that is handed over here."""
     quantizer = model.hf_quantizer
     quantizer.given_tensors = args[1] if len(args) > 1 else options.get("state_dict")
-    single, started = Path(save_directory, SINGLE_FILE), _identity(Path(save_directory, SINGLE_FILE + INDEX_SUFFIX))
+    index = Path(save_directory, SAFE_WEIGHTS_INDEX_NAME)
+    index_time = _modified_time(index)
     try:
         result = type(model).save_pretrained(model, save_directory, *args, **options)
     finally:
         quantizer.given_tensors = None
-    if _identity(Path(save_directory, SINGLE_FILE + INDEX_SUFFIX)) != started:
-        single.unlink(missing_ok=True)  # an earlier save's, which would load in the place of the new shards
+    if _modified_time(index) != index_time:
+        # This save wrote shards. A single file from an earlier save would be loaded instead of them.
+        index.with_name(SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
     return result
 
 
-def _identity(path: Path) -> int | None:
+def _modified_time(path: Path) -> int | None:
     return path.stat().st_mtime_ns if path.exists() else None
 
 

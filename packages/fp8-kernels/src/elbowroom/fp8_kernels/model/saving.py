@@ -3,7 +3,7 @@
 import copy
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -71,3 +71,13 @@ def _common_block(block: Block, weights: list[Quantized]) -> Block:
             "so saving would take a scale for every weight. Quantize it with `load_fp8_model`, or in square blocks."
         )
     return rows, columns
+
+
+def block_layout_config(block: Block, wide_modules: Sequence[str], exponent_scales: bool = False) -> dict[str, Any]:
+    return {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": list(block),
+        "modules_to_not_convert": list(wide_modules),
+        **({"scale_fmt": "ue8m0"} if exponent_scales else {}),
+    }
