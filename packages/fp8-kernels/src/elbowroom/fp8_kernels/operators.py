@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from .backends import backend_for
 from .layout import Block, grid_shape
+from .private_api import is_in_torch_dispatch_mode
 
 _library = torch.library.Library("elbowroom_fp8", "DEF")
 _WEIGHT = "Tensor data, ScalarType fp8, Tensor grid, SymInt[] block"
@@ -96,7 +96,7 @@ def eager_matmul(x: Tensor, data: Tensor, *others: Any) -> Tensor:
     is_watched = torch.compiler.is_compiling() or torch.is_grad_enabled() or is_in_torch_dispatch_mode()
     is_plain = type(x) is Tensor and type(data) in (Tensor, nn.Parameter) and (x.is_cpu or x.is_cuda)
     direct = not is_watched and is_plain and not torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
-    out: Tensor = (_matmul if direct and not torch._C._is_tracing() else matmul)(x, data, *others)
+    out: Tensor = (_matmul if direct and not torch.jit.is_tracing() else matmul)(x, data, *others)
     return out
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from . import operators
 from .layout import WIDE_DTYPES, check_dtype, check_matrix, checked_block, settle_layout
+from .private_api import is_forward_ad_active
 
 
 def quantize_fp8(weight: Tensor, block_size: Sequence[int] = (128, 128)) -> tuple[Tensor, Tensor]:
@@ -75,7 +75,7 @@ def product(
             "peft's `modules_to_save` does, leave it wide with `skip`."
         )
 
-    if forward_ad._current_level >= 0:  # The operator has no rule for tangents, and would drop them.
+    if is_forward_ad_active():  # The operator has no rule for tangents, and would drop them.
         if quantize_input:
             raise NotImplementedError("Forward-mode AD cannot pass through an FP8 layer with `quantize_input`.")
         weight = operators.dequantize(codes, codes.dtype, grid, block, (x := autocast(x)).dtype)

@@ -3,8 +3,6 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,21 +12,13 @@ from torch import nn
 from .checkpoint.config import read_layout
 from .layers.storage import FP8Module
 from .layout import is_fp8
+from .private_api import clone_module, wrap_trainer_validation
 
 
 @contextmanager
 def allow_fp8_training() -> Iterator[None]:
-    """Inside, `Trainer(...)` accepts an FP8 model that has adapters, whichever library loaded it.
-
-    Its other checks stay, and so does its refusal of other quantizations.
-    """
-    trainer: Any = import_module("transformers.trainer")
-    previous = trainer.validate_quantization_for_training
-    trainer.validate_quantization_for_training = partial(_validate, previous)
-    try:
+    with wrap_trainer_validation(_validate):
         yield
-    finally:
-        trainer.validate_quantization_for_training = previous
 
 
 def _validate(validate: Callable[[Any], None], model: Any) -> None:
@@ -36,15 +26,8 @@ def _validate(validate: Callable[[Any], None], model: Any) -> None:
     if quantizer is None or not _is_fp8_config(quantizer.quantization_config):
         validate(model)
         return
-    own = vars(model).get("hf_quantizer")  # None on a peft model, which passes the lookup on
-    vars(model)["hf_quantizer"] = SimpleNamespace(is_trainable=True, quantization_config=quantizer.quantization_config)
-    try:
-        validate(model)
-    finally:
-        if own is None:
-            del vars(model)["hf_quantizer"]
-        else:
-            vars(model)["hf_quantizer"] = own
+    trainable = SimpleNamespace(is_trainable=True, quantization_config=quantizer.quantization_config)
+    validate(clone_module(model, {}, hf_quantizer=trainable))
     _check_gradients_pass(model)
 
 

@@ -17,9 +17,10 @@ from ..layout import Block, naming
 from ..model.quantizer import wide_module_names
 from ..model.saving import block_layout_config, warn_of_stacks
 from ..model.selection import chosen_slots
+from ..private_api import Route, find_routes, loading_rules
 from ..quantized import SCALE_SUFFIX, Quantized
-from .files import CHAT_TEMPLATES, COMPANIONS, CONFIG, INDEX_SUFFIX, SINGLE_FILE
-from .routing import Route, check_shape, check_unused, empty_model, find_routes, refuse_missing
+from .files import CHAT_TEMPLATES, COMPANIONS, CONFIG, INDEX_SUFFIX, SINGLE_FILE, Files
+from .meta_model import check_shape, check_unused, empty_model, refuse_missing
 from .weights import StoredWeights
 
 SHARD_BYTES = 2**30
@@ -34,29 +35,30 @@ def tensors_to_quantize(
     every_route = find_routes(outline, stored.names)[0]
     routes = [route for route in every_route if all(target in slots for target in route.targets)]
     targets = {target for route in routes for target in route.targets}
-    _check_is_whole(stored, outline, every_route)
+    _check_is_complete(stored.files, outline, every_route)
     if not routes:
         raise ValueError(f"{stored.files.folder} has no linear layer or experts that can be quantized.")
     return {name for route in routes for name in route.sources}, wide_module_names(outline, targets)
 
 
-def _check_is_whole(stored: StoredWeights, outline: Any, routes: list[Route]) -> None:
-    """By names and shapes alone, before any work."""
-    expected, found = outline.state_dict(), set()
-    for route in (route for route in routes if route.target in expected):
-        try:
-            made = route.convert({name: stored.files.outline(name) for name in route.sources})
-        except RuntimeError as error:
-            raise ValueError(f"{route.target}: the checkpoint's tensors for it do not fit together: {error}") from error
-        for name, tensor in made.items():
-            check_shape(name, tensor, expected[name])
-        found |= set(made)
-    for ties in outline.all_tied_weights_keys.items():
-        found |= set(ties) if found & set(ties) else set()
-    optional, ignored = outline._keys_to_ignore_on_load_missing or (), outline._keys_to_ignore_on_load_unexpected or ()
-    strays = [route.target for route in routes if route.target not in expected]
-    check_unused([name for name in strays if not any(re.search(each, name) for each in ignored)], outline, stored.files)
-    refuse_missing([n for n in expected if n not in found and not any(re.search(p, n) for p in optional)], stored.files)
+def _check_is_complete(files: Files, model: Any, routes: list[Route]) -> None:
+    expected, found, unused = model.state_dict(), set(), []
+    ties, optional, ignored = loading_rules(model)
+    for route in routes:
+        if route.target in expected:
+            with naming(route.target):
+                converted = route.convert({name: files.outline(name) for name in route.sources})
+            for name, tensor in converted.items():
+                check_shape(name, tensor, expected[name])
+                found.add(name)
+        elif not any(re.search(pattern, route.target) for pattern in ignored):
+            unused.append(route.target)
+    for tied in ties.items():
+        if found.intersection(tied):
+            found.update(tied)
+    check_unused(unused, model, files)
+    missing = expected.keys() - found
+    refuse_missing([name for name in missing if not any(re.search(pattern, name) for pattern in optional)], files)
 
 
 def convert_checkpoint(

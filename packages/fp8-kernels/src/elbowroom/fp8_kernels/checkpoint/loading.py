@@ -17,9 +17,10 @@ from ..model.ddp import prepare_for_ddp
 from ..model.quantizer import mark_fp8
 from ..model.rearrange import rearranged
 from ..model.selection import chosen_slots, possible_slots
+from ..private_api import CONVERSIONS_ATTRIBUTE, Route, find_routes
 from ..quantized import MODEL_BLOCK, Quantized
-from .parking import Parking
-from .routing import Route, check_shape, check_unused, empty_model, find_routes, refuse_missing
+from .meta_model import check_shape, check_unused, empty_model, refuse_missing
+from .spill import Parking
 from .weights import StoredWeights
 
 logger = logging.getLogger(__name__)
@@ -86,7 +87,7 @@ def load_fp8_model(
     model = _assemble(outline, stored, wide, weights, dtype, attn_implementation)
     model.to(device if offload_dir is None else "cpu")
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
-    model._weight_conversions = conversions
+    setattr(model, CONVERSIONS_ATTRIBUTE, conversions)
     mark_fp8(model, block)
     prepare_for_ddp(model)
     if use_kernels:  # They are chosen by the model's device, so it has to be there first.
@@ -109,12 +110,7 @@ def _read_fp8(stored: StoredWeights, route: Route, block: Block, device: torch.d
                 weight.to(device) if isinstance(weight, Quantized) else Quantized.of(weight.to(device), block)
             )
     with naming(route.target):
-        try:
-            weights = rearranged(sources, route.convert, [route.converter])
-        except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise ValueError(f"the checkpoint's {len(sources)} tensors for it do not fit together: {error}") from error
+        weights = rearranged(sources, route.convert, [route.converter])
     for name, weight in weights.items():
         check_shape(name, weight.codes, route.model.get_parameter(name))
     return weights

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..layout import is_fp8
+from ..private_api import expert_lora_factors, is_lora_layer
 
 
 def prepare_wrapper(wrapper: Any) -> None:
@@ -29,7 +30,7 @@ def prepare_wrapper(wrapper: Any) -> None:
 
 def check_adapter(wrapper: Any) -> None:
     """Other kinds of adapter, and some starts of LoRA, take the codes for weights, or their dtype for a usable one."""
-    if not type(wrapper).__module__.startswith("peft.tuners.lora."):
+    if not is_lora_layer(wrapper):
         raise ValueError(f"{type(wrapper).__name__} is not supported on FP8 weights. Use LoRA, or `skip` the layer.")
     if hasattr(wrapper, "parameter_name"):
         return
@@ -80,10 +81,3 @@ def _forward_experts(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     updates = [expert_lora_factors(wrapper, lora) for lora in wrapper.active_adapters if lora in wrapper.lora_A]
     kwargs["fp8_updates"] = {**kwargs.get("fp8_updates", {}), name: updates}
     return wrapper.base_layer(*args, **kwargs)
-
-
-def expert_lora_factors(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
-    # peft stores A as [experts * rank, inputs] and B as [outputs, rank * experts].
-    down = wrapper.lora_A[adapter].weight.unflatten(0, (wrapper.num_experts, -1))
-    up = wrapper.lora_B[adapter].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
-    return down.mT, up.mT * wrapper.scaling[adapter]

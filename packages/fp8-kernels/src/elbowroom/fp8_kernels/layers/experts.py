@@ -1,12 +1,12 @@
 """transformers' stacked experts, with FP8 weights."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..ops import product
+from ..private_api import activate_experts, normalize_experts
 from .storage import FP8Module
 
 LowRank = tuple[Tensor, Tensor]  # The LoRA factors: [experts, inputs, rank] and [experts, rank, outputs].
@@ -17,7 +17,8 @@ def expert_weight_names(module: nn.Module) -> tuple[str, ...]:
     if not all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed")):
         return ()
     names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
-    return names if all(getattr(module._parameters.get(name), "ndim", 0) == 3 for name in names) else ()
+    stacks = {name for name, weight in module.named_parameters(recurse=False) if weight.ndim == 3}
+    return names if stacks.issuperset(names) else ()
 
 
 class FP8Experts(FP8Module):
@@ -30,17 +31,14 @@ class FP8Experts(FP8Module):
         top_k_weights: Tensor,
         fp8_updates: Mapping[str, Sequence[LowRank]] | None = None,
     ) -> Tensor:
-        module: Any = self
         (tokens, top_k), updates = top_k_index.shape, fp8_updates or {}
         experts, order = top_k_index.flatten().sort(stable=True)
-        counts = experts.bincount(minlength=len(module.down_proj)).tolist()
-
         first, second = expert_weight_names(self)
+        counts = experts.bincount(minlength=len(getattr(self, second))).tolist()
+
         rows = self._project(first, hidden_states[order // top_k], counts, updates.get(first, ()))
-        rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
-        rows = self._project(second, rows, counts, updates.get(second, ()))
-        if getattr(self, "has_post_expert_norm", False):
-            rows = module._apply_post_expert_norm(rows, experts)
+        rows = self._project(second, activate_experts(self, rows), counts, updates.get(second, ()))
+        rows = normalize_experts(self, rows, experts)
 
         by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, -1)
         return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..backends import reference
 from ..layers.linear import FP8Linear
 from ..layout import WIDE_DTYPES
+from ..private_api import clone_module, has_hooks, is_lora_linear, is_lora_variant
 from .parameters import active_adapters
 from .projection import Projection, Settings, Tensors
 
@@ -18,15 +19,10 @@ class FusedForward:
     """Marks a `forward` of ours on a module. Any other is another tool's, and must be called."""
 
 
-def is_lora_linear(layer: nn.Module) -> bool:
-    return (type(layer).__module__, type(layer).__name__) == ("peft.tuners.lora.layer", "Linear")
-
-
 def is_plain(module: nn.Module) -> bool:
     """Whether calling the module does no more than its class's forward."""
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     forward = vars(module).get("forward")
-    return not any(hooks) and (forward is None or isinstance(forward, FusedForward))
+    return not has_hooks(module) and (forward is None or isinstance(forward, FusedForward))
 
 
 def projection_of(layer: Any) -> Projection | None:
@@ -39,16 +35,17 @@ def projection_of(layer: Any) -> Projection | None:
         return None
     if not names:
         return base
-    down, up, dropout = layer.lora_A[names[0]], layer.lora_B[names[0]], layer.lora_dropout[names[0]]
-    kinds_fit = type(down) is type(up) is nn.Linear and type(dropout) in (nn.Dropout, nn.Identity)
-    if names[0] in layer.lora_variant or not kinds_fit or not all(map(is_plain, (down, up, dropout))):
+    name = names[0]
+    down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
+    types_fit = type(down) is type(up) is nn.Linear and type(dropout) in (nn.Dropout, nn.Identity)
+    if is_lora_variant(layer, name) or not types_fit or not all(map(is_plain, (down, up, dropout))):
         return None
     rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
     if rate == 1 or down.bias is not None or not type(down.weight) is type(up.weight) is nn.Parameter:
         return None
     return Projection(
         base.tensors._replace(down=down.weight, up=up.weight, up_bias=up.bias),
-        base.settings._replace(scaling=layer.scaling[names[0]], dropout=rate),
+        base.settings._replace(scaling=layer.scaling[name], dropout=rate),
     )
 
 
@@ -65,11 +62,10 @@ def _frozen_projection(layer: Any) -> Projection | None:
     return Projection(Tensors(layer.weight, None, layer.bias), Settings(None))
 
 
-def takes(projection: Projection | None, x: object) -> bool:
+def accepts(projection: Projection, x: Tensor) -> bool:
     """Where it does not, the layer's own forward gives the error."""
-    if projection is None or type(x) not in (Tensor, nn.Parameter):
+    if type(x) not in (Tensor, nn.Parameter):
         return False
-    assert isinstance(x, Tensor)
     weight = projection.tensors.weight
     return x.dtype in WIDE_DTYPES and x.shape[-1:] == weight.shape[1:] and x.device == weight.device and not x.is_meta
 
@@ -79,24 +75,24 @@ def gated_mlp_form(module: nn.Module) -> tuple[tuple[str, str, str], str] | None
 
     Names do not tell: some MLPs clamp, scale, normalise or drop out. So its forward is tried on known values.
     """
-    names = next((names for names in _MLP_NAMES if all(name in module._modules for name in names)), None)
-    others = [child for name, child in module._modules.items() if child is not None and name not in (names or ())]
-    if names is None or any(module._parameters) or any(any(True for _ in child.parameters()) for child in others):
+    children = dict(module.named_children())
+    names = next((names for names in _MLP_NAMES if all(name in children for name in names)), None)
+    owners = {path.split(".")[0] for path, _ in module.named_parameters(remove_duplicate=False)}
+    if names is None or not owners.issubset(names):
         return None
     spread = torch.logspace(-2, 4, 64, dtype=torch.float64, device="cpu")
     gates = torch.stack([spread, -spread])[None]
     x, ups, out = gates + 0.25, gates.flip(1) * 0.75, gates - 0.5
     stubs = _Stub(gates), _Stub(ups), _Stub(out)
 
-    trial = object.__new__(type(module))  # a twin, so that the module itself is not touched
-    vars(trial).update(vars(module), training=True, _modules=module._modules | dict(zip(names, stubs, strict=True)))
+    probe = clone_module(module, dict(zip(names, stubs, strict=True)), training=True)
     try:
         with torch.no_grad(), torch.random.fork_rng([]):
-            result = type(module).forward(trial, x.clone())
+            result = type(module).forward(probe, x.clone())
         (gate_input,), (up_input,), (hidden,) = (stub.inputs for stub in stubs)
         if not (torch.equal(gate_input, x) and torch.equal(up_input, x) and torch.equal(result, out)):
             return None
-        if any(isinstance(part, nn.Dropout) and part.p for child in others for part in child.modules()):
+        if any(isinstance(part, nn.Dropout) and part.p for part in probe.modules()):
             return None
         fits = [a for a in reference.ACTIVATIONS if torch.allclose(hidden, reference.gated(gates, ups, a), 1e-6, 1e-9)]
     except Exception:  # whatever a forward makes of stubs

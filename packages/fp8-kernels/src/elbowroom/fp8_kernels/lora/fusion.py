@@ -7,7 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .coverage import FusedForward, gated_mlp_form, is_lora_linear, is_plain, projection_of, takes
+from ..private_api import is_lora_linear, tensor_version
+from .coverage import FusedForward, accepts, gated_mlp_form, is_plain, projection_of
 from .functions import gated_mlp, project
 from .projection import Projection
 
@@ -80,14 +81,14 @@ def fuse_lora(model: nn.Module) -> LoraFusion:
 def _adapted_qkv(module: nn.Module) -> list[nn.Module]:
     if getattr(module, "is_cross_attention", False):
         return []
-    layers = [module._modules.get(name) for name in _QKV]
-    return [layer for layer in layers if layer is not None and is_lora_linear(layer)]
+    children = dict(module.named_children())
+    return [children[name] for name in _QKV if name in children and is_lora_linear(children[name])]
 
 
-def _projections(layers: Sequence[nn.Module]) -> list[Projection] | None:
+def _projections(layers: Sequence[nn.Module]) -> list[Projection]:
     """For layers that will not be called themselves."""
     projections = [projection for layer in layers if is_plain(layer) and (projection := projection_of(layer))]
-    return projections if len(projections) == len(layers) else None
+    return projections if len(projections) == len(layers) else []
 
 
 class _SharedInput:
@@ -96,27 +97,27 @@ class _SharedInput:
     def __init__(self, layers: list[nn.Module]) -> None:
         self._layers = layers
         # By thread: the input, its version and the outputs not yet taken. None until a layer is called.
-        self._passes: dict[int, tuple[Tensor, int, dict[nn.Module, Tensor]] | None] = {}
+        self._calls: dict[int, tuple[Tensor, int, dict[nn.Module, Tensor]] | None] = {}
 
     def open(self, *_: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._passes[threading.get_ident()] = None
+            self._calls[threading.get_ident()] = None
 
     def close(self, *_: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._passes.pop(threading.get_ident(), None)
+            self._calls.pop(threading.get_ident(), None)
 
     def output_of(self, layer: nn.Module, x: Tensor) -> Tensor | None:
         thread = threading.get_ident()
-        if thread not in self._passes:
+        if thread not in self._calls:
             return None
-        version = 0 if x.is_inference() else x._version
-        if (current := self._passes[thread]) is None:
+        if (call := self._calls[thread]) is None:
             projections = _projections(self._layers)
-            covered = projections is not None and all(takes(projection, x) for projection in projections)
-            outputs = dict(zip(self._layers, project(x, projections), strict=True)) if projections and covered else {}
-            current = self._passes[thread] = x, version, outputs
-        return current[2].pop(layer, None) if current[0] is x and current[1] == version else None
+            can_fuse = projections and all(accepts(projection, x) for projection in projections)
+            outputs = dict(zip(self._layers, project(x, projections), strict=True)) if can_fuse else {}
+            call = self._calls[thread] = x, tensor_version(x), outputs
+        first_input, version, outputs = call
+        return outputs.pop(layer, None) if first_input is x and version == tensor_version(x) else None
 
 
 class _Linear(FusedForward):
@@ -127,7 +128,7 @@ class _Linear(FusedForward):
         if _is_simple_call(args, kwargs):
             if self._group is not None and (out := self._group.output_of(self.module, args[0])) is not None:
                 return out
-            if (projection := projection_of(self.module)) and takes(projection, args[0]):
+            if (projection := projection_of(self.module)) and accepts(projection, args[0]):
                 return project(args[0], [projection])[0]
         return type(self.module).forward(self.module, *args, **kwargs)
 
@@ -139,7 +140,7 @@ class _MLP(FusedForward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _is_simple_call(args, kwargs) and all(map(is_plain, self.module.children())):
             projections = _projections([getattr(self.module, name) for name in self._names])
-            if projections and takes(projections[0], args[0]):
+            if projections and accepts(projections[0], args[0]):
                 gate, up, down = projections
                 return gated_mlp(args[0], gate, up, down, self._activation)
         return type(self.module).forward(self.module, *args, **kwargs)

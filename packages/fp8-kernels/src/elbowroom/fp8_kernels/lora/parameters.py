@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..layout import is_fp8
+from ..private_api import is_lora_variant
 
 
 def get_lora_parameters(proj: Any) -> tuple[Tensor, Tensor | None, Any, Tensor | None, Tensor | None, float | None]:
@@ -29,7 +30,7 @@ def get_lora_parameters(proj: Any) -> tuple[Tensor, Tensor | None, Any, Tensor |
     if not names:
         return *frozen, None, None, None
     for name in names:
-        if name in getattr(proj, "lora_variant", ()) or isinstance(getattr(proj.lora_B[name], "bias", None), Tensor):
+        if is_lora_variant(proj, name) or isinstance(getattr(proj.lora_B[name], "bias", None), Tensor):
             raise ValueError(f"The adapter {name!r} is a LoRA variant or has a bias, so it is more than `B @ A`.")
     if len(names) == 1:
         return *frozen, proj.lora_A[names[0]].weight, proj.lora_B[names[0]].weight, proj.scaling[names[0]]

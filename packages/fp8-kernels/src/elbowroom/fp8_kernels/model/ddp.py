@@ -7,11 +7,10 @@ import torch.distributed as dist
 from torch import nn
 
 from ..layers.storage import fp8_weights
+from ..private_api import DDP_IGNORE_ATTRIBUTE
 from ..quantized import SCALE_SUFFIX
 
 logger = logging.getLogger(__name__)
-
-_ATTRIBUTE = "_ddp_params_and_buffers_to_ignore"
 
 
 class _IgnoredUnderGloo:
@@ -37,7 +36,7 @@ def prepare_for_ddp(model: nn.Module) -> None:
         for depth in range(3)
         for suffix in ("", SCALE_SUFFIX)
     ]
-    earlier = vars(model).pop(_ATTRIBUTE, ())
+    earlier = vars(model).pop(DDP_IGNORE_ATTRIBUTE, ())
     given = earlier.given if isinstance(earlier, _IgnoredUnderGloo) else earlier
     if names or given:
-        vars(model)[_ATTRIBUTE] = _IgnoredUnderGloo(names, given) if names else given
+        vars(model)[DDP_IGNORE_ATTRIBUTE] = _IgnoredUnderGloo(names, given) if names else given

@@ -13,6 +13,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ..layers.storage import dequantize_weights, fp8_weights
 from ..layout import Block, is_fp8
+from ..private_api import CONVERSIONS_ATTRIBUTE, QUANTIZED_CONFIG_ATTRIBUTE, saves_only_adapter
 from .ddp import prepare_for_ddp
 from .saving import block_layout_config, stored_form, warn_of_stacks
 from .selection import is_matrix_module
@@ -21,15 +22,13 @@ _SAFE_CASTS = ("float", "half")  # transformers refuses these for any quantized 
 
 
 class FP8Quantizer(HfQuantizer):
+    is_trainable = True
+
     def __init__(self, block: Block, conversions: list[Any] | None) -> None:
         super().__init__(FineGrainedFP8Config(weight_block_size=block))
         self.block = block
         self.conversions = conversions  # between the checkpoint's tensors and the model's. None: the usual ones
         self.given_tensors: dict[str, Tensor] | None = None  # during a save
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
 
     def is_serializable(self) -> bool:
         return True
@@ -38,7 +37,7 @@ class FP8Quantizer(HfQuantizer):
         """`save_pretrained` calls this before it writes the config."""
         if not any(fp8_weights(model)):  # merging has widened them all
             unmark_fp8(model)
-        elif not getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter is saved
+        elif not saves_only_adapter(model):
             tensors, block = stored_form(model, self.block, self.conversions, self.given_tensors)
             warn_of_stacks(filter(is_fp8, tensors.values()))
             _describe(model, block)
@@ -63,26 +62,26 @@ def check_not_foreign(model: Any) -> None:
 
 def mark_fp8(model: Any, block: Block) -> None:
     unmark_fp8(model)
-    model.hf_quantizer = FP8Quantizer(block, getattr(model, "_weight_conversions", None))
-    model._weight_conversions = []  # the quantizer applies them, as they know nothing of scales
+    model.hf_quantizer = FP8Quantizer(block, getattr(model, CONVERSIONS_ATTRIBUTE, None))
+    setattr(model, CONVERSIONS_ATTRIBUTE, [])  # The quantizer applies them instead, because they ignore scales.
     model.is_quantized, model.quantization_method = True, model.hf_quantizer.quantization_config.quant_method
     for cast in _SAFE_CASTS:
         setattr(model, cast, partial(getattr(nn.Module, cast), model))
     model.save_pretrained = partial(_save_pretrained, model)
     _unshare_configs(model)
     for config in _configs(model):
-        config._is_quantized = True  # or flash attention would cast its input to a weight's dtype
+        setattr(config, QUANTIZED_CONFIG_ATTRIBUTE, True)
     _describe(model, block)
 
 
 def unmark_fp8(model: Any) -> None:
     if not isinstance(getattr(model, "hf_quantizer", None), FP8Quantizer):
         return
-    model._weight_conversions = model.hf_quantizer.conversions
+    setattr(model, CONVERSIONS_ATTRIBUTE, model.hf_quantizer.conversions)
     for name in ("hf_quantizer", "is_quantized", "quantization_method", "save_pretrained", *_SAFE_CASTS):
         vars(model).pop(name, None)
     for config in _configs(model):
-        vars(config).pop("_is_quantized", None)
+        vars(config).pop(QUANTIZED_CONFIG_ATTRIBUTE, None)
         vars(config).pop("quantization_config", None)
 
 

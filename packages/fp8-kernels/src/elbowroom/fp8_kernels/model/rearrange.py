@@ -12,15 +12,14 @@ import torch
 from torch import Tensor
 
 from ..layout import Block, float_scales, grid_shape
+from ..private_api import only_move_rows
 from ..quantized import Quantized
-
-Conversion = Callable[[dict[str, Tensor]], dict[str, Tensor]]
-
-_ROW_MOVES = {"MergeModulelist", "SplitModulelist", "Concatenate", "Chunk", "Split", "Interleave", "PermuteForRope"}
 
 
 def rearranged(
-    weights: Mapping[str, Quantized], convert: Conversion, transforms: Iterable[Any]
+    weights: Mapping[str, Quantized],
+    convert: Callable[[dict[str, Tensor]], dict[str, Tensor]],
+    conversions: Iterable[Any],
 ) -> dict[str, Quantized]:
     """`convert` applies some of `transforms`."""
     codes = convert({name: weight.codes for name, weight in weights.items()})
@@ -29,12 +28,9 @@ def rearranged(
         return {name: untouched[id(tensor)] for name, tensor in codes.items()}
 
     blocks = {weight.block for weight in weights.values()}
-    operations = {type(step).__name__ for transform in transforms for step in getattr(transform, "operations", ())}
-    keeps_rows = operations <= _ROW_MOVES and sorted(_widths(codes.values())) == sorted(
-        _widths(weight.codes for weight in weights.values())
-    )
-    columns = {block[1] for block in blocks}
-    fine = (1, columns.pop() if len(columns) == 1 else math.gcd(*columns)) if keeps_rows else (1, 1)
+    widths = {weight.codes.shape[-1] for weight in weights.values()}
+    keeps_rows = only_move_rows(conversions) and widths == {tensor.shape[-1] for tensor in codes.values()}
+    fine = (1, math.gcd(*(columns for _, columns in blocks)) if keeps_rows else 1)
     is_mixed = len({weight.grid.dtype for weight in weights.values()}) > 1
     grids = {name: weight.reblocked(fine).grid for name, weight in weights.items()}
     grids = convert({name: float_scales(grid) for name, grid in grids.items()} if is_mixed else grids)
@@ -45,10 +41,6 @@ def rearranged(
     side = math.lcm(*(side for block in blocks for side in block))
     coarsest = (math.lcm(*(block[0] for block in blocks)), fine[1]) if keeps_rows else (side, side)
     return {name: _thinned(Quantized(codes[name].contiguous(), grids[name], fine), coarsest) for name in codes}
-
-
-def _widths(tensors: Iterable[Tensor]) -> set[int]:
-    return {tensor.shape[-1] for tensor in tensors}
 
 
 def _thinned(weight: Quantized, coarsest: Block) -> Quantized:

@@ -1,19 +1,17 @@
 """An FP8 model's tensors, as the block layout stores them."""
 
-import copy
 import logging
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ..layers.storage import fp8_weights
 from ..layout import Block, float_scales, naming, settle_layout
+from ..private_api import default_conversions, remove_tied_weights, revert_conversions
 from ..quantized import SCALE_SUFFIX, Quantized
 from .rearrange import rearranged
 
@@ -24,10 +22,9 @@ def stored_form(
     model: Any, block: Block, conversions: list[Any] | None, given: dict[str, Tensor] | None
 ) -> tuple[dict[str, Tensor], Block]:
     """Under the names of the model's original checkpoint, and with the one block size that a config can state."""
-    original = copy.copy(model)  # shares every module
-    original._weight_conversions = conversions
+    revert = partial(revert_conversions, model, conversions)
     if conversions is None:
-        conversions = get_model_conversion_mapping(model)
+        conversions = default_conversions(model)
 
     wide = dict(model.state_dict() if given is None else given)
     by_parent: dict[str, dict[str, Quantized]] = {}  # only siblings are ever joined
@@ -39,12 +36,12 @@ def stored_form(
             by_parent.setdefault(".".join(path.split(".")[:-2]), {})[path] = weight
     weights: dict[str, Quantized] = {}
     for siblings in by_parent.values():
-        weights |= rearranged(siblings, lambda tensors: revert_weight_conversion(original, tensors), conversions)
+        weights |= rearranged(siblings, revert, conversions)
 
     block = _common_block(block, list(weights.values()))
     exponents = all(weight.grid.dtype == torch.uint8 for weight in weights.values())
     # Ties are known by the model's own names, so they go before the renaming.
-    tensors = revert_weight_conversion(original, remove_tied_weights_from_state_dict(wide, model))
+    tensors = revert(remove_tied_weights(model, wide))
     for name, weight in weights.items():
         grid = weight.reblocked(block).grid.detach()
         tensors[name] = weight.codes.detach()

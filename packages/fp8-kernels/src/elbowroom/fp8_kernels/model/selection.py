@@ -13,11 +13,13 @@ from torch import nn
 from ..layers.experts import FP8Experts, expert_weight_names
 from ..layers.linear import FP8Conv1D, FP8Linear
 from ..layers.storage import FP8Module, fp8_class
+from ..private_api import CONV1D, FALCON_LINEAR, float32_module_names
 from ..quantized import Quantized
 
 _ROUTERS = ("gate", "shared_expert_gate")  # beside `experts`. A small error there picks another expert
 _SET_UP_WORDS = ("init", "tie", "resize", "reset")  # in the names of methods that do not run in a forward pass
 _HARMLESS_READS = ("shape", "size", "device")
+_MIXINS = {FALCON_LINEAR: FP8Linear, CONV1D: FP8Conv1D}  # The forward of these classes is a plain linear layer.
 
 
 class Slot(NamedTuple):
@@ -38,12 +40,12 @@ def pretrained_model(model: nn.Module) -> Any:
 
 def possible_slots(model: nn.Module) -> dict[str, Slot]:
     """By full name, the wide weights that would compute the right thing in FP8."""
-    uses = Counter(id(weight) for module in model.modules() for weight in module._parameters.values())
+    uses = Counter(id(weight) for module in model.modules() for weight in _direct_weights(module).values())
     return {
         f"{path}.{name}".lstrip("."): Slot(module, name, holder)
         for path, module in _called_modules(model, "", frozenset(), set())
         for name, holder in _holders(module)
-        if uses[id(module._parameters[name])] == 1 and name not in getattr(module, "block_sizes", ())
+        if uses[id(getattr(module, name))] == 1 and name not in getattr(module, "block_sizes", ())
     }
 
 
@@ -54,10 +56,11 @@ def chosen_slots(model: nn.Module, skip: Sequence[str]) -> dict[str, Slot]:
         if not any(_matches(name, pattern) for name, _ in model.named_parameters(remove_duplicate=False)):
             raise ValueError(f"`skip` has {pattern!r}, which names no part of the model.")
     patterns.append("router")
-    kept = {getattr(m, name, None) for m in model.modules() if "experts" in m._modules for name in _ROUTERS}
+    kept = {
+        getattr(m, name, None) for m in model.modules() if "experts" in dict(m.named_children()) for name in _ROUTERS
+    }
     if (pretrained := pretrained_model(model)) is not None:
-        for names in (pretrained._keep_in_fp32_modules, pretrained._keep_in_fp32_modules_strict):
-            patterns += names or ()
+        patterns += float32_module_names(pretrained)
         kept |= set(model.modules()) - set(pretrained.base_model.modules())
         kept.add(pretrained.get_output_embeddings())
     kept = {part for module in kept if isinstance(module, nn.Module) for part in _with_base_layers(module)}
@@ -72,8 +75,12 @@ def is_matrix_module(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D" or bool(expert_weight_names(module))
 
 
+def _direct_weights(module: nn.Module) -> dict[str, nn.Parameter]:
+    return dict(module.named_parameters(recurse=False, remove_duplicate=False))
+
+
 def _with_base_layers(module: nn.Module) -> list[nn.Module]:
-    inner = module._modules.get("base_layer")
+    inner = dict(module.named_children()).get("base_layer")
     return [module] if inner is None else [module, *_with_base_layers(inner)]
 
 
@@ -89,14 +96,12 @@ def _holders(module: nn.Module) -> list[tuple[str, type[FP8Module]]]:
     if names := expert_weight_names(module):
         holder = kind if issubclass(kind, FP8Experts) else fp8_class(FP8Experts, kind)
         return [(name, holder) for name in names]
-    if "weight" not in module._parameters:
+    if "weight" not in _direct_weights(module):
         return []
     if kind is nn.Linear:  # a subclass has a forward of its own
         return [("weight", FP8Linear)]
-    if (kind.__module__, kind.__name__) == ("transformers.models.falcon.modeling_falcon", "FalconLinear"):
-        return [("weight", fp8_class(FP8Linear, kind))]  # its forward is the same sum
-    if (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D"):
-        return [("weight", fp8_class(FP8Conv1D, kind))]
+    if mixin := _MIXINS.get(f"{kind.__module__}.{kind.__name__}"):
+        return [("weight", fp8_class(mixin, kind))]
     return []
 
 
@@ -104,15 +109,16 @@ def _called_modules(
     module: nn.Module, path: str, read_directly: frozenset[str], seen: set[nn.Module]
 ) -> Iterator[tuple[str, nn.Module]]:
     """All but peft's own parts, and those whose `weight` a module above them reads: it would get bare codes."""
-    if module in seen or "original_module" in module._modules:
+    children = dict(module.named_children())
+    if module in seen or "original_module" in children:
         return
     seen.add(module)
     yield path, module
-    if (base := module._modules.get("base_layer")) is not None:
-        yield from _called_modules(base, f"{path}.base_layer", read_directly, seen)
+    if "base_layer" in children:
+        yield from _called_modules(children["base_layer"], f"{path}.base_layer", read_directly, seen)
         return
     read_directly = read_directly.union(*map(_weights_read_by, type(module).__mro__))
-    for name, child in module.named_children():
+    for name, child in children.items():
         if name not in read_directly:
             yield from _called_modules(child, f"{path}.{name}".lstrip("."), read_directly, seen)
 

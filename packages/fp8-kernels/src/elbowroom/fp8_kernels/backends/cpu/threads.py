@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ...private_api import TORCH_EXTENSION_PATH
+
 KERNEL_SIGNATURE = "void(int64, int64, CPointer(int64))"  # first task, end of tasks, arguments
 
 
@@ -20,9 +22,9 @@ def run_tasks(kernel: Any, tasks: int, tasks_worth_a_thread: int, *arguments: in
 @cache
 def _parallel_for() -> Any:
     """From PyTorch's stable C interface: torch/csrc/stable/c/shim.h."""
-    windows_library = Path(torch.__file__).parent / "lib" / "torch_cpu.dll"
+    windows_dll = Path(torch.__file__).parent / "lib" / "torch_cpu.dll"
     # Elsewhere a lookup in the extension reaches the libraries that it links to.
-    function = ctypes.CDLL(str(windows_library if windows_library.exists() else torch._C.__file__)).torch_parallel_for
+    function = ctypes.CDLL(str(windows_dll if windows_dll.exists() else TORCH_EXTENSION_PATH)).torch_parallel_for
     function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
     function.restype = ctypes.c_int32
     return function

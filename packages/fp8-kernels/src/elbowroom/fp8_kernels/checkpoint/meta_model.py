@@ -1,44 +1,18 @@
 """Which of a checkpoint's tensors make which of a model's. transformers knows, and the model need hold no memory."""
 
-import copy
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+from ..private_api import model_from_config
 from .files import CONFIG, Files
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass
-class Route:
-    model: Any
-    target: str  # the first, where a converter makes several
-    converter: Any  # None for one tensor that is at most renamed
-    sources: dict[str, str | None] = field(default_factory=dict)  # each with the converter's pattern for it
-
-    @property
-    def targets(self) -> list[str]:
-        patterns = self.converter.target_patterns if self.converter else [self.target]
-        return [self.target.replace(patterns[0], pattern) for pattern in patterns]
-
-    def convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        if self.converter is None:
-            *_, tensor = tensors.values()
-            return {self.target: tensor}
-        converter = copy.deepcopy(self.converter)
-        for name, pattern in self.sources.items():
-            converter.add_tensor(self.target, name, pattern, tensors[name])
-        made = converter.convert(self.target, model=self.model, config=self.model.config)
-        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
 
 
 def empty_model(files: Files, model_class: Any = None, trust_remote_code: bool = False, **options: Any) -> Any:
@@ -60,7 +34,7 @@ def empty_model(files: Files, model_class: Any = None, trust_remote_code: bool =
     with torch.device("meta"):
         if hasattr(model_class, "from_config"):
             return model_class.from_config(config, trust_remote_code=trust_remote_code)
-        return model_class._from_config(config)
+        return model_from_config(model_class, config)
 
 
 def check_shape(name: str, found: Tensor, expected: Tensor) -> None:
@@ -84,19 +58,3 @@ def check_unused(names: Iterable[str], model: Any, files: Files) -> None:
             raise ValueError(f"{name}: {files.folder} has it, and its layer would not apply it.")
     if unused:
         logger.warning("The model does not use %d tensors of %s, such as %s.", len(unused), files.folder, unused[0])
-
-
-def find_routes(model: Any, names: Iterable[str]) -> tuple[list[Route], list[Any]]:
-    """Also gives the conversions that were used, which saving reverses. A route may lead to no tensor of the model."""
-    transforms, known = get_model_conversion_mapping(model), model.state_dict()
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-
-    routes: dict[str, Route] = {}
-    for name in sorted(names, key=dot_natural_key):  # expert 2 before expert 10
-        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, known)
-        if target not in known and name in known:
-            target, pattern = name, None
-        routes.setdefault(target, Route(model, target, by_pattern.get(pattern or ""))).sources[name] = pattern
-    return list(routes.values()), [each for each in transforms if each.was_used()]
