@@ -101,6 +101,14 @@ def oldest(session: nox.Session) -> None:
     run_tests(session, *(f"packages/{name}/tests" for name in names), *options)
 
 
+@nox.session
+def newest(session: nox.Session) -> None:
+    """Run the tests on the newest releases of torch, transformers and peft."""
+    names, options = chosen_packages(session)
+    session.install("--upgrade", "torch", "transformers", "peft", "-e", ALL_EXTRAS, *group("test"))
+    run_tests(session, *(f"packages/{name}/tests" for name in names), *options)
+
+
 @nox.session(reuse_venv=False)
 @nox.parametrize("name", PACKAGES, ids=PACKAGES)
 def isolated(session: nox.Session, name: str) -> None:
@@ -121,7 +129,7 @@ def isolated(session: nox.Session, name: str) -> None:
 @nox.session(reuse_venv=False)
 @nox.parametrize("installer", ["pip", "uv"], ids=["pip", "uv"])
 def installs(session: nox.Session, installer: str) -> None:
-    """Install each package and the whole from a path, a wheel and the last commit's git URL. Then run the demo."""
+    """Install each package and the bundle from a path, a wheel and the last commit's git URL. Then run the demo."""
     session.install(TORCH, "build", "uv", *PROJECT["project"]["dependencies"])
     pip, yes = (["uv", "pip"], []) if installer == "uv" else (["python", "-m", "pip"], ["--yes"])
     root, installed = Path.cwd(), None
@@ -150,10 +158,12 @@ def cuda(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check all code with ruff."""
+    """Check all code with ruff, and the direction of imports with import-linter."""
     session.install(*group("lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    sources = os.pathsep.join(f"packages/{name}/src" for name in PACKAGES)
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": sources})
 
 
 @nox.session(venv_backend="none")

@@ -8,10 +8,11 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 
 from elbowroom.grpo_replay import GRPOConfig, GRPOStrategy
-from elbowroom.grpo_replay.memory import savers
+from elbowroom.grpo_replay.inference.runner import ModelRunner
+from elbowroom.grpo_replay.memory import runtime
 from elbowroom.grpo_replay.model.policy import Policy
-from elbowroom.grpo_replay.optimizer import Stepper
 from elbowroom.grpo_replay.report.files import RunFiles
+from elbowroom.grpo_replay.trainer.optimizer import OptimizerRunner
 from elbowroom.offload_weights import streaming_handle
 from measures import Rises, assert_same_result, assert_saved_memory, resident_bytes
 
@@ -33,7 +34,7 @@ OTHERS = {
 
 def run(model, names, device, callbacks=(), prompt="count on from", **options):
     seen = SimpleNamespace(gradients=[], rows=[], sampled_rows=[], rises=Rises(device))
-    scoring, decoding, backward = Policy.scoring, Policy.decoding, Stepper.backward
+    scoring, decoding, backward = Policy.scoring, ModelRunner.decoding, OptimizerRunner.backward
 
     class Keep(TrainerCallback):
         def on_pre_optimizer_step(self, *_, model, **__):
@@ -49,9 +50,9 @@ def run(model, names, device, callbacks=(), prompt="count on from", **options):
         seen.sampled_rows.append(len(prompts) * count)  # each has its part of the cache
         return decoding(policy, prompts, count, longest)
 
-    def noting_backward(stepper, loss):
+    def noting_backward(optimizer, loss):
         seen.rises.backward()
-        backward(stepper, loss)
+        backward(optimizer, loss)
 
     settings = {"max_steps": 2, "num_generations": 4, "max_completion_length": 9, "learning_rate": 0.05, "optim": "sgd"}
     settings |= {"save_strategy": "no", "disable_tqdm": True, "log_completions": False, "bf16": False}
@@ -59,10 +60,10 @@ def run(model, names, device, callbacks=(), prompt="count on from", **options):
     with (
         tempfile.TemporaryDirectory() as output,
         patch.object(Policy, "scoring", noting_forward),
-        patch.object(Policy, "decoding", noting_rollout),
-        patch.object(Stepper, "backward", noting_backward),
+        patch.object(ModelRunner, "decoding", noting_rollout),
+        patch.object(OptimizerRunner, "backward", noting_backward),
         patch.object(RunFiles, "plot_reward"),
-        patch.object(savers, "OFFLOAD_BUDGET", 2**14),  # in proportion to the model
+        patch.object(runtime, "OFFLOAD_BUDGET", 2**14),  # in proportion to the model
     ):
         config = GRPOConfig(output, use_cpu=device == "cpu", **settings | options)
         seen.trainer = trainer = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)(
@@ -82,12 +83,12 @@ def check(folder, names, device):
     assert_same_result(got, plain, names, device)
     for seen in (got, plain) if "lora" in names else ():  # where the reference and the sampler share the frozen base
         trainer, handle = seen.trainer, streaming_handle(seen.trainer.model)
-        others = [trainer._collector.engine._policy, *([trainer._reference._trained] if "reference" in names else [])]
+        others = [trainer._collector.policy, *([trainer._learner.reference._trained] if "reference" in names else [])]
         seen.weight_bytes = resident_bytes(trainer.model, *(each.model for each in others))
         seen.weight_bytes += handle.stats.window_bytes if handle else 0
         seen.wide_bytes = 4 * sum(each.numel() for each in trainer.model.parameters())
         assert seen.weight_bytes < 1.05 * seen.wide_bytes
-    got.offloaded_bytes = "offload" in names and got.trainer._savers.offloader.stats.offloaded_bytes
+    got.offloaded_bytes = "offload" in names and got.trainer._memory.offloader.stats.offloaded_bytes
     assert_saved_memory(got, plain, names, device)
     if "pieces" in names:
         assert max(got.rows) == 2 < max(plain.rows)

@@ -24,9 +24,9 @@ import transformers
 from safetensors.torch import load_file
 
 from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
+from elbowroom.grpo_replay.errors import InputError
 from elbowroom.grpo_replay.model.architecture import attention_window
 from elbowroom.grpo_replay.report.files import RunFiles
-from elbowroom.grpo_replay.types import InputError
 from elbowroom.offload_weights import streaming_handle
 from tiny_architectures import architectures, store_tiny
 
@@ -107,7 +107,9 @@ def check(model_type, folder, device="cpu"):
     trainer.save_model()
     assert _shapes(folder / "whole") == _shapes(base), "the saved tensors are not the checkpoint's"
     _check_same_logits(trainer.model, published(folder / "whole"))
-    fast_path = "no" if trainer._policy._sharing.obstacle(1) else "window" if attention_window(trainer.model) else "yes"
+    fast_path = (
+        "no" if trainer._learner.policy.sharing.obstacle(1) else "window" if attention_window(trainer.model) else "yes"
+    )
     if hasattr(trainer.model.config.get_text_config(), "output_router_logits"):
         trainer_for("balanced", max_completion_length=2, router_aux_loss_coef=None).train()
 

@@ -79,9 +79,9 @@ def test_host_scalars_and_indices_are_allowed():
 
 @pytest.mark.parametrize("seed", range(8))
 def test_values_and_gradients_are_the_cpus_for_any_strides(seed):
-    chance, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    whole = torch.randn([chance.randint(2, 9) for _ in range(3)], generator=generator, dtype=torch.float64)
-    order, step = chance.sample(range(3), 3), chance.randint(1, 2)
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    whole = torch.randn([rng.randint(2, 9) for _ in range(3)], generator=generator, dtype=torch.float64)
+    order, step = rng.sample(range(3), 3), rng.randint(1, 2)
 
     def run(device):
         leaf = whole.to(device, copy=True).requires_grad_()

@@ -51,9 +51,12 @@ def step_seconds(options, tokenizer, is_async, latency):
             peft_config=LoraConfig(r=16, target_modules="all-linear"),
         )
         trainer._collector.engine = Elsewhere(trainer._collector.engine, latency / 2)
-        updates, accumulate, step = [], trainer._learner.accumulate, trainer._stepper.step
+        updates, accumulate, step = [], trainer._learner.accumulate, trainer._learner.optimizer.step
         trainer._learner.accumulate = lambda *given: updates.append(-time.perf_counter()) or accumulate(*given)
-        trainer._stepper.step = lambda **given: (step(**given), updates.append(updates.pop() + time.perf_counter()))[0]
+        trainer._learner.optimizer.step = lambda notify: (
+            step(notify),
+            updates.append(updates.pop() + time.perf_counter()),
+        )[0]
         trainer.train()
     times = [entry["step_time"] for entry in trainer.state.log_history if "step_time" in entry]
     return statistics.fmean(times[3:]), statistics.fmean(updates[3:])

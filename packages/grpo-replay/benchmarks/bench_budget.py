@@ -41,8 +41,8 @@ def run_here(model, shape, budget, extra, steps):
 
     from elbowroom.grpo_replay import GRPOConfig, GRPOStrategy
 
-    words, chance, ends = ["the", "river", "ran", "past", "a", "small", "house"], random.Random(0), []
-    rows = [{"prompt": "".join(f" {word}" for word in chance.choices(words, k=shape["prompt"]))} for _ in range(16)]
+    words, rng, ends = ["the", "river", "ran", "past", "a", "small", "house"], random.Random(0), []
+    rows = [{"prompt": "".join(f" {word}" for word in rng.choices(words, k=shape["prompt"]))} for _ in range(16)]
     lora = extra.pop("lora", {})
 
     class Clock(TrainerCallback):
@@ -81,10 +81,10 @@ def run_here(model, shape, budget, extra, steps):
                 number, unit = re.search(r"would do is ([\d.]+)(.iB)", str(refusal)).groups()
                 budget = f"{float(number) * budget:.3f}{unit}"
         (trainer := make(folder, budget)).train()
-    seconds, plan = [end - start for start, end in pairwise(ends)][steps > 1 :], trainer._savers.plan
-    peak, predicted = trainer._savers.peaks().values()  # to the very end, with the checkpoint and the plot
+    seconds, plan = [end - start for start, end in pairwise(ends)][steps > 1 :], trainer._memory.plan
+    peak, predicted = trainer._memory.budget.peaks().values()  # to the very end, with the checkpoint and the plot
     found = {"seconds": statistics.median(seconds), "peak": peak, "predicted": predicted, "budget": plan.budget}
-    return found | {"choices": list(vars(plan.choices).values()), "parts": plan.parts}
+    return found | {"choices": list(vars(plan.strategy).values()), "parts": plan.parts}
 
 
 def run(model, shape, budget, extra, steps):
@@ -106,11 +106,11 @@ def run(model, shape, budget, extra, steps):
 
 
 def draw_mix(seed, folder):
-    chance = random.Random(seed)
-    model, shape = MODELS[seed % len(MODELS)], {"prompts": chance.choice([1, 2, 3])}
-    shape |= {"prompt": chance.choice([16, 64, 200, 500]), "count": chance.choice([2, 4, 8])}
-    shape |= {"completion": chance.choice([4, 8, 24])}
-    slack, extra = chance.choice(SLACKS), chance.choice(OPTIONS)
+    rng = random.Random(seed)
+    model, shape = MODELS[seed % len(MODELS)], {"prompts": rng.choice([1, 2, 3])}
+    shape |= {"prompt": rng.choice([16, 64, 200, 500]), "count": rng.choice([2, 4, 8])}
+    shape |= {"completion": rng.choice([4, 8, 24])}
+    slack, extra = rng.choice(SLACKS), rng.choice(OPTIONS)
     if model == "mixtral" and extra.get("lora"):  # peft has no dropout for stacked experts
         extra = {}
     return folder / model if model in SMALL_SHAPES else model, shape, slack, extra

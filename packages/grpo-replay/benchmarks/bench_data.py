@@ -26,9 +26,9 @@ FORMATS = ["jsonl", "csv", "datasets"]
 
 
 def questions(count):
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(count):
-        a, b = chance.randrange(1000), chance.randrange(1000)
+        a, b = rng.randrange(1000), rng.randrange(1000)
         prompt = f"A shop has {a} apples, and {b} more are delivered. How many apples does it have now?"
         yield {"prompt": prompt, "answer": str(a + b)}
 

@@ -13,6 +13,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from elbowroom.grpo_replay import GRPOConfig
+from elbowroom.grpo_replay.config.settings import HardwareSettings, PolicySettings
 from elbowroom.grpo_replay.model.hardware import choose_hardware
 from elbowroom.grpo_replay.model.policy import Policy
 from elbowroom.grpo_replay.types import Completion, Group, Prompt
@@ -25,7 +26,8 @@ def saved_bytes(layers):
     model = LlamaForCausalLM(LlamaConfig(vocab_size=49152, num_hidden_layers=layers, **SHAPE))
     model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
     config = GRPOConfig(sequence_parallel=True, use_cpu=True)
-    policy, storages = Policy(model, config, hardware := choose_hardware(config)), {}
+    hardware = choose_hardware(HardwareSettings.of(config))
+    policy, storages = Policy(model, PolicySettings.of(config), hardware), {}
     completions = tuple(Completion(tuple(range(n, n + 32)), (0.0,) * 32, 0.0, False) for n in range(8))
 
     def keep(tensor):

@@ -1,7 +1,7 @@
 """Step time and peak memory beside TRL, each trainer in a process of its own, one after the other.
 
 SmolLM2-135M-Instruct in fp32, LoRA rank 16 on all linear layers. A step is 2 prompts of 128 tokens, with 8
-completions of 32 tokens each, and every group has signal. Both trainers get the same script but for the import.
+completions of 32 tokens by default, and every group has signal. Both trainers get the same script but for the import.
 """
 
 import argparse
@@ -14,13 +14,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import pairwise
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS, PROMPT_TOKENS, GENERATIONS, COMPLETION_TOKENS = 2, 128, 8, 32
+PROMPTS, PROMPT_TOKENS, GENERATIONS = 2, 128, 8
 # The module, the batches that a step is cut into, and other options. TRL is fastest whole, and leanest in pieces.
 SETTINGS = {
     "elbowroom": ("elbowroom.grpo_replay", 2, {}),
@@ -28,19 +29,18 @@ SETTINGS = {
     "trl-2-batches": ("trl", 2, {"gradient_checkpointing": False}),
     "trl-2-batches-checkpointing": ("trl", 2, {"gradient_checkpointing": True}),
 }
-SPEED_TARGET, MEMORY_TARGET = 4.0, 0.45
 
 
 def prompt_texts(tokenizer, count):
     words = ["the", "river", "ran", "past", "a", "small", "house", "where", "people", "kept", "old", "books"]
-    chance = random.Random(0)
-    texts = ["".join(f" {word}" for word in chance.choices(words, k=PROMPT_TOKENS)) for _ in range(count)]
+    rng = random.Random(0)
+    texts = ["".join(f" {word}" for word in rng.choices(words, k=PROMPT_TOKENS)) for _ in range(count)]
     assert all(len(tokenizer(text)["input_ids"]) == PROMPT_TOKENS for text in texts)
     return texts
 
 
-def distinct_rewards(completion_ids, **_):
-    assert [len(ids) for ids in completion_ids] == [COMPLETION_TOKENS] * (PROMPTS * GENERATIONS)
+def distinct_rewards(completion_ids, tokens, **_):
+    assert [len(ids) for ids in completion_ids] == [tokens] * (PROMPTS * GENERATIONS)
     return [float(index % GENERATIONS) for index in range(len(completion_ids))]
 
 
@@ -74,8 +74,8 @@ def measure(setting, options):
             per_device_train_batch_size=PROMPTS * GENERATIONS // batches,
             gradient_accumulation_steps=batches,
             num_generations=GENERATIONS,
-            max_completion_length=COMPLETION_TOKENS,
-            generation_kwargs={"min_new_tokens": COMPLETION_TOKENS},
+            max_completion_length=options.completion_tokens,
+            generation_kwargs={"min_new_tokens": options.completion_tokens},
             max_steps=steps,
             save_strategy="no",
             disable_tqdm=True,
@@ -83,7 +83,7 @@ def measure(setting, options):
         )
         library.GRPOTrainer(
             options.model,
-            distinct_rewards,
+            partial(distinct_rewards, tokens=options.completion_tokens),
             args=config,
             train_dataset=Dataset.from_dict({"prompt": prompt_texts(tokenizer, PROMPTS * steps)}),
             peft_config=LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),
@@ -103,6 +103,7 @@ def measure(setting, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=4, help="timed steps, after one to warm up")
+    parser.add_argument("--completion-tokens", type=int, default=32)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--only", choices=SETTINGS, help="measure one setting in this process, and print JSON")
@@ -118,6 +119,9 @@ def main():
             continue
         run = subprocess.run([sys.executable, *sys.argv, "--only", setting], capture_output=True, text=True)
         if run.returncode:
+            if run.returncode == -9 and module_name == "trl":
+                print(f"{setting}: killed for running out of memory, so not compared")
+                continue
             sys.exit(run.stderr)
         result = json.loads(run.stdout.splitlines()[-1])
         seconds[setting], peak[setting] = statistics.median(result["seconds"]), result["peak_bytes"]
@@ -130,8 +134,8 @@ def main():
     if peers := [setting for setting in seconds if setting != "elbowroom"]:
         speed = min(seconds[peer] for peer in peers) / seconds["elbowroom"]
         memory = peak["elbowroom"] / min(peak[peer] for peer in peers)
-        print(f"{speed:.2f} times TRL {version('trl')}'s fastest setting (target: {SPEED_TARGET:.0f})")
-        print(f"{memory:.1%} of the memory of its leanest one (target: {MEMORY_TARGET:.0%})")
+        print(f"{speed:.2f} times TRL {version('trl')}'s fastest setting")
+        print(f"{memory:.1%} of the memory of its leanest one")
 
 
 if __name__ == "__main__":

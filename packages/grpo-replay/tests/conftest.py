@@ -13,6 +13,7 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from elbowroom.grpo_replay import GRPOConfig, GRPOStrategy
+from elbowroom.grpo_replay.config.settings import HardwareSettings, PolicySettings
 from elbowroom.grpo_replay.model.hardware import choose_hardware
 from elbowroom.grpo_replay.model.policy import Policy
 from elbowroom.grpo_replay.types import Completion, Group, Prompt
@@ -128,7 +129,7 @@ def as_if_trained():
 def make_policy():
     def make(model, device="cpu", **options):
         config = GRPOConfig(**{"use_cpu": device == "cpu", "bf16": False} | options)
-        return Policy(model.to(device), config, choose_hardware(config))
+        return Policy(model.to(device), PolicySettings.of(config), choose_hardware(HardwareSettings.of(config)))
 
     return make
 

@@ -62,7 +62,7 @@ for _ in range(2):  # the first loads libraries
     finish(unbroken, folder)
 seconds, expected = time.perf_counter() - started, ending(folder)
 
-chance, report = random.Random(0), {"kills": 0, "while_saving": 0, "resumes": 0}
+rng, report = random.Random(0), {"kills": 0, "while_saving": 0, "resumes": 0}
 for attempt in itertools.count():
     if report["kills"] >= 20 and report["while_saving"] >= 2 and report["resumes"] >= 10:
         break
@@ -79,7 +79,7 @@ for attempt in itertools.count():
                 traceback.print_exc()
                 os._exit(1)
             os._exit(0)
-        time.sleep(chance.uniform(0, seconds * (0.4 + report["kills"] / 50)))
+        time.sleep(rng.uniform(0, seconds * (0.4 + report["kills"] / 50)))
         os.kill(child, signal.SIGKILL)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert status in (0, -signal.SIGKILL)

@@ -10,8 +10,9 @@ import torch
 from transformers import TrainerCallback
 
 from elbowroom.grpo_replay import GRPOConfig, GRPOStrategy
-from elbowroom.grpo_replay.parallel.sharding import gathered, trainable
-from elbowroom.grpo_replay.parallel.world import world
+from elbowroom.grpo_replay.config.launcher import world
+from elbowroom.grpo_replay.distributed.sharding import gathered
+from elbowroom.grpo_replay.model.weights import trainable
 from elbowroom.grpo_replay.report.files import RunFiles
 
 SPLIT = {"sequence_parallel": True}

@@ -43,7 +43,7 @@ def check_run(make_trainer, make_group, plain_logps, published, logits_of, colum
         first = plain_logps(trainer.model.eval(), prompt, completion).tolist()
         trainer.train()
         assert column(trainer, "kl")[0] < 1e-9 < column(trainer, "kl")[2]
-        (scored,) = trainer._reference.with_logps([make_group(prompt, [completion])])
+        (scored,) = trainer._learner.reference.with_logps([make_group(prompt, [completion])])
         assert scored.completions[0].ref_logps == pytest.approx(first, abs=1e-5)
 
         trainer.save_model(tmp_path / "final")

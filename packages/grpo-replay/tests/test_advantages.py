@@ -32,11 +32,11 @@ def test_none_is_left_out_and_not_punished():
 
 @pytest.mark.parametrize("seed", range(30))
 def test_random_tables_match_plain_python(seed):
-    chance = random.Random(seed)
-    groups, size, functions = chance.randint(1, 4), chance.randint(2, 6), chance.randint(1, 3)
-    scaling = chance.choice(SCALINGS)
-    weights = [chance.uniform(-1, 2) for _ in range(functions)]
-    table = [[chance.choice([None, chance.gauss(0, 3), 1.0]) for _ in weights] for _ in range(groups * size)]
+    rng = random.Random(seed)
+    groups, size, functions = rng.randint(1, 4), rng.randint(2, 6), rng.randint(1, 3)
+    scaling = rng.choice(SCALINGS)
+    weights = [rng.uniform(-1, 2) for _ in range(functions)]
+    table = [[rng.choice([None, rng.gauss(0, 3), 1.0]) for _ in weights] for _ in range(groups * size)]
 
     totals = []
     for row in table:

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import elbowroom.grpo_replay as ours
-from elbowroom.grpo_replay.config import LOSS_TYPES
-from elbowroom.grpo_replay.rollout.local import LocalRollout
+from elbowroom.grpo_replay.config.grpo_config import LOSS_TYPES
+from elbowroom.grpo_replay.inference.engine import LocalEngine
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
@@ -72,8 +72,8 @@ def test_loss_and_gradient(make_pair, digit_reward, loss_type, level, extra):
 @pytest.mark.parametrize("aggregation", ["sum_then_normalize", "normalize_then_sum"])
 @pytest.mark.parametrize("scaling", ["group", "batch", "none"])
 def test_advantages(make_pair, scaling, aggregation):
-    chance = random.Random(0)
-    table = [[chance.gauss(0, 1), chance.random()] for _ in range(12)]
+    rng = random.Random(0)
+    table = [[rng.gauss(0, 1), rng.random()] for _ in range(12)]
     table[1][0] = table[6][0] = table[6][1] = None
     options = {"reward_weights": [0.5, 2.0], "scale_rewards": scaling, "multi_objective_aggregation": aggregation}
     rewards = [lambda **_: [row[0] for row in table], lambda **_: [row[1] for row in table]]
@@ -113,14 +113,14 @@ def test_same_completions_give_the_same_weights_and_logs(make_pair, digit_reward
     options["generation_kwargs"] = {"suppress_tokens": [0]}  # TRL takes a last token of padding for a stop
     options["peft_config"] = lora() if options.get("peft_config") else None
     mine, theirs = make_pair(digit_reward, **options)
-    sampled, generate = [], LocalRollout.generate
+    sampled, generate = [], LocalEngine.generate
 
     def noting(self, prompts, count, seed, first):
         groups = generate(self, prompts, count, seed, first)
         sampled.append([list(completion.token_ids) for group in groups for completion in group])
         return groups
 
-    monkeypatch.setattr(LocalRollout, "generate", noting)
+    monkeypatch.setattr(LocalEngine, "generate", noting)
     start = copy.deepcopy(mine.model.state_dict())
     mine.train()
     theirs._generate_single_turn = lambda *_, **__: (sampled.pop(0), None, None)

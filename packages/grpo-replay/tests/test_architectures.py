@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from elbowroom.grpo_replay.rollout.local import LocalRollout
-from elbowroom.grpo_replay.rollout.sampling import Sampling
+from elbowroom.grpo_replay.inference.engine import LocalEngine
+from elbowroom.grpo_replay.inference.sampler import Sampling
 
 EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
 SHARED = {
@@ -48,16 +48,16 @@ def fallback_notes(caplog):
     return [record for record in caplog.records if "cannot share a prompt" in record.getMessage()]
 
 
-def tokens(chance, shortest, longest):
-    return [chance.randrange(4, 40) for _ in range(chance.randint(shortest, longest))]
+def tokens(rng, shortest, longest):
+    return [rng.randrange(4, 40) for _ in range(rng.randint(shortest, longest))]
 
 
 @pytest.mark.parametrize(("kind", "options", "shares"), CASES)
 def test_logps_and_gradients(make_model, make_policy, make_group, plain_logps, caplog, device, kind, options, shares):
     model = make_model(kind, **options)
     policy = make_policy(model, device, temperature=0.8, disable_dropout=True)
-    chance = random.Random(kind)
-    groups = [make_group(tokens(chance, 1, 7), [tokens(chance, 1, 6) for _ in range(size)]) for size in (3, 1, 4)]
+    rng = random.Random(kind)
+    groups = [make_group(tokens(rng, 1, 7), [tokens(rng, 1, 6) for _ in range(size)]) for size in (3, 1, 4)]
     groups += [make_group([9], [[4], [5]]), make_group([4, 5, 6, 7], [[8, 9, 10], [11, 12, 13]])]
     weights = [weight for weight in model.parameters() if weight.requires_grad]
 
@@ -82,7 +82,7 @@ def test_rollout_records_the_models_logps(make_model, make_policy, plain_logps, 
     model = make_model(kind, **options)
     sampling = Sampling(frozenset(range(1, 9)), max_tokens=9, temperature=1.5)
     prompts = [[9, 10, 11, 12, 13, 14], [15], [16, 17, 18], [19, 20, 21]]
-    groups = LocalRollout(make_policy(model, device), sampling).generate(prompts, 3, seed=0)
+    groups = LocalEngine(make_policy(model, device), sampling).generate(prompts, 3, seed=0)
 
     assert len({len(completion.token_ids) for group in groups for completion in group}) > 1
     for prompt, group in zip(prompts, groups, strict=True):

@@ -13,7 +13,8 @@ import torch
 from transformers import TrainerCallback
 
 import elbowroom.grpo_replay as grpo
-from elbowroom.grpo_replay.rollout.local import LocalRollout
+from elbowroom.grpo_replay.inference.engine import LocalEngine
+from elbowroom.grpo_replay.rollout.producer import Producer
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing_running")
 
@@ -39,8 +40,8 @@ def test_with_staleness_0_it_gives_the_plain_trainers_updates(make_trainer, lora
         (trainer := make_trainer(**options, async_grpo=is_async)).train()
         ends.append(weights_of(trainer))
     same(*ends)
-    pairs = zip(trainer.model.parameters(), trainer._follower.policy.model.parameters(), strict=True)
-    assert all((own.data_ptr() == twin.data_ptr()) != own.requires_grad for own, twin in pairs)
+    pairs = zip(trainer.model.parameters(), trainer._collector.policy.model.parameters(), strict=True)
+    assert all((own.data_ptr() == clone.data_ptr()) != own.requires_grad for own, clone in pairs)
 
 
 def test_each_group_has_the_log_probabilities_of_its_version(make_trainer, make_model, plain_logps, weights_of, column):
@@ -71,11 +72,14 @@ def test_each_group_has_the_log_probabilities_of_its_version(make_trainer, make_
     assert not any(column(trainer, "async/dropped_groups"))
 
 
-def test_groups_that_are_too_stale_are_dropped_and_counted(make_trainer, column):
+def test_groups_that_are_too_stale_are_dropped_and_counted(make_trainer, column, monkeypatch):
+    results, submit = [], Producer.submit
+    monkeypatch.setattr(Producer, "submit", lambda *given: results.append(submit(*given)) or results[-1])
+
     class Slow(TrainerCallback):
         def on_pre_optimizer_step(self, *_, **__):
-            for order in trainer._run._source.orders:
-                order.result()
+            for result in results:
+                result()
 
     trainer = make_trainer(async_grpo=True, max_steps=6, max_staleness=1, prefetch_depth=3, callbacks=[Slow()])
     trainer.train()
@@ -127,13 +131,13 @@ def test_reward_rises_with_evaluation_between_and_a_resume(make_trainer, column,
 
 
 def test_an_error_in_the_producer_reaches_the_caller_and_the_trainer_works_again(make_trainer, monkeypatch):
-    generate, calls = LocalRollout.generate, []
+    generate, calls = LocalEngine.generate, []
 
     def failing(*arguments):
         calls.append(threading.current_thread().name)
         return generate(*arguments) if len(calls) != 3 else {}["broken"]
 
-    monkeypatch.setattr(LocalRollout, "generate", failing)
+    monkeypatch.setattr(LocalEngine, "generate", failing)
     trainer = make_trainer(async_grpo=True, max_steps=5)
     with pytest.raises(KeyError, match="broken"):
         trainer.train()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy
 import pytest
-from transformers import HfArgumentParser, IntervalStrategy
+from transformers import HfArgumentParser, IntervalStrategy, TrainerCallback
 
 from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
 
@@ -100,3 +100,27 @@ def test_options_that_are_assigned_later_are_checked_and_take_effect(make_model,
 def test_transformers_parser_reads_a_mapping_as_json():
     (config,) = HfArgumentParser(GRPOConfig).parse_args_into_dataclasses(["--model_init_kwargs", '{"dtype": "auto"}'])
     assert config.model_init_kwargs == {"dtype": "auto"}
+
+
+def test_help_describes_every_option():
+    for option in dataclasses.fields(GRPOConfig):
+        assert f" {option.name}: " in GRPOConfig.__doc__
+        assert option.metadata["help"].endswith((".", '."'))
+
+
+def test_reading_the_device_starts_no_process_group(monkeypatch):
+    for name, value in {"WORLD_SIZE": "2", "RANK": "1", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("torch.distributed.init_process_group", lambda *_: pytest.fail("a group was started"))
+    config = GRPOConfig(use_cpu=True)
+    assert (config.device.type, config.n_gpu, config.world_size, config.process_index) == ("cpu", 0, 2, 1)
+
+
+def test_a_callback_can_schedule_the_loss_and_the_reward_weights(make_trainer, column):
+    class Schedule(TrainerCallback):
+        def on_step_begin(self, args, state, *_, **__):
+            args.entropy_coef, args.reward_weights = state.global_step + 1.0, [10.0 * state.global_step]
+
+    trainer = make_trainer(reward=lambda prompts: [1.0] * len(prompts), entropy_coef=0.5, callbacks=[Schedule()])
+    trainer.train()
+    assert (column(trainer, "entropy_coef"), column(trainer, "reward")) == ([1, 2], [0, 10])

@@ -20,16 +20,16 @@ def load(tmp_path, name, content, **shape):
 
 @pytest.mark.parametrize("seed", range(120))
 def test_any_way_of_saving_gives_the_same_rows(tmp_path, seed):
-    chance = random.Random(seed)
-    texts = ("".join(chance.choices(PIECES, k=chance.randint(0, 5))) for _ in range(8))
+    rng = random.Random(seed)
+    texts = ("".join(rng.choices(PIECES, k=rng.randint(0, 5))) for _ in range(8))
     rows = [{"prompt": f"{text}?{next(texts)}", "answer": str(n)} for n, text in enumerate(texts)]
-    spell = chance.choice([str.lower, str.upper, str.title])
+    spell = rng.choice([str.lower, str.upper, str.title])
     records = [{spell(name): value for name, value in row.items()} for row in rows]
-    blank, kind = chance.choice(["", "\n", "  \n\n"]), chance.choice(["csv", "csv", "jsonl", "json"])
+    blank, kind = rng.choice(["", "\n", "  \n\n"]), rng.choice(["csv", "csv", "jsonl", "json"])
     if kind == "csv":
         buffer = io.StringIO()
-        quoting = chance.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
-        writer = csv.writer(buffer, delimiter=chance.choice(",;\t"), quoting=quoting, lineterminator="\n")
+        quoting = rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+        writer = csv.writer(buffer, delimiter=rng.choice(",;\t"), quoting=quoting, lineterminator="\n")
         for cells in [records[0].keys(), *(record.values() for record in records)]:
             buffer.write(blank)
             writer.writerow(cells)
@@ -37,8 +37,8 @@ def test_any_way_of_saving_gives_the_same_rows(tmp_path, seed):
     elif kind == "jsonl":
         text = "".join(f"{blank}{json.dumps(record, ensure_ascii=False)}\n" for record in records)
     else:
-        text = blank + json.dumps(records, indent=chance.choice([None, 2])) + blank
-    content = text.replace("\n", chance.choice(["\n", "\r\n"])).encode(chance.choice(["utf-8", "utf-8-sig", "utf-16"]))
+        text = blank + json.dumps(records, indent=rng.choice([None, 2])) + blank
+    content = text.replace("\n", rng.choice(["\n", "\r\n"])).encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
 
     loaded = load(tmp_path, f"data.{spell(kind)}", content)
     assert [{"prompt": row["prompt"], "answer": row["answer"]} for row in loaded] == rows

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from elbowroom.grpo_replay.config import GRPOConfig
+from elbowroom.grpo_replay.config.settings import SourceSettings
 from elbowroom.grpo_replay.data import loading, text
 from elbowroom.grpo_replay.data.feed import RowFeed
 from elbowroom.grpo_replay.data.loading import RowShape, load_rows
@@ -88,7 +89,7 @@ def test_a_mapped_data_set_stays_out_of_the_rss_and_is_measured_once(tokenizer, 
     datasets.Dataset.from_dict(columns).save_to_disk(tmp_path / "saved")
     dataset, codec = datasets.load_from_disk(tmp_path / "saved"), PromptCodec(tokenizer, None, 10**6)
     found = survey([("rows", dataset)], codec, exact=False)
-    assert len(RowFeed(dataset, 8, GRPOConfig()).take(1000)) == 1000
+    assert len(RowFeed(dataset, 8, SourceSettings.of(GRPOConfig())).take(1000)) == 1000
     assert sum(part.rss for part in psutil.Process().memory_maps() if "saved" in part.path) < 2**23
     monkeypatch.setattr("elbowroom.grpo_replay.data.survey._measure", lambda *_: 1 / 0)
     assert survey([("rows", datasets.load_from_disk(tmp_path / "saved"))], codec, exact=False) == found

@@ -9,8 +9,8 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from elbowroom.grpo_replay.batching import micro_batches
-from elbowroom.grpo_replay.config import LOSS_TYPES
+from elbowroom.grpo_replay.config.grpo_config import LOSS_TYPES
+from elbowroom.grpo_replay.model.micro_batches import micro_batches
 from elbowroom.grpo_replay.types import completions_of
 
 
@@ -110,7 +110,7 @@ def test_skipping_changes_neither_the_weights_nor_the_metrics(make_trainer):
 
     options = {"max_steps": 3, "replay_buffer_size": 0, "weight_decay": 0.1, "adam_epsilon": 1e-4}
     skipping, naive = (make_trainer(reward=sometimes_flat, **options) for _ in range(2))
-    naive._learner._needs_pass = lambda completion: True
+    naive._learner._has_gradient = lambda completion: True
     for trainer in (skipping, naive):
         trainer.train()
     torch.testing.assert_close(skipping.model.state_dict(), naive.model.state_dict(), atol=1e-5, rtol=1e-4)
@@ -124,8 +124,8 @@ def test_the_reference_is_the_model_as_it_began(make_trainer, make_model, groups
     trainer = make_trainer(model, beta=0.1, peft_config=LoraConfig(target_modules="all-linear") if lora else None)
     trainer.train()
     assert [step["kl"] > 1e-5 for step in trainer.state.log_history[:2]] == [False, True]
-    assert trainer._reference.is_adapter_off == lora
-    for group in trainer._reference.with_logps(groups):
+    assert trainer._learner.reference.state_dict()["is_adapter_off"] == lora
+    for group in trainer._learner.reference.with_logps(groups):
         for completion in group.completions:
             expected = plain_logps(original, group.prompt.token_ids, completion.token_ids)
             assert completion.ref_logps == pytest.approx(expected.tolist(), abs=1e-5)
@@ -144,7 +144,7 @@ def test_running_out_of_memory_turns_checkpointing_on_unless_forbidden(make_trai
     trainer.model.register_forward_pre_hook(fail_in_the_second_pass)
     assert trainer._learner.accumulate(groups, 0) == pytest.approx(unbroken._learner.accumulate(groups, 0), abs=1e-6)
     torch.testing.assert_close(gradient(trainer), gradient(unbroken))
-    assert (trainer._learner.pass_size.size < unbroken._learner.pass_size.size) == (checkpointing is False)
+    assert (trainer._learner.oom_retry.size < unbroken._learner.oom_retry.size) == (checkpointing is False)
     assert trainer.model.model.layers[0].gradient_checkpointing == (checkpointing is None)
 
 
@@ -157,10 +157,10 @@ def test_the_experts_balancing_loss_is_the_models_own(make_trainer, make_model, 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_micro_batches_keep_order_respect_the_limit_and_cut_only_what_they_must(make_group, seed):
-    chance = random.Random(seed)
-    sizes, limit = [chance.randint(0, 6) for _ in range(5)], chance.randint(1, 9)
-    groups = [make_group([n] * 9, [[n] * chance.randint(1, 5) for _ in range(size)]) for n, size in enumerate(sizes)]
-    batches = list(micro_batches(groups, limit, chance.choice([math.inf, 30])))
+    rng = random.Random(seed)
+    sizes, limit = [rng.randint(0, 6) for _ in range(5)], rng.randint(1, 9)
+    groups = [make_group([n] * 9, [[n] * rng.randint(1, 5) for _ in range(size)]) for n, size in enumerate(sizes)]
+    batches = list(micro_batches(groups, limit, rng.choice([math.inf, 30])))
     assert [c for batch in batches for c in completions_of(batch)] == completions_of(groups)
     assert all(0 < len(completions_of(batch)) <= limit for batch in batches)
     assert sum(map(len, batches)) == sum(math.ceil(size / limit) for size in sizes)

@@ -8,7 +8,7 @@ import pytest
 
 from elbowroom.grpo_replay import GRPOConfig
 from elbowroom.grpo_replay.cli.yaml_text import parse_yaml
-from elbowroom.grpo_replay.limits import MAX_NESTING
+from elbowroom.grpo_replay.config.limits import MAX_NESTING
 
 CAPPED = """
 import resource, sys

@@ -10,19 +10,19 @@ from elbowroom.grpo_replay import chunked_logprobs
 
 @pytest.mark.parametrize("seed", range(24))
 def test_values_and_gradients_equal_the_whole_logits(seed, device):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     torch.manual_seed(seed)
-    shape = chance.choice([(1,), (13,), (3, 5), (2, 1, 4)])
-    head = nn.Linear(8, chance.randint(2, 50), bias=chance.random() < 0.5, device=device).requires_grad_(seed % 2 == 0)
+    shape = rng.choice([(1,), (13,), (3, 5), (2, 1, 4)])
+    head = nn.Linear(8, rng.randint(2, 50), bias=rng.random() < 0.5, device=device).requires_grad_(seed % 2 == 0)
     hidden = torch.randn(*shape, 16, device=device)[..., ::2].requires_grad_()
     targets = torch.randint(head.out_features, shape, device=device)
-    temperature, entropy_grad = chance.choice([1.0, 0.6]), seed % 3 == 0
+    temperature, entropy_grad = rng.choice([1.0, 0.6]), seed % 3 == 0
     inputs = [hidden, *(weight for weight in head.parameters() if weight.requires_grad)]
     upstream = torch.randn(2, *shape, device=device)
 
     full = torch.distributions.Categorical(logits=head(hidden) / temperature)
     expected = torch.stack([full.log_prob(targets), full.entropy() if entropy_grad else full.entropy().detach()])
-    options = {"temperature": temperature, "chunk_size": chance.choice([None, 1, 4]), "entropy_grad": entropy_grad}
+    options = {"temperature": temperature, "chunk_size": rng.choice([None, 1, 4]), "entropy_grad": entropy_grad}
     got = torch.stack(chunked_logprobs(hidden, head, targets, **options))
 
     torch.testing.assert_close(got, expected)

@@ -8,8 +8,8 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from elbowroom.grpo_replay.model.attention import Scoring, causal_attention
-from elbowroom.grpo_replay.model.attention_kernels import gpu_attention_for_any_length
+from elbowroom.grpo_replay.model.forward.attention import Scoring, causal_attention
+from elbowroom.grpo_replay.model.forward.attention_kernels import gpu_attention_for_any_length
 
 LENGTH = 2048
 
@@ -36,9 +36,9 @@ def largest_in_a_pass(policy, group):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_queries_at_the_end_of_the_keys_attend_as_under_a_plain_mask(device, seed):
-    chance = random.Random(seed)
-    queries = chance.randint(1, 40) + 1024 * (seed % 2)
-    keys, key_heads = queries + chance.choice([0, 1, 30, 1500]), chance.choice([1, 2])
+    rng = random.Random(seed)
+    queries = rng.randint(1, 40) + 1024 * (seed % 2)
+    keys, key_heads = queries + rng.choice([0, 1, 30, 1500]), rng.choice([1, 2])
     torch.manual_seed(seed)
     sizes = (2, queries), (key_heads, keys), (key_heads, keys)
     tensors = [

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from elbowroom.grpo_replay import GRPOConfig, kl_divergence, policy_loss
-from elbowroom.grpo_replay.config import LOSS_TYPES
+from elbowroom.grpo_replay.config.grpo_config import LOSS_TYPES
 
 
 def batch(seed):

@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from elbowroom.grpo_replay.cli.main import main
-from elbowroom.grpo_replay.output_folder import SAVING, scratch_folder
+from elbowroom.grpo_replay.files.output_dir import SAVING, scratch_folder
 
 HOLD_LOCK = """
 import sys, pathlib
-from elbowroom.grpo_replay.locks import run_lock
-with run_lock(pathlib.Path(sys.argv[1])):
+from elbowroom.grpo_replay.files.output_dir import claimed
+with claimed(pathlib.Path(sys.argv[1])):
     print(flush=True)
     input()
 """

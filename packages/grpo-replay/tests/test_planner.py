@@ -1,4 +1,4 @@
-"""The planner's facts, and its choices. tests_integration holds its predictions to real runs."""
+"""The planner's profile, and its choices. tests_integration holds its predictions to real runs."""
 
 import random
 import re
@@ -10,20 +10,21 @@ import torch
 import transformers
 
 from elbowroom.grpo_replay import GRPOConfig
-from elbowroom.grpo_replay.memory.facts import Facts
+from elbowroom.grpo_replay.config.settings import LoadingSettings, MemorySettings, RewardSettings, WorkloadSettings
 from elbowroom.grpo_replay.memory.footprint import memory_by_phase
 from elbowroom.grpo_replay.memory.frozen import Frozen
-from elbowroom.grpo_replay.memory.plan import Choices, Workload
+from elbowroom.grpo_replay.memory.plan import MemoryStrategy, Workload
 from elbowroom.grpo_replay.memory.planner import make_plan
+from elbowroom.grpo_replay.memory.profile import ModelProfile
 from elbowroom.grpo_replay.memory.trace import Saved
-from elbowroom.grpo_replay.memory.workload import describe_work
+from elbowroom.grpo_replay.memory.workload import describe_workload
 from elbowroom.grpo_replay.model.hardware import Hardware
-from elbowroom.grpo_replay.model.origin import find_origin
+from elbowroom.grpo_replay.model.loading.spec import resolve_model
 from elbowroom.grpo_replay.rewards.models import reward_callables
 
 GIB = 2**30
 WIDE = Frozen(13 * GIB, GIB // 4, GIB // 4, GIB // 12, 0, casts=0, lasting_casts=0, is_fp8=False, can_stream=True)
-SEVEN_B = Facts(
+SEVEN_B = ModelProfile(
     **{"frozen": WIDE, "frozen_in_fp8": replace(WIDE, total=7 * GIB, largest=GIB // 20, is_fp8=True)},
     **{"trainable_bytes": GIB // 8, "is_adapted": True, "can_checkpoint": True, "saved": Saved(5 * 2**20, 0, True)},
     **{"itemsize": 2, "layers": 32, "width": 4096, "inner_width": 11008, "cache_width": 2048, "vocabulary": 32000},
@@ -32,42 +33,49 @@ SEVEN_B = Facts(
 )
 
 
-def plan(budget, facts=SEVEN_B, shape=(256, 256, 4), is_gpu=True, **options):
-    return make_plan(Workload(GRPOConfig(memory_budget=budget, **options), facts, *shape, is_gpu))
+def settings(**options):
+    config = GRPOConfig(**options)
+    return MemorySettings.of(config), WorkloadSettings.of(config)
+
+
+def plan(budget, profile=SEVEN_B, shape=(256, 256, 4), is_gpu=True, **options):
+    return make_plan(Workload(*settings(memory_budget=budget, **options), profile, *shape, is_gpu))
 
 
 @pytest.fixture
 def describe():
     def work(source, adapter=None, rewards=None, **options):
         config, hardware = GRPOConfig(max_completion_length=4, **options), Hardware(torch.device("cpu"), None)
-        source = find_origin(source, config, hardware, adapter, None)
-        rewards = reward_callables(rewards, None, config, hardware)
-        return describe_work(source, rewards, 3, config, hardware, adapter)
+        source = resolve_model(source, LoadingSettings.of(config), hardware, adapter, None)
+        rewards = reward_callables(rewards, None, RewardSettings.of(config), hardware)
+        return describe_workload(
+            source, rewards, 3, MemorySettings.of(config), WorkloadSettings.of(config), hardware, adapter
+        )
 
     return work
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_plan_fits_and_a_refusal_names_a_budget_that_does(seed):
-    chance = random.Random(seed)
-    facts = replace(SEVEN_B, longest_shared=chance.choice([None, 0]), can_checkpoint=chance.random() < 0.8)
-    work = facts, (chance.randint(1, 4000), chance.randint(1, 2000), chance.randint(1, 9)), seed % 2
+    rng = random.Random(seed)
+    profile = replace(SEVEN_B, longest_shared=rng.choice([None, 0]), can_checkpoint=rng.random() < 0.8)
+    work = profile, (rng.randint(1, 4000), rng.randint(1, 2000), rng.randint(1, 9)), seed % 2
     with pytest.raises(ValueError, match="does not fit") as refusal:
         plan("1MiB", *work)
     least = plan(re.search(r"would do is (\S+iB)", str(refusal.value))[1], *work).budget
     with pytest.raises(ValueError, match="does not fit"):
         plan(least * 0.98, *work)
-    for budget in (least, *(int(least * chance.uniform(1, 30)) for _ in range(5))):
+    for budget in (least, *(int(least * rng.uniform(1, 30)) for _ in range(5))):
         found = plan(budget, *work)
         assert found.peak <= budget
-        assert facts.can_checkpoint or not found.choices.activation_checkpointing
+        assert profile.can_checkpoint or not found.strategy.activation_checkpointing
 
 
 def test_savings_come_only_as_they_are_needed_and_fp8_is_only_suggested():
-    assert plan("200GiB").choices == Choices(8, 32, False, False, None)
-    assert plan("18GiB").choices.weight_budget is None
-    assert plan("18GiB").choices != plan("200GiB").choices
-    assert plan("12GiB").choices.weight_budget < 12 * GIB
+    assert plan("200GiB").strategy == MemoryStrategy(8, 32, False, False, None)
+    assert plan("18GiB").strategy.weight_budget is None
+    assert plan("18GiB").strategy != plan("200GiB").strategy
+    assert plan("12GiB").strategy.weight_budget < 12 * GIB
     assert ("`fp8`" in plan("12GiB").advice, plan("200GiB").advice) == (True, "")
 
 
@@ -80,7 +88,7 @@ def test_a_refusal_suggests_fp8_where_that_would_fit():
 def test_what_is_set_by_hand_stays():
     options = {"micro_batch_size": 3, "rollout_batch_size": 5, "activation_checkpointing": False}
     options |= {"offload_activations": True, "weight_budget": "2GiB"}
-    assert plan("200GiB", **options).choices == Choices(3, 5, False, True, 2 * GIB)
+    assert plan("200GiB", **options).strategy == MemoryStrategy(3, 5, False, True, 2 * GIB)
     with pytest.raises(ValueError, match=r"left as it is: `weight_budget`\.$"):
         plan("8GiB", weight_budget="9GiB")
     with pytest.raises(ValueError, match="`weight_budget` must hold at least the largest module"):
@@ -88,21 +96,21 @@ def test_what_is_set_by_hand_stays():
 
 
 def test_a_budget_is_cut_to_what_the_device_has():
-    found = make_plan(Workload(GRPOConfig(memory_budget="200GiB"), SEVEN_B, 256, 256, 4, True, device_bytes=12 * GIB))
-    assert (found.choices, found.budget) == (plan("12GiB").choices, 12 * GIB)
+    found = make_plan(Workload(*settings(memory_budget="200GiB"), SEVEN_B, 256, 256, 4, True, device_bytes=12 * GIB))
+    assert (found.strategy, found.budget) == (plan("12GiB").strategy, 12 * GIB)
     assert "The device has only 12.00GiB" in str(found)
 
 
 def test_checkpointing_spares_autocasts_copies_of_the_weights():
-    facts = replace(SEVEN_B, frozen=replace(WIDE, casts=13 * GIB))
-    assert plan(None, facts).peak >= plan(None).peak + 13 * GIB
-    assert plan("4GiB", facts).peak <= 4 * GIB
+    profile = replace(SEVEN_B, frozen=replace(WIDE, casts=13 * GIB))
+    assert plan(None, profile).peak >= plan(None).peak + 13 * GIB
+    assert plan("4GiB", profile).peak <= 4 * GIB
 
 
 def test_a_gpus_rollout_holds_autocasts_copies_and_a_workspace_for_each_thread():
-    def rollout(facts, **options):
-        work = Workload(GRPOConfig(**options), facts, 256, 256, 4, is_gpu=True)
-        return memory_by_phase(work, Choices(8, None, False, False, None))["rollout"]
+    def rollout(profile, **options):
+        work = Workload(*settings(**options), profile, 256, 256, 4, is_gpu=True)
+        return memory_by_phase(work, MemoryStrategy(8, None, False, False, None))["rollout"]
 
     with_casts = replace(SEVEN_B, frozen=replace(WIDE, lasting_casts=3 * GIB))
     assert rollout(with_casts)["rollout"] - rollout(SEVEN_B)["rollout"] == 3 * GIB
@@ -112,23 +120,23 @@ def test_a_gpus_rollout_holds_autocasts_copies_and_a_workspace_for_each_thread()
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "gpt2"])
 def test_weights_from_a_folder_are_those_of_the_loaded_model(describe, make_model, make_trainer, lora, tmp_path, kind):
     make_model(kind).bfloat16().save_pretrained(tmp_path / kind)
-    facts = describe(tmp_path / kind, lora).facts
+    profile = describe(tmp_path / kind, lora).profile
     weights = list(make_trainer(tmp_path / kind, peft_config=lora).model.parameters())
     sizes = [sum(each.nbytes for each in weights if each.requires_grad == trains) for trains in (False, True)]
-    assert [facts.frozen.total, facts.trainable_bytes] == sizes
+    assert [profile.frozen.total, profile.trainable_bytes] == sizes
 
 
 def test_what_a_user_has_frozen_is_not_counted_as_trainable_nor_streamed(describe, make_model):
     (model := make_model()).requires_grad_(False).lm_head.requires_grad_()
-    facts = describe(model).facts
-    assert (facts.trainable_bytes, facts.frozen.can_stream) == (model.lm_head.weight.nbytes, False)
+    profile = describe(model).profile
+    assert (profile.trainable_bytes, profile.frozen.can_stream) == (model.lm_head.weight.nbytes, False)
 
 
 def test_a_checkpoint_that_cannot_be_read_in_place_is_held_while_it_loads(describe, make_model, lora, tmp_path):
     (model := make_model().bfloat16()).save_pretrained(tmp_path)
-    assert describe(tmp_path, lora).facts.frozen.can_stream
+    assert describe(tmp_path, lora).profile.frozen.can_stream
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
-    frozen = describe(tmp_path, lora).facts.frozen
+    frozen = describe(tmp_path, lora).profile.frozen
     assert not frozen.can_stream
     assert frozen.loading >= sum(each.nbytes for each in model.parameters())
 
@@ -146,7 +154,7 @@ def test_a_reward_model_counts_by_name_and_as_an_object(describe, make_model, tm
 def test_eager_attentions_scores_and_an_unfused_optimisers_copies_count(describe, make_model):
     fused, eager = (describe(make_model(attn_implementation=kind), share_prompts=False) for kind in ("sdpa", "eager"))
     fused_peak, eager_peak = (make_plan(replace(work, prompt_tokens=2000)).peak for work in (fused, eager))
-    assert eager_peak - fused_peak > eager.facts.layers * eager.facts.eager_heads * 8 * 2000**2 * 4 > 0
+    assert eager_peak - fused_peak > eager.profile.layers * eager.profile.eager_heads * 8 * 2000**2 * 4 > 0
     model = make_model(vocab_size=2**16)
     parts = make_plan(describe(model, optim="adafactor", num_generations=2, per_device_train_batch_size=2)).parts
     assert parts["optimiser's step"] >= 2 * model.lm_head.weight.nbytes
@@ -167,7 +175,7 @@ def test_predicted_activations_are_those_that_a_pass_saves(
     model = make_model(kind, hidden_size=128, intermediate_size=384, ffn_dim=384, word_embed_proj_dim=128, head_dim=32)
     if adapter is not None:
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **adapter))
-    facts, policy, saved = describe(model).facts, make_policy(model), {}
+    profile, policy, saved = describe(model).profile, make_policy(model), {}
 
     def note(tensor):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
@@ -177,6 +185,6 @@ def test_predicted_activations_are_those_that_a_pass_saves(
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), policy.scoring([group], training=True):
         weights = {each.data_ptr() for each in model.parameters()}
     real = sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
-    assert (facts.longest_shared == 0) == (kind == "bloom")
+    assert (profile.longest_shared == 0) == (kind == "bloom")
     tokens = 32 if kind == "bloom" else 24
-    assert tokens * facts.saved.per_token + facts.saved.per_pass == pytest.approx(real, rel=0.15)
+    assert tokens * profile.saved.per_token + profile.saved.per_pass == pytest.approx(real, rel=0.15)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from elbowroom.grpo_replay import GRPOConfig, ReplayBuffer
-from elbowroom.grpo_replay.replay import replay_groups
+from elbowroom.grpo_replay.config.settings import ReplaySettings
+from elbowroom.grpo_replay.rollout.replay import replay_groups
 
 
 def filled(scores, max_size=100):
@@ -18,10 +19,10 @@ def filled(scores, max_size=100):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_keeps_the_highest_scores_in_a_min_heap(seed):
-    chance = random.Random(seed)
-    scores, size = [chance.choice([0, 1, chance.random()]) for _ in range(chance.randint(1, 40))], chance.randint(1, 9)
+    rng = random.Random(seed)
+    scores, size = [rng.choice([0, 1, rng.random()]) for _ in range(rng.randint(1, 40))], rng.randint(1, 9)
     buffer = filled(scores, size)
-    kept = [entry[0] for entry in buffer._heap]
+    kept = [entry[0] for entry in buffer.state_dict()["replay"]]
     assert sorted(kept) == sorted(scores)[-size:]
     assert all(kept[(index - 1) // 2] <= kept[index] for index in range(1, len(kept)))
     for n in range(2 * size):
@@ -65,7 +66,7 @@ def test_a_bad_score_is_refused(score):
 
 
 def test_stored_groups_replace_flat_ones_whole_until_they_age_out(make_group):
-    config, buffer = GRPOConfig(replay_max_age=2), ReplayBuffer(4, seed=0)
+    config, buffer = ReplaySettings.of(GRPOConfig(replay_max_age=2)), ReplayBuffer(4, seed=0)
     useful = make_group([5], [[6, 7, 8, 9, 1], [1]], reward=[1, 0], advantage=[1, -1])
     flat = make_group([4, 4, 4], [[6, 1], [7, 1]], reward=[0.7, 0.7])
 
@@ -80,7 +81,7 @@ def test_stored_groups_replace_flat_ones_whole_until_they_age_out(make_group):
 def test_a_group_whose_signal_is_all_masked_is_not_stored(make_group):
     group = make_group([5], [[6], [7]], reward=[1, 0], advantage=[1, -1], truncated=[True, True])
     buffer = ReplayBuffer(4)
-    replay_groups([group], buffer, 0, GRPOConfig(mask_truncated_completions=True))
+    replay_groups([group], buffer, 0, ReplaySettings.of(GRPOConfig(mask_truncated_completions=True)))
     assert len(buffer) == 0
 
 
@@ -116,3 +117,13 @@ def test_rerolls_leave_half_of_the_places_to_new_prompts(make_trainer):
     trainer = make_trainer(reward=lambda prompts: [0] * len(prompts), **options)
     trainer.train()
     assert 0 < sum(step["replay/rerolled_prompts"] for step in trainer.state.log_history[:8]) <= 4
+
+
+def test_a_restored_buffer_draws_what_the_saved_one_would():
+    saved, restored = ReplayBuffer(5, seed=1), ReplayBuffer(5, seed=2)
+    for item in range(9):
+        saved.add(item % 4, item)
+    restored.load_state_dict(saved.state_dict())
+    for buffer in (saved, restored):
+        buffer.add(2, "new")
+    assert [restored.sample(3) for _ in range(9)] == [saved.sample(3) for _ in range(9)]

@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import TrainerCallback
 
-from elbowroom.grpo_replay.checkpoint import folders, keeper
+from elbowroom.grpo_replay.checkpoint import folders, manager
 
 HERE = Path(__file__).parent
 REPLAY = {"replay_buffer_size": 4, "max_rerolls": 2, "reroll_delay": 2}
@@ -198,14 +198,14 @@ def test_the_stored_sample_of_a_whole_model(make_trainer, make_model, same, tmp_
     shape = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
     if not sample.exists() and os.environ.get("WRITE_SAMPLES"):
         with monkeypatch.context() as patch:  # as another transformers might write it
-            patch.setattr(keeper, "asdict", lambda state: dataclasses.asdict(state) | {"unknown_field": 1})
+            patch.setattr(manager, "asdict", lambda state: dataclasses.asdict(state) | {"unknown_field": 1})
             make_trainer(make_model(**shape), **options).train()
         shutil.copytree(tmp_path / "run/checkpoint-2", sample)
     (trainer := make_trainer(make_model(**shape), **options | {"save_strategy": "no"})).train(sample)
     stored = torch.load(sample / "training_state.pt", weights_only=True)
     same(trainer.model.state_dict(), load_file(sample / "model.safetensors"))
     same(trainer.optimizer.state_dict()["state"], stored["stepper"]["optimizer"]["state"])
-    same(trainer._reference.stored_weights(), stored["reference"])
+    same(trainer._learner.reference.state_dict()["weights"], stored["reference"])
     assert trainer.state.global_step == 2
 
 

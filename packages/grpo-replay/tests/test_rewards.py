@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from elbowroom.grpo_replay import GRPOConfig
+from elbowroom.grpo_replay.config.settings import RewardSettings
 from elbowroom.grpo_replay.rewards import exact_match, length, numeric_answer, regex_format
 from elbowroom.grpo_replay.rewards.scorer import Scorer
 
@@ -258,7 +259,7 @@ def test_logged_columns_stay_with_their_rows_when_a_group_times_out():
             log_extra("seen", prompts)
         return [1.0] * len(prompts)
 
-    scorer = Scorer([slow], GRPOConfig(reward_num_workers=1, reward_timeout=2))
+    scorer = Scorer([slow], RewardSettings.of(GRPOConfig(reward_num_workers=1, reward_timeout=2)))
     rows = [row for prompt in "abcd" for row in [{"prompt": prompt}] * 2]
     try:
         rewards = scorer.score(rows, ["x"] * 8, [[1]] * 8, SimpleNamespace(global_step=0))

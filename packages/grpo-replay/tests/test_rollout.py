@@ -5,8 +5,8 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
-from elbowroom.grpo_replay.rollout.local import LocalRollout
-from elbowroom.grpo_replay.rollout.sampling import Sampling, draw
+from elbowroom.grpo_replay.inference.engine import LocalEngine
+from elbowroom.grpo_replay.inference.sampler import Sampling, draw
 
 PROMPTS = [[9, 10, 11, 12, 13, 14], [15, 16]]
 STOP_OFTEN = Sampling(frozenset(range(1, 7)), max_tokens=12)
@@ -58,7 +58,7 @@ def test_greedy_equals_generate(make_model, make_policy, device, share_prompts):
     model = make_model(hidden_size=256, intermediate_size=256)
     model = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
     sampling = Sampling(frozenset([1]), 70, 66, repetition_penalty=1.3, suppressed_ids=(0, 7), greedy=True)
-    groups = LocalRollout(make_policy(model, device, share_prompts=share_prompts), sampling).generate(PROMPTS, 2, 0)
+    groups = LocalEngine(make_policy(model, device, share_prompts=share_prompts), sampling).generate(PROMPTS, 2, 0)
     options = {"max_new_tokens": 70, "min_new_tokens": 66, "repetition_penalty": 1.3, "suppress_tokens": [0, 7]}
     for prompt, group in zip(PROMPTS, groups, strict=True):
         expected = model.generate(input_ids=torch.tensor([prompt], device=device), do_sample=False, **options)
@@ -68,16 +68,16 @@ def test_greedy_equals_generate(make_model, make_policy, device, share_prompts):
 @pytest.mark.parametrize("share_prompts", [True, False])
 def test_prompts_are_read_once_and_finished_rows_leave(make_model, make_policy, share_prompts):
     policy, shapes = make_policy(make_model(), share_prompts=share_prompts), []
-    LocalRollout(policy, STOP_OFTEN).generate(PROMPTS, 1, seed=0)  # the first rollout tries the model's cache
+    LocalEngine(policy, STOP_OFTEN).generate(PROMPTS, 1, seed=0)  # the first rollout tries the model's cache
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
-    lengths = [len(ids) for ids in ids_of(LocalRollout(policy, STOP_OFTEN).generate(PROMPTS, 8, seed=0))]
+    lengths = [len(ids) for ids in ids_of(LocalEngine(policy, STOP_OFTEN).generate(PROMPTS, 8, seed=0))]
     assert shapes[0].numel() == (8 if share_prompts else 12)
     assert shapes[1:] == [(sum(length > step for length in lengths), 1) for step in range(1, max(lengths))]
     assert shapes[-1][0] < 16
 
 
 def test_a_seed_gives_the_same_rows_whatever_is_beside_them(make_model, make_policy):
-    engine = LocalRollout(make_policy(make_model()), STOP_OFTEN)
+    engine = LocalEngine(make_policy(make_model()), STOP_OFTEN)
     many = engine.generate(PROMPTS, 6, seed=1)
     assert ids_of(engine.generate(PROMPTS[:1], 3, seed=1)) == ids_of(many)[:3]
     assert ids_of(engine.generate(PROMPTS, 6, seed=2)) != ids_of(many)
@@ -86,7 +86,7 @@ def test_a_seed_gives_the_same_rows_whatever_is_beside_them(make_model, make_pol
 
 def test_a_stop_token_in_the_last_place_is_not_truncation(make_model, make_policy):
     sampling = dataclasses.replace(STOP_OFTEN, max_tokens=2, min_tokens=1)
-    (group,) = LocalRollout(make_policy(make_model()), sampling).generate(PROMPTS[:1], 60, seed=0)
+    (group,) = LocalEngine(make_policy(make_model()), sampling).generate(PROMPTS[:1], 60, seed=0)
     assert {(len(c.token_ids), c.token_ids[-1] in sampling.stop_ids, c.truncated) for c in group} == {
         (2, True, False),
         (2, False, True),
@@ -96,7 +96,7 @@ def test_a_stop_token_in_the_last_place_is_not_truncation(make_model, make_polic
 @pytest.mark.parametrize("max_tokens", [None, 50])
 def test_completions_end_with_the_context(make_model, make_policy, max_tokens):
     policy = make_policy(make_model("gpt2", max_position_embeddings=10))
-    groups = LocalRollout(policy, Sampling(frozenset(), max_tokens)).generate(PROMPTS, 1, seed=0)
+    groups = LocalEngine(policy, Sampling(frozenset(), max_tokens)).generate(PROMPTS, 1, seed=0)
     assert [len(ids) for ids in ids_of(groups)] == [4, 8]
 
 
@@ -104,7 +104,7 @@ def test_logits_that_are_not_finite_stop_the_run(make_model, make_policy):
     policy = make_policy(make_model())
     policy.model.lm_head.weight.data[3] = torch.nan
     with pytest.raises(RuntimeError, match="not finite"):
-        LocalRollout(policy, STOP_OFTEN).generate(PROMPTS, 2, seed=0)
+        LocalEngine(policy, STOP_OFTEN).generate(PROMPTS, 2, seed=0)
 
 
 @pytest.mark.parametrize("chat", [False, True])
@@ -128,7 +128,7 @@ def test_every_declared_stop_token_finishes_a_completion(make_trainer, make_mode
 def test_a_change_of_position_embeddings_is_said_once(make_model, make_policy, caplog):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     model = make_model("phi3", original_max_position_embeddings=16, rope_parameters=rope)
-    engine = LocalRollout(make_policy(model), dataclasses.replace(STOP_OFTEN, max_tokens=2))
+    engine = LocalEngine(make_policy(model), dataclasses.replace(STOP_OFTEN, max_tokens=2))
     for length, warnings in ((5, 0), (20, 1), (20, 1)):
         engine.generate([[9] * length], 2, seed=0)
         assert caplog.text.count("changes its position embeddings") == warnings

@@ -1,25 +1,30 @@
-"""GRPO for language models, with replay."""
+"""GRPO for language models, with replay, within a memory budget. Start with `GRPOTrainer` and `GRPOConfig`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .config import GRPOConfig
-from .replay import ReplayBuffer
+from .errors import CheckpointWriteError, InputError, RewardError, ServerError
+from .rollout.replay import ReplayBuffer
 
 if TYPE_CHECKING:
-    from .advantages import compute_advantages
-    from .logprobs import chunked_logprobs
-    from .losses import kl_divergence, policy_loss
-    from .strategy import AsyncGRPOTrainer, GRPOStrategy, SequenceParallelGRPOTrainer
-    from .trainer import GRPOTrainer
+    from .algorithms.advantages import compute_advantages
+    from .algorithms.losses import kl_divergence, policy_loss
+    from .model.forward.logprobs import chunked_logprobs
+    from .trainer.strategy import AsyncGRPOTrainer, GRPOStrategy, SequenceParallelGRPOTrainer
+    from .trainer.trainer import GRPOTrainer
 
 __all__ = [
     "AsyncGRPOTrainer",
+    "CheckpointWriteError",
     "GRPOConfig",
     "GRPOStrategy",
     "GRPOTrainer",
+    "InputError",
     "ReplayBuffer",
+    "RewardError",
     "SequenceParallelGRPOTrainer",
+    "ServerError",
     "chunked_logprobs",
     "compute_advantages",
     "kl_divergence",
@@ -28,14 +33,14 @@ __all__ = [
 
 # These need torch, which takes seconds to import. The command line checks its input before that.
 _LAZY_MODULES = {
-    "AsyncGRPOTrainer": "strategy",
-    "GRPOStrategy": "strategy",
-    "GRPOTrainer": "trainer",
-    "SequenceParallelGRPOTrainer": "strategy",
-    "chunked_logprobs": "logprobs",
-    "compute_advantages": "advantages",
-    "kl_divergence": "losses",
-    "policy_loss": "losses",
+    "AsyncGRPOTrainer": "trainer.strategy",
+    "GRPOStrategy": "trainer.strategy",
+    "GRPOTrainer": "trainer.trainer",
+    "SequenceParallelGRPOTrainer": "trainer.strategy",
+    "chunked_logprobs": "model.forward.logprobs",
+    "compute_advantages": "algorithms.advantages",
+    "kl_divergence": "algorithms.losses",
+    "policy_loss": "algorithms.losses",
 }
 
 if not TYPE_CHECKING:

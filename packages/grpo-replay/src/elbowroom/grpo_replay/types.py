@@ -1,7 +1,7 @@
-"""The vocabulary of a GRPO step. Everything here is plain data: unpadded, immutable and on no device."""
+"""The vocabulary of a GRPO step. The data here is unpadded, immutable and on no device."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 Row = Mapping[str, Any]
@@ -9,39 +9,66 @@ Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
 
 
-class InputError(ValueError):
-    """An option, a file or a row that cannot be used. The message is complete without a traceback."""
-
-
 @dataclass(frozen=True)
 class Prompt:
-    row: Row  # the data set's row: "prompt", and the columns that rewards read
+    """A tokenized row of the data set.
+
+    Attributes:
+        row: The row, with "prompt" and the columns that rewards read. Checkpoints do not store it.
+        token_ids: The tokens that the model reads.
+        rerolls: How often the prompt has been queued again because no completion solved it.
+        serial: The row's position among all the rows that the run has taken.
+    """
+
+    row: Row = field(compare=False)
     token_ids: tuple[int, ...]
-    rerolls: int = 0  # times that it has been queued again
-    serial: int = -1  # its row's place among all that the run has taken
+    rerolls: int = 0
+    serial: int = -1
 
 
 @dataclass(frozen=True)
 class Completion:
-    token_ids: tuple[int, ...]  # with the stop token, if it reached one
-    sampling_logps: tuple[float, ...]  # temperature-scaled, from before top-k, top-p and penalties
-    sampling_entropy: float  # summed over the tokens
+    """One sampled answer to a prompt. Later stages of a step fill in the fields that have defaults.
+
+    Attributes:
+        token_ids: The sampled tokens, with the stop token if one was reached.
+        sampling_logps: Their log-probabilities when sampled: after temperature, before top-k, top-p and penalties.
+        sampling_entropy: The entropy of that distribution, summed over the tokens.
+        truncated: Whether it reached the length limit without a stop token.
+        reward: The weighted sum of its rewards, or None if no function gave one.
+        advantage: Its reward relative to its group's.
+        ref_logps: The reference model's log-probabilities, for the KL term.
+        anchor_logps: The policy's log-probabilities at the first of several steps that train on an off-policy
+            completion. The PPO ratio is taken against these.
+    """
+
+    token_ids: tuple[int, ...]
+    sampling_logps: tuple[float, ...]
+    sampling_entropy: float
     truncated: bool
-    reward: float | None = None  # weighted sum; None where no function gave one
+    reward: float | None = None
     advantage: float = 0.0
     ref_logps: tuple[float, ...] | None = None
-    anchor_logps: tuple[float, ...] | None = None  # the trainer's own at its first use, where it has more than one
+    anchor_logps: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True)
 class Group:
-    """Completions of one prompt. Once advantages are set, any part of a group is a group too."""
+    """The completions of one prompt. Once advantages are set, any part of a group is a group too.
+
+    Attributes:
+        prompt: The prompt.
+        completions: Its completions.
+        policy_version: The number of optimiser steps taken before they were sampled.
+        replayed: Whether the group comes from the replay buffer.
+        is_corrected: Whether it gets importance weights, because vLLM or an older policy sampled it.
+    """
 
     prompt: Prompt
     completions: tuple[Completion, ...]
-    policy_version: int  # optimiser steps taken before it was sampled
+    policy_version: int
     replayed: bool = False
-    is_corrected: bool = False  # by importance weights, as a server or an older policy sampled it
+    is_corrected: bool = False
 
     def with_completions(self, completions: Sequence[Completion]) -> "Group":
         return replace(self, completions=tuple(completions))
@@ -56,19 +83,29 @@ class Group:
 
 
 class RolloutEngine(Protocol):
+    """Generates completions from token ids."""
+
     def generate(
         self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int = 0
     ) -> list[list[Completion]]:
-        """`count` completions for each prompt. The same weights and seed give the same completions.
+        """Sample `count` completions for each prompt. The same weights and seed give the same completions.
 
-        `first` is the first prompt's place in its batch, of which this may be one rank's share.
+        `first` is the first prompt's index in its generation batch, of which this may be one rank's share.
         """
 
     def interrupt(self) -> None:
-        """From another thread, once the run's stop event is set: end any wait."""
+        """Make a `generate` that is running on another thread raise `CancelledError`."""
 
     def close(self) -> None:
-        """Give back what it holds outside the process. It may be used again."""
+        """Release what the engine holds outside this process. It may be used again afterwards."""
+
+
+class Stateful(Protocol):
+    """A part of the trainer whose state goes into a checkpoint."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 def completions_of(groups: Sequence[Group]) -> list[Completion]:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ..model.towers import TextOnlyNames, tower_names
-from ..parallel.sharding import trainable
+from ..model.weights import trainable
 
 
 def renamed(stored: Mapping[str, Tensor], model: Any) -> dict[str, Tensor]:

@@ -10,19 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..output_folder import CHECKPOINTING, scratch_folder, set_folder_aside
-from ..types import InputError
+from ..errors import InputError
+from ..files.output_dir import CHECKPOINTING, scratch_folder, set_folder_aside
 
 MANIFEST = "checkpoint.json"
 _FORMAT = 1
 _CHUNK = 2**22
 
 
-class CheckpointWriteError(OSError):
-    """A checkpoint could not be written."""
-
-
-class Checkpoints:
+class CheckpointFolders:
     """Those of one run, up to the step that it starts from. No other is ever removed or replaced."""
 
     def __init__(self, output_dir: Path, limit: int | None, run: str, step: int) -> None:

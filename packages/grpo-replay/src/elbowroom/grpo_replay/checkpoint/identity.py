@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import InputError
 from ..model.architecture import adapter_config, adapter_names
 from ..model.towers import tower_weights
-from ..types import InputError
 
 _CHUNK = {"cpu": 2**19, "cuda": 2**22}  # elements. Summing widens each to 8 bytes.
 # With another value, the same tensors would be another adapter.

@@ -11,8 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ..parallel.sharding import like
-from ..types import InputError
+from ..errors import InputError
 
 _FILE = "training_state.pt"
 
@@ -34,21 +33,6 @@ def read_tensors(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder / _FILE} holds more than tensors and numbers. Code in it is never run.") from None
     files, weights = _model_files(folder), state["weights"]
     return state | {"weights": {n: _read(files[n], n) if each is None else each for n, each in weights.items()}}
-
-
-def check_weights(stored: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
-    for name in sorted(stored.keys() | weights.keys()):
-        shapes = [list(each[name].shape) if name in each else "not trained" for each in (stored, weights)]
-        if shapes[0] != shapes[1]:
-            raise InputError(f"{name} is {shapes[0]} in the checkpoint, and {shapes[1]} in this run.")
-
-
-@torch.no_grad()
-def load_weights(stored: dict[str, Tensor], weights: Mapping[str, Tensor]) -> None:
-    """Empties `stored` on the way, so that each tensor's memory goes once it is copied."""
-    check_weights(stored, weights)
-    for name, weight in weights.items():
-        weight.copy_(like(stored.pop(name), weight))
 
 
 def random_state(device: torch.device) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from peft import LoraConfig
 from ..config import GRPOConfig
 from ..data.prompts import excerpt
 from ..report.reporter import say
-from ..strategy import GRPOStrategy
-from ..trainer import GRPOTrainer
+from ..trainer.strategy import GRPOStrategy
+from ..trainer.trainer import GRPOTrainer
 from .demo_task import questions, right_word
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

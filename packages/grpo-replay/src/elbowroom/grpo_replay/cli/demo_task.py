@@ -20,12 +20,12 @@ _CHOICES = 3
 
 def questions(count: int, seed: int) -> list[dict[str, Any]]:
     """No two have the same set of words, so any of them can be held out."""
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     rows: dict[frozenset[str], dict[str, Any]] = {}
     while len(rows) < count:
-        kinds = chance.sample(list(_WORDS), _CHOICES)
-        words = [chance.choice(_WORDS[kind].split()) for kind in kinds]
-        asked = chance.randrange(_CHOICES)
+        kinds = rng.sample(list(_WORDS), _CHOICES)
+        words = [rng.choice(_WORDS[kind].split()) for kind in kinds]
+        asked = rng.randrange(_CHOICES)
         question = f"Which is {kinds[asked]}: {', '.join(words[:-1])} or {words[-1]}?"
         prompt = [{"role": "system", "content": "Answer in one word."}, {"role": "user", "content": question}]
         rows[frozenset(words)] = {"prompt": prompt, "answer": words[asked], "choices": words}

@@ -5,9 +5,8 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from ..rewards.functions import RewardError
-from ..types import InputError
-from .options import add_flags, refuse_flag, settle_options, with_dashes
+from ..errors import InputError, RewardError
+from .options import add_flags, refuse_flag, resolve_options, with_dashes
 from .train import train
 
 _PROGRAM = "elbowroom-grpo"
@@ -28,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             for flag in unknown:
                 refuse_flag(flag)
-            train(*settle_options(flags), only_plan=command == "plan")
+            train(*resolve_options(flags), only_plan=command == "plan")
     except RewardError as error:
         if error.__cause__ is not None:  # the user's own code, so they need its lines
             traceback.print_exception(error.__cause__)

@@ -9,44 +9,64 @@ from typing import Any
 
 import yaml
 
-from ..absent_options import HARMLESS_VALUES, refuse_unless_harmless
-from ..config import OPTIONS, GRPOConfig
-from ..option_checks import check_options, option, options_of
-from ..settling import scaling_name
-from ..types import InputError
+from ..config import GRPOConfig
+from ..config.grpo_config import OPTIONS
+from ..config.options import option, options_of
+from ..config.trl_options import HARMLESS_VALUES, refuse_unless_harmless
+from ..config.validation import scaling_name
+from ..errors import InputError
 from .yaml_text import parse_yaml, read_yaml
 
 
 @dataclass
 class Job:
-    """What the Python API takes as objects. Names are those of TRL's command line, where it has one."""
+    """What the Python API takes as objects. Names are those of TRL's command line, where it has one.
 
-    model_name_or_path: str | None = option(None, "A hub name or a folder.")
-    model_revision: str | None = option(None, "The model's branch, tag or commit.")
-    dtype: str | None = option(None, "Load weights as this.", choices=("auto", "bfloat16", "float16", "float32"))
-    attn_implementation: str | None = option(None, "transformers' attention, where prompts are not shared.")
-    load_in_4bit: bool = option(False, "Quantize the base to NF4 with bitsandbytes, and train LoRA on it.")
-    reward_funcs: list[Any] | None = option(
-        None,
-        "exact_match, numeric_answer, 'regex_format(pattern=\"...\")', 'length(target=N)', module.function, "
-        "file.py:function, or model:NAME for a reward model.",
-    )
-    dataset_name: str | None = option(None, "A .jsonl, .json, .csv, .tsv or .parquet file, a folder or a hub name.")
-    dataset_config: str | None = option(None, "The hub data set's configuration.")
-    dataset_train_split: str = option("train", "Its split to train on.")
-    dataset_test_split: str = option("test", "Its split to evaluate on.")
-    eval_dataset_name: str | None = option(None, "Held-out data, in the same forms. Evaluated at the end.")
-    prompt_column: str | None = option(None, "The column with the prompt. Unset: prompt, or else messages.")
-    as_chat: bool = option(False, "Send each text prompt as a user's message, through the chat template.")
-    system_prompt: str | None = option(None, "A system message for chats that have none. Implies as_chat.")
-    use_peft: bool | None = option(None, "Train a LoRA adapter. Unset: if a lora option or load_in_4bit is given.")
-    lora_r: int = option(16, "LoRA's rank.", at_least=1)
-    lora_alpha: float = option(32, "LoRA's scale, times its rank.", above=0)
-    lora_dropout: float = option(0.0, "Dropout on LoRA's input.", at_least=0, at_most=1)
-    lora_target_modules: list[str] | None = option(None, "The layers to adapt. Unset: all-linear.")
+    Args:
+        model_name_or_path: A hub name or a folder.
+        model_revision: The model's branch, tag or commit.
+        dtype: Load weights as this.
+        attn_implementation: transformers' attention, where prompts are not shared.
+        load_in_4bit: Quantize the base to NF4 with bitsandbytes, and train LoRA on it.
+        reward_funcs: exact_match, numeric_answer, 'regex_format(pattern="...")', 'length(target=N)', module.function,
+            file.py:function, or model:NAME for a reward model.
+        dataset_name: A .jsonl, .json, .csv, .tsv or .parquet file, a folder or a hub name.
+        dataset_config: The hub data set's configuration.
+        dataset_train_split: Its split to train on.
+        dataset_test_split: Its split to evaluate on.
+        eval_dataset_name: Held-out data, in the same forms. Evaluated at the end.
+        prompt_column: The column with the prompt. Unset: prompt, or else messages.
+        as_chat: Send each text prompt as a user's message, through the chat template.
+        system_prompt: A system message for chats that have none. Implies as_chat.
+        use_peft: Train a LoRA adapter. Unset: if a lora option or load_in_4bit is given.
+        lora_r: LoRA's rank.
+        lora_alpha: LoRA's scale, times its rank.
+        lora_dropout: Dropout on LoRA's input.
+        lora_target_modules: The layers to adapt. Unset: all-linear.
+    """
+
+    model_name_or_path: str | None = None
+    model_revision: str | None = None
+    dtype: str | None = option(None, choices=("auto", "bfloat16", "float16", "float32"))
+    attn_implementation: str | None = None
+    load_in_4bit: bool = False
+    reward_funcs: list[Any] | None = None
+    dataset_name: str | None = None
+    dataset_config: str | None = None
+    dataset_train_split: str = "train"
+    dataset_test_split: str = "test"
+    eval_dataset_name: str | None = None
+    prompt_column: str | None = None
+    as_chat: bool = False
+    system_prompt: str | None = None
+    use_peft: bool | None = None
+    lora_r: int = option(16, at_least=1)
+    lora_alpha: float = option(32, above=0)
+    lora_dropout: float = option(0.0, at_least=0, at_most=1)
+    lora_target_modules: list[str] | None = None
 
     def __post_init__(self) -> None:
-        check_options(self, _JOB_OPTIONS)
+        vars(self).update({name: declared.checked(getattr(self, name)) for name, declared in _JOB_OPTIONS.items()})
 
 
 _JOB_OPTIONS = options_of(Job)
@@ -68,11 +88,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         group = parser.add_argument_group(title)
         for field in options.values():
             names = [short for short, name in _SHORT_NAMES.items() if name == field.name] + [field.name]
-            kinds, choices = field.kinds, field.choices
-            form: dict[str, Any] = {"metavar": "JSON" if dict in kinds else "N" if {int, float} & {*kinds} else "X"}
-            if list in kinds:
+            types, choices = field.types, field.choices
+            form: dict[str, Any] = {"metavar": "JSON" if dict in types else "N" if {int, float} & {*types} else "X"}
+            if list in types:
                 form |= {"nargs": "+", "action": "extend"}
-            elif kinds[0] is bool:
+            elif types[0] is bool:
                 form = {"nargs": "?", "const": True, "metavar": "false"}
             elif field.name in ("fsdp", "resume_from_checkpoint"):
                 form |= {"nargs": "?", "const": "true"}
@@ -102,7 +122,7 @@ def refuse_flag(flag: str) -> None:
     refuse_unless_harmless(flag[2:].partition("=")[0].replace("-", "_"), None, [*_ALL_OPTIONS, *_SHORT_NAMES])
 
 
-def settle_options(flags: dict[str, Any]) -> tuple[Job, GRPOConfig]:
+def resolve_options(flags: dict[str, Any]) -> tuple[Job, GRPOConfig]:
     files = [name for name in (flags.pop("config_file"), flags.pop("config")) if name]
     for items in flags.values():  # a flag that takes a list also takes a file that follows it
         if isinstance(items, list) and len(items) > 1 and items[-1].lower().endswith((".yaml", ".yml")):
@@ -139,7 +159,7 @@ def _options_in(path: Path) -> dict[str, Any]:
             settled[name] = _from_text(name, node.value if is_plain else values.get(key.value))
             if name not in _ALL_OPTIONS:
                 refuse_unless_harmless(name, settled[name], [*_ALL_OPTIONS, *_SHORT_NAMES])
-            elif not isinstance(settled[name], str) or dict not in _ALL_OPTIONS[name].kinds:
+            elif not isinstance(settled[name], str) or dict not in _ALL_OPTIONS[name].types:
                 _ALL_OPTIONS[name].checked(settled[name])
         except InputError as error:
             raise InputError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
@@ -152,8 +172,8 @@ def _from_text(name: str, value: Any) -> Any:
         with contextlib.suppress(yaml.YAMLError):
             return parse_yaml(value, f"`{name}`") if isinstance(value, str) else value
         return value
-    kinds = _ALL_OPTIONS[name].kinds
-    if list in kinds and value is not None:
+    types = _ALL_OPTIONS[name].types
+    if list in types and value is not None:
         items = value if isinstance(value, list) else [value]
         if name == "lora_target_modules":
             return [part.strip() for item in items for part in str(item).split(",") if part.strip()]
@@ -162,11 +182,11 @@ def _from_text(name: str, value: Any) -> Any:
         return value
     if name == "scale_rewards":
         return scaling_name(value)
-    if bool in kinds and value.lower() in _SWITCH_WORDS:
+    if bool in types and value.lower() in _SWITCH_WORDS:
         return _SWITCH_WORDS[value.lower()]
-    if NoneType in kinds and str not in kinds and value.lower() in ("none", "null"):
+    if NoneType in types and str not in types and value.lower() in ("none", "null"):
         return None
-    return _number(value) if {int, float} & {*kinds} else value
+    return _number(value) if {int, float} & {*types} else value
 
 
 def _number(text: Any) -> Any:

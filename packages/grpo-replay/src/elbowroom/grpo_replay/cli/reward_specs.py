@@ -18,11 +18,11 @@ from types import ModuleType
 from typing import Any
 
 from .. import rewards
+from ..config.options import close_match_hint
 from ..data.cache import cached_value
 from ..data.loading import PlacedRow, Rows
-from ..option_checks import close_match_hint
+from ..errors import InputError
 from ..rewards.functions import own_signature
-from ..types import InputError
 
 _CALL = re.compile(r"(?P<name>.*?\w)\((?P<options>\s*(?:\w+\s*=.*)?)\)", re.DOTALL)
 

@@ -10,11 +10,11 @@ from typing import Any
 from ..checkpoint.folders import folder_for
 from ..checkpoint.signals import StopRequests
 from ..config import GRPOConfig
+from ..config.launcher import world
+from ..config.settings import HardwareSettings
 from ..data.loading import Rows, RowShape, load_rows
-from ..locks import run_lock
-from ..output_folder import set_folder_aside
-from ..parallel.world import world
-from ..types import InputError
+from ..errors import InputError
+from ..files.output_dir import claimed, set_folder_aside
 from .options import Job
 from .reward_specs import load_reward
 
@@ -29,10 +29,11 @@ def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
         raise InputError(f"There is no model folder {model}.")
     output_dir = Path(str(config.output_dir))
     if not only_plan and world()[0] == 0:
-        with run_lock(output_dir):  # The trainer takes it too, but only once the model is loaded.
+        with claimed(output_dir):  # The trainer takes it too, but only once the model is loaded.
             pass
 
-    from ..strategy import GRPOStrategy
+    from ..trainer.inputs import Inputs
+    from ..trainer.strategy import GRPOStrategy
 
     loading = {"revision": job.model_revision, "dtype": job.dtype, "attn_implementation": job.attn_implementation}
     config.model_init_kwargs = (config.model_init_kwargs or {}) | {k: v for k, v in loading.items() if v}
@@ -41,7 +42,10 @@ def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
         adapter = _lora_config(job) if job.use_peft else None
         quantization = _four_bit_config(config) if job.load_in_4bit else None
         if only_plan:
-            print(_plan(source, rewards, config, datasets, adapter, quantization))
+            inputs = Inputs(
+                source, rewards, config, train_rows, eval_rows, None, None, quantization, adapter, to_plan=True
+            )
+            print(inputs.plan)
             return
         kind = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)
         trainer = kind(
@@ -54,8 +58,8 @@ def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
     try:
         trainer.train()
     except Exception:
-        if trainer._keeper is not None and trainer._keeper.last_step and trainer.is_world_process_zero():
-            _link_as_interrupted(folder_for(output_dir, trainer._keeper.last_step))
+        if trainer._checkpoints is not None and trainer._checkpoints.last_step and trainer.is_world_process_zero():
+            _link_as_interrupted(folder_for(output_dir, trainer._checkpoints.last_step))
         raise
     with StopRequests() as stop_requests, stop_requests.held():
         trainer.save_model()
@@ -70,29 +74,6 @@ def _link_as_interrupted(checkpoint: Path) -> None:
             set_folder_aside(folder)
         for_resuming = shutil.ignore_patterns("checkpoint.json", "progress.json", "training_state.pt")
         shutil.copytree(checkpoint, folder, ignore=for_resuming, copy_function=os.link)
-
-
-def _plan(
-    source: str, rewards: Any, config: GRPOConfig, datasets: list[Rows], adapter: Any, quantization: Any
-) -> object:
-    from ..data.prompts import PromptCodec
-    from ..data.survey import survey
-    from ..memory.planner import make_plan
-    from ..memory.workload import describe_work
-    from ..model.architecture import context_length
-    from ..model.hardware import choose_hardware
-    from ..model.loading import load_tokenizer
-    from ..model.origin import find_origin
-    from ..model.refusals import check_can_train
-    from ..rewards.models import reward_callables
-
-    hardware = choose_hardware(config)
-    check_can_train(origin := find_origin(source, config, hardware, adapter, quantization), config, adapter)
-    tokenizer = load_tokenizer(source, None, config, origin)
-    codec = PromptCodec(tokenizer, config.chat_template_kwargs, context_length(origin))
-    longest = survey([("dataset", rows) for rows in datasets], codec, exact=True).longest_prompt
-    rewards = reward_callables(rewards, None, config, hardware)
-    return make_plan(describe_work(origin, rewards, longest, config, hardware, adapter))
 
 
 def _load_data(job: Job, config: GRPOConfig) -> tuple[Rows, Rows | None]:
@@ -130,5 +111,5 @@ def _four_bit_config(config: GRPOConfig) -> Any:
 
     from ..model.hardware import choose_hardware
 
-    dtype = choose_hardware(config).mixed_dtype or torch.float32
+    dtype = choose_hardware(HardwareSettings.of(config)).mixed_dtype or torch.float32
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
+from ..config.limits import MAX_NESTING, MAX_YAML_SIZE, MAX_YAML_VALUES, TOO_DEEP
 from ..data.text import text_chunks
-from ..limits import MAX_NESTING, MAX_YAML_SIZE, MAX_YAML_VALUES, TOO_DEEP
-from ..types import InputError
+from ..errors import InputError
 
 _TOO_LARGE = f"with its aliases written out, it is past the limit of {MAX_YAML_VALUES:,} values or 1 MiB"
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from ..locks import locked
+from ..files.locks import locked
 
 logger = logging.getLogger(__name__)
 

@@ -2,14 +2,13 @@
 
 import random
 from array import array
-from collections import deque
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import count, islice
 from typing import Any
 
-from ..config import GRPOConfig
-from ..types import Group, InputError, Prompt, Row
+from ..config.settings import SourceSettings
+from ..errors import InputError
+from ..types import Row
 from .mapped import without_resident_pages
 from .prompts import check_row
 
@@ -35,25 +34,30 @@ def checked_rows(dataset: Any, name: str) -> Iterator[Row]:
 class RowFeed:
     """Rows without end. The order of an epoch depends on the seed and the epoch's number alone."""
 
-    def __init__(self, dataset: Any, rows_per_batch: int, config: GRPOConfig) -> None:
+    def __init__(self, dataset: Any, rows_per_batch: int, settings: SourceSettings) -> None:
         self._dataset = without_resident_pages(dataset)
-        self._shuffle = config.shuffle_dataset
-        self._seed = config.seed if config.data_seed is None else config.data_seed
+        self._shuffle = settings.shuffle_dataset
+        self._seed = settings.seed if settings.data_seed is None else settings.data_seed
         # As in TRL, an epoch is whole batches. A data set smaller than one batch repeats to fill it.
         self.batches_per_epoch = max(len(dataset) // rows_per_batch, 1) if is_indexable(dataset) else None
-        self.length = len(dataset) if is_indexable(dataset) else None
-        self.taken = 0
+        self._length = len(dataset) if is_indexable(dataset) else None
+        self._taken = 0
         self._rows = (row for epoch in count() for row in self._epoch(epoch, rows_per_batch))
 
     def take(self, rows: int) -> list[tuple[int, Row]]:
         """Each with its serial number."""
-        self.taken += rows
-        return list(enumerate(map(self._row, islice(self._rows, rows)), self.taken - rows))
+        self._taken += rows
+        return list(enumerate(map(self._row, islice(self._rows, rows)), self._taken - rows))
 
-    def skip_to(self, taken: int, wanted: Container[int]) -> dict[int, Row]:
-        """From the start. Gives the rows with the `wanted` serial numbers. Of the rest, only a stream's are read."""
-        self.taken = taken
-        return {serial: self._row(row) for serial, row in enumerate(islice(self._rows, taken)) if serial in wanted}
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self._length, "rows_taken": self._taken}
+
+    def load_state_dict(self, state: dict[str, Any], keep: Container[int] = ()) -> dict[int, Row]:
+        """Skip from the start to a stored position, and return the rows whose serial numbers are in `keep`."""
+        if state["rows"] != self._length:
+            raise InputError(f"The checkpoint's run had {state['rows']} rows, and `train_dataset` has {self._length}.")
+        self._taken = state["rows_taken"]
+        return {serial: self._row(row) for serial, row in enumerate(islice(self._rows, self._taken)) if serial in keep}
 
     def _row(self, entry: Row | int) -> Row:
         row: Row = self._dataset[entry] if isinstance(entry, int) else entry
@@ -71,27 +75,3 @@ class RowFeed:
         random.Random(f"{self._seed}/{epoch}").shuffle(order)
         del order[self.batches_per_epoch * rows_per_batch :]
         return order
-
-
-class RerollQueue:
-    """Prompts that no completion solved, waiting to be tried again by a later policy."""
-
-    def __init__(self, config: GRPOConfig) -> None:
-        self._config = config
-        self.waiting: deque[tuple[int, Prompt]] = deque()  # with the step at which each is due
-
-    def __len__(self) -> int:
-        return len(self.waiting)
-
-    def add_unsolved(self, groups: Sequence[Group]) -> None:
-        for group in groups:
-            unsolved = group.rewards and max(group.rewards) < self._config.solved_reward
-            if unsolved and group.prompt.rerolls < self._config.max_rerolls:
-                prompt = replace(group.prompt, rerolls=group.prompt.rerolls + 1)
-                self.waiting.append((group.policy_version + self._config.reroll_delay, prompt))
-
-    def take_due(self, step: int, most: int) -> list[Prompt]:
-        due: list[Prompt] = []
-        while self.waiting and self.waiting[0][0] <= step and len(due) < most:
-            due.append(self.waiting.popleft()[1])
-        return due

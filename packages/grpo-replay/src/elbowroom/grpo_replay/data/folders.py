@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..types import InputError
+from ..errors import InputError
 from .formats import DataFile
 from .records import Record
 

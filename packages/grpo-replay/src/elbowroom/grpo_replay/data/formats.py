@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..types import InputError
+from ..errors import InputError
 from .json_files import json_records
 from .parquet_files import parquet_records
 from .records import Record

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..limits import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE
-from ..types import InputError
+from ..config.limits import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE
+from ..errors import InputError
 from .records import Record
 from .text import text_chunks
 

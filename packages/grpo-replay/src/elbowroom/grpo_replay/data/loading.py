@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..limits import TOO_DEEP, check_columns
-from ..types import InputError
+from ..config.limits import TOO_DEEP, check_columns
+from ..errors import InputError
 from .cache import SMALL_DATA, cached_file, file_versions
 from .folders import SplitFiles, load_split, text_files_in
 from .formats import DataFile, is_data_file

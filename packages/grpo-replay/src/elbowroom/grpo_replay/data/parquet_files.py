@@ -5,8 +5,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..limits import MAX_ROW_SIZE, TOO_LARGE, check_columns
-from ..types import InputError
+from ..config.limits import MAX_ROW_SIZE, TOO_LARGE, check_columns
+from ..errors import InputError
 from .records import Record, json_record
 
 _BATCH_BYTES, _BATCH_ROWS = 2**20, 64

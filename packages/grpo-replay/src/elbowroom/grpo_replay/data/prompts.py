@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..limits import MAX_COLUMNS, check_columns, check_nesting
-from ..types import InputError, Messages, Prompt, Row
+from ..config.limits import MAX_COLUMNS, check_columns, check_nesting
+from ..errors import InputError
+from ..types import Messages, Prompt, Row
 from .thinking import TextWithThinking, after_thinking, opened_thinking
 from .tokenizing import ChatTemplate, content_text, encode_text, ends_in_answer
 

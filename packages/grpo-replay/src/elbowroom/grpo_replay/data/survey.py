@@ -6,7 +6,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from ..types import InputError, Row
+from ..errors import InputError
+from ..types import Row
 from .cache import cached_value
 from .feed import checked_rows, is_indexable
 from .mapped import without_resident_pages

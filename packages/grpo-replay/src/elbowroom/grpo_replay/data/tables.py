@@ -11,8 +11,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ..limits import MAX_ROW_SIZE, TOO_LARGE, check_columns
-from ..types import InputError
+from ..config.limits import MAX_ROW_SIZE, TOO_LARGE, check_columns
+from ..errors import InputError
 from .records import Record, json_record
 from .text import text_chunks
 

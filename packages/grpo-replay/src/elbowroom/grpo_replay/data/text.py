@@ -7,7 +7,7 @@ from pathlib import Path
 
 import webencodings
 
-from ..types import InputError
+from ..errors import InputError
 
 _CHUNK = 2**18  # bytes
 _LINE_END = re.compile(r"\r{1,8}\n|\r")

@@ -6,7 +6,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from ..types import InputError, Messages
+from ..errors import InputError
+from ..types import Messages
 
 _SAMPLE = "the text of a message"
 

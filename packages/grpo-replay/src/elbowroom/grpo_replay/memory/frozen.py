@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ..model.architecture import adapter_names, unwrapped
 from ..model.hardware import Hardware
-from ..model.origin import Origin
-from ..model.quantization import Settings, narrowing_of, quantized_sizes
+from ..model.loading.quantization import Quantization, quantized_format, quantized_sizes
+from ..model.loading.spec import ModelSpec
 from ..model.towers import tower_weights
 from .trace import stacked_experts
 
@@ -29,9 +29,9 @@ class Frozen:
     can_stream: bool
 
 
-def read_frozen(model: Any, source: Origin | nn.Module, hardware: Hardware, quantization: Settings) -> Frozen:
+def read_frozen(model: Any, source: ModelSpec | nn.Module, hardware: Hardware, quantization: Quantization) -> Frozen:
     """`model` is the skeleton of `source`, and `quantization` is how its weights are to be held."""
-    base, narrowing, mixed = unwrapped(model), narrowing_of(quantization), hardware.mixed_dtype
+    base, narrowing, mixed = unwrapped(model), quantized_format(quantization), hardware.mixed_dtype
     head, quantized = base.get_output_embeddings().weight, quantized_sizes(base, quantization)
     # A table that is tied is multiplied by too, even where `modules_to_save` has given the head a copy.
     tied = {id(each.weight) for each in model.modules() if isinstance(each, nn.Linear)} | {id(head)}
@@ -46,7 +46,7 @@ def read_frozen(model: Any, source: Origin | nn.Module, hardware: Hardware, quan
     in_layers = weights.keys() - tables - {id(head)}
     total = sum(map(size, weights.values()))
     can_stream, loading = bool(adapter_names(model)) and narrowing in (None, "fp8"), 0
-    if isinstance(source, Origin) and not (source.can_read_in_place() and narrowing is None):
+    if isinstance(source, ModelSpec) and not (source.can_read_in_place() and narrowing is None):
         loading = sum(map(size, towers))  # They are loaded with the rest, and leave afterwards.
         if hardware.device.type == "cpu":
             can_stream &= narrowing == "fp8"
@@ -72,7 +72,7 @@ def read_frozen(model: Any, source: Origin | nn.Module, hardware: Hardware, quan
     )
 
 
-def _held_while_loading(model: Any, source: Origin, narrowing: str | None, quantized: dict[int, int]) -> int:
+def _held_while_loading(model: Any, source: ModelSpec, narrowing: str | None, quantized: dict[int, int]) -> int:
     """On a CPU, beside the weights, where they are not read in place."""
     stored, weights = (source.config.dtype or torch.float32).itemsize, list(model.parameters())
     if narrowing == "fp8":  # What stays wide is cast last, and the rest is quantized a tensor at a time.

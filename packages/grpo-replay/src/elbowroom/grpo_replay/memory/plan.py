@@ -1,16 +1,16 @@
-"""The planner's vocabulary: the work, the choices for it, and a plan."""
+"""The planner's vocabulary: the work, the strategy for it, and a plan."""
 
 import math
 from dataclasses import dataclass
 
-from ..batching import ENOUGH_CPU_TOKENS
-from ..config import GRPOConfig
-from .facts import Facts
-from .sizes import byte_count, size_text
+from ..config.settings import MemorySettings, WorkloadSettings
+from ..config.sizes import byte_count, size_text
+from ..model.micro_batches import ENOUGH_CPU_TOKENS
+from .profile import ModelProfile
 
 
 @dataclass(frozen=True)
-class Choices:
+class MemoryStrategy:
     micro_batch_size: int
     rollout_batch_size: int | None  # None: all that is sampled at once
     activation_checkpointing: bool
@@ -18,19 +18,23 @@ class Choices:
     weight_budget: int | None  # None: none is streamed
 
     @classmethod
-    def by_hand(cls, config: GRPOConfig) -> "Choices":
-        weights = None if config.weight_budget is None else byte_count("weight_budget", config.weight_budget)
-        size = min(config.micro_batch_size or config.per_device_train_batch_size, config.per_device_train_batch_size)
-        switches = bool(config.activation_checkpointing), bool(config.offload_activations)
-        return cls(size, config.rollout_batch_size, *switches, weights)
+    def by_hand(cls, settings: MemorySettings) -> "MemoryStrategy":
+        weights = None if settings.weight_budget is None else byte_count("weight_budget", settings.weight_budget)
+        size = min(
+            settings.micro_batch_size or settings.batches.per_device_train_batch_size,
+            settings.batches.per_device_train_batch_size,
+        )
+        switches = bool(settings.activation_checkpointing), bool(settings.offload_activations)
+        return cls(size, settings.rollout_batch_size, *switches, weights)
 
 
 @dataclass(frozen=True)
 class Workload:
     """At its largest: the longest prompt, with every completion at its longest."""
 
-    config: GRPOConfig
-    facts: Facts
+    memory: MemorySettings
+    settings: WorkloadSettings
+    profile: ModelProfile
     prompt_tokens: int
     completion_tokens: int
     prompts: int  # that this rank samples at once
@@ -43,7 +47,7 @@ class Workload:
 
     @property
     def rows(self) -> int:
-        return self.prompts * self.config.num_generations
+        return self.prompts * self.memory.batches.num_generations
 
     @property
     def sequence_tokens(self) -> int:
@@ -51,27 +55,27 @@ class Workload:
 
     @property
     def shares_prompts(self) -> bool:
-        return self.facts.longest_shared is None or self.sequence_tokens <= self.facts.longest_shared
+        return self.profile.longest_shared is None or self.sequence_tokens <= self.profile.longest_shared
 
-    def largest_pass(self, choices: Choices) -> tuple[int, int]:
+    def largest_pass(self, strategy: MemoryStrategy) -> tuple[int, int]:
         """Its completions, and its tokens on this rank."""
-        size = min(choices.micro_batch_size, self.config.num_generations)
+        size = min(strategy.micro_batch_size, self.memory.batches.num_generations)
         packed = self.prompt_tokens + size * self.completion_tokens
-        groups = min(choices.micro_batch_size // size, math.inf if self.is_gpu else ENOUGH_CPU_TOKENS // packed)
-        padded = self.sequence_tokens + -self.sequence_tokens % self.facts.saved.chunk
+        groups = min(strategy.micro_batch_size // size, math.inf if self.is_gpu else ENOUGH_CPU_TOKENS // packed)
+        padded = self.sequence_tokens + -self.sequence_tokens % self.profile.saved.chunk
         groups, tokens = max(int(groups), 1), packed if self.shares_prompts else size * padded
-        return groups * size, groups * tokens // self.config.ranks_per_sequence()
+        return groups * size, groups * tokens // self.settings.ranks_per_sequence
 
-    def rollout_batch(self, choices: Choices) -> tuple[int, int]:
+    def rollout_batch(self, strategy: MemoryStrategy) -> tuple[int, int]:
         """Its rows, and the tokens of its prompts."""
-        rows, count = min(choices.rollout_batch_size or self.rows, self.rows), self.config.num_generations
+        rows, count = min(strategy.rollout_batch_size or self.rows, self.rows), self.memory.batches.num_generations
         prompts = max(rows // count, 1)
         return min(rows, prompts * count), prompts * self.prompt_tokens
 
 
 @dataclass(frozen=True)
 class Plan:
-    choices: Choices
+    strategy: MemoryStrategy
     parts: dict[str, int]  # at the peak
     budget: int | None
     advice: str = ""
@@ -81,7 +85,7 @@ class Plan:
         return sum(self.parts.values())
 
     def __str__(self) -> str:
-        own = self.choices
+        own = self.strategy
         shown = vars(own) | {
             "rollout_batch_size": own.rollout_batch_size or "all",
             "weight_budget": "all resident" if own.weight_budget is None else size_text(own.weight_budget),

@@ -12,12 +12,13 @@ from torch.autograd.graph import saved_tensors_hooks
 from transformers import Cache, GradientCheckpointingLayer
 
 from ..model.architecture import has_only_attention_layers, layer_settings
-from ..model.attention import CannotShare, own_attention
-from ..model.linear import fast_linear_layers
+from ..model.forward.attention import CannotShare, own_attention
+from ..model.forward.linear import fast_linear_layers
 from ..model.overrides import overridden
+from ..model.private_api import apply_expert_gate
 from ..model.towers import language_model
 
-_TRIAL_TOKENS = 8
+_PROBE_TOKENS = 8
 _USUAL_CHUNK = 64  # tokens that linear attention works on at once
 
 
@@ -61,7 +62,7 @@ def trace(skeleton: Any, with_dropout: bool) -> Trace | None:
     chunk = (
         1 if has_only_attention_layers(skeleton) or _has_only_convolutions(skeleton) else max(sizes or [_USUAL_CHUNK])
     )
-    tokens = max(chunk, _TRIAL_TOKENS)
+    tokens = max(chunk, _PROBE_TOKENS)
     for attention in ("ours", "masked", "its own"):
         try:
             short, long = (_training_pass(skeleton, count * tokens, attention) for count in (1, 2))
@@ -93,11 +94,11 @@ def _has_only_convolutions(model: Any) -> bool:
 
 
 def _training_pass(skeleton: Any, tokens: int, attention: str) -> _Pass:
-    found, seen = _Pass(), {each.untyped_storage()._cdata: each.untyped_storage() for each in skeleton.parameters()}
+    found, seen = _Pass(), {weight.untyped_storage() for weight in skeleton.parameters()}
 
     def note(tensor: Tensor) -> Tensor:
-        if (storage := tensor.untyped_storage())._cdata not in seen:
-            seen[storage._cdata] = storage  # It is kept, so that no other gets its address.
+        if (storage := tensor.untyped_storage()) not in seen:
+            seen.add(storage)
             found.by_layer[-1] += storage.nbytes()
         return tensor
 
@@ -158,7 +159,7 @@ def _without_routing(skeleton: Any, found: _Pass) -> Iterator[None]:
         found.experts_per_token = max(found.experts_per_token, chosen.shape[-1])
         first, second = experts.gate_up_proj[0] if experts.has_gate else experts.up_proj[0], experts.down_proj[0]
         rows = hidden.repeat_interleave(chosen.shape[-1], 0) @ (first if experts.is_transposed else first.T)
-        rows = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
+        rows = apply_expert_gate(experts, rows) if experts.has_gate else experts.act_fn(rows)
         rows = rows @ (second if experts.is_transposed else second.T)
         output: Tensor = (rows.unflatten(0, (len(hidden), -1)) * weights[..., None]).sum(1)
         return output.to(hidden.dtype)

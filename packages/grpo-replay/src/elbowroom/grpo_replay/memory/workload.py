@@ -9,44 +9,46 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from ..config import GRPOConfig
+from ..config.settings import MemorySettings, WorkloadSettings
+from ..inference.lengths import Lengths
 from ..model.hardware import Hardware
-from ..model.origin import Origin
+from ..model.loading.spec import ModelSpec
 from ..rewards.models import reward_models_among
-from ..rollout.lengths import Lengths
-from .facts import read_facts
 from .gpu_usage import expected_overhead
 from .plan import Workload
+from .profile import profile_model
 
 
-def describe_work(
-    source: Origin | nn.Module,
+def describe_workload(
+    source: ModelSpec | nn.Module,
     rewards: Sequence[Any],
     longest_prompt: int,
-    config: GRPOConfig,
+    memory: MemorySettings,
+    settings: WorkloadSettings,
     hardware: Hardware,
     peft_config: Any,
 ) -> Workload:
-    facts = read_facts(source, config, hardware, peft_config)
-    completion = Lengths(config.max_completion_length, facts.context).room_after(longest_prompt)
+    profile = profile_model(source, settings, hardware, peft_config)
+    completion = Lengths(settings.max_completion_length, profile.context).room_after(longest_prompt)
     outlines = [each.outline() for each in reward_models_among(rewards)]
     judges = [each.model for each in outlines]
     # Without gradients, a pass holds about four tensors of the MLP's width at once.
     widest = max((16 * each.config.get_text_config().hidden_size * each.dtype.itemsize for each in judges), default=0)
     weights = [weight for each in (source, *judges) if isinstance(each, nn.Module) for weight in each.parameters()]
     return Workload(
-        config,
-        facts,
+        memory,
+        settings,
+        profile,
         prompt_tokens=longest_prompt,
         completion_tokens=completion,
-        prompts=math.ceil((config.generation_batch_size or 1) / config.num_generations / hardware.ranks.count),
+        prompts=math.ceil(memory.batches.generation_batch_size / memory.batches.num_generations / hardware.ranks.count),
         is_gpu=hardware.device.type == "cuda",
-        # Ranks differ a little in these, and all must make the same choices.
-        held_bytes=max(hardware.ranks.gather(_held_beside(weights, hardware.device, keeps_files=config.fp8))),
+        # Ranks differ a little in these, and all must make the same strategy.
+        held_bytes=max(hardware.ranks.gather(_held_beside(weights, hardware.device, keeps_files=memory.fp8))),
         device_bytes=min(hardware.ranks.gather(_device_bytes(hardware.device))),
         reward_bytes=sum(weight.nbytes for each in judges for weight in each.parameters()),
         reward_loading_bytes=max((each.loading_bytes for each in outlines), default=0),
-        scoring_bytes=widest * config.per_device_train_batch_size * (longest_prompt + completion),
+        scoring_bytes=widest * memory.batches.per_device_train_batch_size * (longest_prompt + completion),
     )
 
 

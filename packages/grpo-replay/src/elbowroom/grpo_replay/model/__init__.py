@@ -1,1 +1,1 @@
-"""Running the model of a user, from outside: loading, attention, linear layers and the output head."""
+"""The language model as a policy: loading, scoring completions, the KL reference and saving."""

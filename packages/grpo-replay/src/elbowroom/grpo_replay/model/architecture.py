@@ -5,6 +5,8 @@ from typing import Any
 
 import peft
 
+from .private_api import has_native_adapter, is_stateful
+
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
@@ -15,7 +17,7 @@ def unwrapped(model: Any) -> Any:
 
 def adapter_names(model: Any) -> list[str]:
     """Of a PeftModel's adapters, or of those that transformers' own `add_adapter` has put on a model."""
-    is_adapted = isinstance(model, peft.PeftModel) or getattr(model, "_hf_peft_config_loaded", False)
+    is_adapted = isinstance(model, peft.PeftModel) or has_native_adapter(model)
     return list(model.peft_config) if is_adapted else []
 
 
@@ -77,7 +79,7 @@ def attention_window(model: Any) -> int | None:
 def has_only_attention_layers(model: Any) -> bool:
     """False for state-space, recurrent and convolutional layers, which carry state from token to token."""
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    return set(layer_types) <= _ATTENTION_LAYERS and not getattr(unwrapped(model), "_is_stateful", False)
+    return set(layer_types) <= _ATTENTION_LAYERS and not is_stateful(unwrapped(model))
 
 
 def takes_left_padding(model: Any) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..config import GRPOConfig
-from ..parallel.ranks import Ranks, join_ranks
-from ..parallel.world import local_rank, world
+from ..config.launcher import default_device, world
+from ..config.settings import HardwareSettings
+from ..distributed.ranks import Ranks, join_ranks
 
 logger = logging.getLogger(__name__)
 
@@ -29,26 +29,21 @@ class Hardware:
         return torch.autocast(self.device.type, self.mixed_dtype) if self.mixed_dtype else nullcontext()
 
 
-def choose_hardware(config: GRPOConfig, model_device: torch.device | None = None) -> Hardware:
-    """A model that is on a GPU already stays on that one."""
-    if config.use_cpu or not torch.cuda.is_available():
-        device = torch.device("cpu")
-    elif world()[1] > 1:
-        torch.cuda.set_device(device := torch.device("cuda", local_rank()))
-    elif model_device is not None and model_device.type == "cuda":
+def choose_hardware(settings: HardwareSettings, model_device: torch.device | None = None) -> Hardware:
+    """Choose the device and the precision, and join the other ranks. A model that is on a GPU stays on that one."""
+    device = default_device(settings.use_cpu)
+    if device.type == "cuda" and world()[1] == 1 and model_device is not None and model_device.type == "cuda":
         device = model_device
-    else:
-        device = torch.device("cuda", torch.cuda.current_device())
-    return Hardware(device, _mixed_dtype(config, device), join_ranks(config, device))
+    return Hardware(device, _mixed_dtype(settings, device), join_ranks(settings, device))
 
 
-def _mixed_dtype(config: GRPOConfig, device: torch.device) -> torch.dtype | None:
-    if config.fp16 or config.bf16:
-        dtype = torch.float16 if config.fp16 else torch.bfloat16
+def _mixed_dtype(settings: HardwareSettings, device: torch.device) -> torch.dtype | None:
+    if settings.fp16 or settings.bf16:
+        dtype = torch.float16 if settings.fp16 else torch.bfloat16
         if is_native(dtype, device):
             return dtype
         logger.warning("This %s has no %s instructions, so mixed precision is off.", device.type, dtype)
-    elif config.bf16 is None and device.type == "cuda" and is_native(torch.bfloat16, device):
+    elif settings.bf16 is None and device.type == "cuda" and is_native(torch.bfloat16, device):
         return torch.bfloat16
     return None
 

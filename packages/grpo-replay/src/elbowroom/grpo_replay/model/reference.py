@@ -7,13 +7,13 @@ from typing import Any
 import peft
 import torch
 
-from ..config import GRPOConfig
-from ..parallel.sharding import trainable
-from ..types import Group, InputError
+from ..config.settings import ReferenceSettings
+from ..errors import InputError
+from ..types import Group
 from .architecture import adapter_names
 from .policy import Policy
 from .rescoring import Rescorer
-from .twin import twin_of
+from .weights import clone_model, load_weights, trainable
 
 
 class Reference:
@@ -22,61 +22,56 @@ class Reference:
     A LoRA adapter that starts at zero needs no copy, as the policy with its adapter off is the same.
     """
 
-    def __init__(self, policy: Policy, config: GRPOConfig, rescorer: Rescorer) -> None:
-        self._config, self._rescorer, self._trained = config, rescorer, policy
+    def __init__(self, policy: Policy, settings: ReferenceSettings, rescorer: Rescorer) -> None:
+        self._settings, self._rescorer, self._trained = settings, rescorer, policy
         self._copy: Policy | None = None
         self._has_moved = False
-        if config.sync_ref_model or not _adapter_adds_nothing(policy.model):
+        if settings.sync_ref_model or not _adapter_adds_nothing(policy.model):
             self._make_copy()
-
-    @property
-    def is_adapter_off(self) -> bool:
-        return self._copy is None
 
     def with_logps(self, groups: Sequence[Group]) -> list[Group]:
         """The groups, with `ref_logps` in every completion."""
         with self._adapter_off() if self._copy is None else nullcontext():
             return self._rescorer.with_logps("ref_logps", groups, self._copy or self._trained)
 
-    def stored_weights(self) -> dict[str, torch.Tensor]:
-        """What a checkpoint holds of it. A whole model that never moves is left out, as the user passes it again."""
-        moves = self._config.sync_ref_model or self._has_moved
-        return self._own_weights() if moves or adapter_names(self._trained.model) else {}
+    def state_dict(self) -> dict[str, Any]:
+        """A full model that never moves has no weights here, because the user passes it again to resume."""
+        is_stored = self._settings.sync_ref_model or self._has_moved or adapter_names(self._trained.model)
+        return {"weights": self._own_weights() if is_stored else {}, "is_adapter_off": self._copy is None}
 
-    def resume_with_adapter_off(self) -> None:
-        """Be the base model, as the reference of a checkpoint's run was."""
-        if isinstance(self._trained.model, peft.PeftModel):
-            if self._config.sync_ref_model:
-                raise InputError(
-                    "The checkpoint's reference is the model with its adapter off, which cannot be synced."
-                )
-            self._copy = None
-
-    def resume_with_copy(self) -> dict[str, torch.Tensor]:
-        """Gives the weights to fill with those of a checkpoint's reference."""
-        if self._copy is None:
-            if self._trained.hardware.ranks.is_sharded:
-                raise InputError("The checkpoint's run began with another adapter. Pass the `model` that it had.")
-            self._make_copy()
-        self._has_moved = True
-        return self._own_weights()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Become the reference of a checkpoint's run. Call it before the policy's weights are loaded."""
+        if state["is_adapter_off"] and adapter_names(self._trained.model):
+            if isinstance(self._trained.model, peft.PeftModel):
+                if self._settings.sync_ref_model:
+                    raise InputError(
+                        "The checkpoint's reference is the model with its adapter off. It cannot be synced."
+                    )
+                self._copy = None
+        elif state["weights"]:
+            if self._copy is None:
+                if self._trained.hardware.ranks.is_sharded:
+                    raise InputError("The checkpoint's run began with another adapter. Pass the `model` that it had.")
+                self._make_copy()
+            self._has_moved, weights = True, self._own_weights()
+            load_weights({name: stored for name, stored in state["weights"].items() if name in weights}, weights)
 
     @torch.no_grad()
     def follow_policy(self, step: int) -> None:
-        if self._config.sync_ref_model and step % self._config.ref_model_sync_steps == 0:
+        if self._settings.sync_ref_model and step % self._settings.ref_model_sync_steps == 0:
             trained = trainable(self._trained.model)
             for name, weight in self._own_weights().items():
-                weight.lerp_(trained[name], self._config.ref_model_mixup_alpha)
+                weight.lerp_(trained[name], self._settings.ref_model_mixup_alpha)
 
     def _own_weights(self) -> dict[str, torch.Tensor]:
         weights = {} if self._copy is None else dict(self._copy.model.named_parameters())
         return {name: weights[name] for name in trainable(self._trained.model) if weights}
 
     def _make_copy(self) -> None:
-        model = twin_of(self._trained.model)
+        model = clone_model(self._trained.model)
         for weight in trainable(model).values():
             weight.requires_grad_(False)
-        self._copy = self._trained.of(model)
+        self._copy = Policy(model, self._trained.settings, self._trained.hardware, is_copy=True)
         if self._copy.hardware.ranks.is_sharded:
             self._copy.shard()
 

@@ -2,24 +2,30 @@
 
 import math
 from collections import defaultdict
+from typing import Any
 
 from ..types import Metrics
 
 
 class Averages:
-    def __init__(self, sums: Metrics | None = None, weights: Metrics | None = None) -> None:
-        self._sums: dict[str, float] = defaultdict(float, sums or {})
-        self._weights: dict[str, float] = defaultdict(float, weights or {})
+    """Running weighted means of metrics."""
 
-    def progress(self) -> tuple[Metrics, Metrics]:
-        return dict(self._sums), dict(self._weights)
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = defaultdict(float)
+        self._weights: dict[str, float] = defaultdict(float)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"since_log": (dict(self._sums), dict(self._weights))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._sums, self._weights = (defaultdict(float, values) for values in state["since_log"])
 
     def add(self, metrics: Metrics, weight: float = 1.0, weights: Metrics | None = None) -> None:
         """Each metric counts with its entry in `weights`, or else with `weight`. NaN does not count."""
         for name, value in metrics.items():
-            known, own = not math.isnan(value), (weights or {}).get(name, weight)
-            self._sums[name] += value * own if known else 0.0
-            self._weights[name] += own if known else 0.0
+            known, share = not math.isnan(value), (weights or {}).get(name, weight)
+            self._sums[name] += value * share if known else 0.0
+            self._weights[name] += share if known else 0.0
 
     def take(self) -> Metrics:
         """The means since the last call. NaN for a metric that never had a value."""

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ..output_folder import place_for_earlier
+from ..files.output_dir import place_for_earlier
 
 logger = logging.getLogger(__name__)
 

@@ -3,20 +3,19 @@
 import math
 import sys
 from collections.abc import Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..config import GRPOConfig
+from ..config.settings import ReportSettings
 from ..data.prompts import excerpt
-from ..experience import Experience
+from ..rollout.collector import GenerationBatch
 from ..types import Metrics
 from .averages import Averages
 from .files import COMPLETIONS, EVAL_METRICS, METRICS, RunFiles
 from .rollout_metrics import RolloutMetrics, with_finished_length
-from .trackers import Table, open_trackers, tracker_scalars
+from .trackers import Table, Trackers
 
 _PRINTED_METRICS = ("reward", "reward_std", "loss", "kl", "entropy", "grad_norm", "completions/mean_length")
 _BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix} [{elapsed}, {remaining} left]"
@@ -29,34 +28,40 @@ def say(text: str) -> None:
 
 
 class Reporter:
-    """Lives for one run. `state` is the trainer's. Every rank keeps the figures, and only the first shows them."""
+    """The reports of one run. Every rank keeps the metrics, and only rank 0 shows them. `state` is the trainer's."""
 
-    def __init__(self, config: GRPOConfig, state: Any, progress: Mapping[str, Any] | None = None) -> None:
-        self._config, self._state = config, state
-        is_first = state.is_world_process_zero
-        self._last_line: Metrics = progress["last_line"] if progress else {}
-        self._files = RunFiles(Path(str(config.output_dir)), self._last_line) if is_first else None
-        self._trackers = open_trackers(config) if is_first else []
-        is_hidden = bool(config.disable_tqdm) or not is_first
-        self._bar = tqdm(total=state.max_steps, initial=state.global_step, disable=is_hidden, bar_format=_BAR)
-        self._step_rollouts, self._step_replay = RolloutMetrics(), Averages()
-        self._since_log = Averages(*progress["since_log"] if progress else ())
-        self._rollout_metrics: Metrics = progress["rollout"] if progress else {}
-        self._rollout_shares: Metrics = progress.get("rollout_shares", {}) if progress else {}
-        self._latest: Experience | None = None
+    def __init__(self, settings: ReportSettings, state: Any) -> None:
+        self._settings, self._state = settings, state
+        self._files: RunFiles | None = None
+        self._step_rollouts, self._step_replay, self._since_log = RolloutMetrics(), Averages(), Averages()
+        self._rollout_metrics: Metrics = {}
+        self._rollout_shares: Metrics = {}
+        self._last_line: Metrics = {}
+        self._latest: GenerationBatch | None = None
         self._learning_rate = math.nan
         self._has_logged_rewards = False
 
-    def progress(self) -> dict[str, Any]:
-        """For a checkpoint."""
+    def state_dict(self) -> dict[str, Any]:
         rollout = {"rollout": self._rollout_metrics, "rollout_shares": self._rollout_shares}
-        return rollout | {"since_log": self._since_log.progress(), "last_line": self._last_line}
+        return rollout | self._since_log.state_dict() | {"last_line": self._last_line}
 
-    def add_rollout(self, experience: Experience, replay_metrics: Metrics) -> None:
-        self._state.num_input_tokens_seen += experience.tokens
-        self._step_rollouts.add(experience)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rollout_metrics, self._rollout_shares = state["rollout"], state.get("rollout_shares", {})
+        self._last_line = state["last_line"]
+        self._since_log.load_state_dict(state)
+
+    def open(self, trackers: Trackers) -> None:
+        """On rank 0, take over the files in `output_dir` and show the progress bar. Load any state first."""
+        self._files, self._trackers = RunFiles(Path(self._settings.output_dir), self._last_line), trackers
+        total, done = self._state.max_steps, self._state.global_step
+        self._bar = tqdm(total=total, initial=done, disable=bool(self._settings.disable_tqdm), bar_format=_BAR)
+
+    def add_rollout(self, batch: GenerationBatch, replay_metrics: Metrics) -> None:
+        lengths = (len(g.prompt.token_ids) + len(c.token_ids) for g in batch.groups for c in g.completions)
+        self._state.num_input_tokens_seen += sum(lengths)
+        self._step_rollouts.add(batch)
         self._step_replay.add(replay_metrics)
-        self._latest = experience
+        self._latest = batch
 
     def add_step(self, update_metrics: Metrics) -> None:
         # A step that sampled nothing new trained on the last rollouts, so it reports those.
@@ -70,9 +75,9 @@ class Reporter:
         line = position | metrics | self._latest_values()
         if self._files is not None:
             self._files.append(METRICS, [line])
-        self._last_line = line  # A resumed run knows its own file by this, so it has to be there.
-        self._bar.set_postfix_str(f"reward {metrics['reward']:.3f}", refresh=False)
-        self._bar.update()
+            self._bar.set_postfix_str(f"reward {metrics['reward']:.3f}", refresh=False)
+            self._bar.update()
+        self._last_line = line  # A resumed run recognizes its file by this line, so it is written first.
 
     def take_averages(self) -> Metrics:
         """The means since the last call, or nothing if there has been no step."""
@@ -85,13 +90,12 @@ class Reporter:
         step = self._state.global_step
         completions = self._completions() if "reward" in logs else []
         self._has_logged_rewards |= "reward" in logs
-        stored = completions if self._config.log_completions else []
+        stored = completions if self._settings.log_completions else []
         if any(name.startswith("eval_") for name in logs):
             self._files.append(EVAL_METRICS, [logs])
         if stored:
             self._files.append(COMPLETIONS, stored)
-        for tracker in self._trackers:
-            tracker.log(step, tracker_scalars(logs), stored)
+        self._trackers.log(self._state, logs, stored)
 
         shown = [
             f"{name} {value:.3g}"
@@ -108,16 +112,16 @@ class Reporter:
         if not self._has_logged_rewards and (lines := self._sample_lines(self._completions())):
             say("\n".join(lines))  # the run was shorter than `logging_steps`
         self._bar.close()
-        with ExitStack() as closing:  # One that fails does not keep the others from closing.
-            closing.callback(self._files.plot_reward)
-            for tracker in self._trackers:
-                closing.callback(tracker.close)
+        try:
+            self._trackers.close()
+        finally:
+            self._files.plot_reward()
 
     def _latest_values(self) -> Metrics:
         return {"learning_rate": self._learning_rate, "num_tokens": self._state.num_input_tokens_seen}
 
     def _completions(self) -> Table:
-        if self._latest is None or self._config.log_completions is False:
+        if self._latest is None or self._settings.log_completions is False:
             return []
         pairs = [(group.prompt, c) for group in self._latest.groups for c in group.completions]
         columns = self._latest.rewards.by_function | self._latest.rewards.extras
@@ -129,11 +133,11 @@ class Reporter:
         ]
 
     def _sample_lines(self, rows: Table) -> list[str]:
-        if rows and not self._config.log_completions:
-            group = sorted(rows[: self._config.num_generations], key=lambda row: -row["advantage"])
+        if rows and self._latest and not self._settings.log_completions:
+            group = sorted(rows[: len(self._latest.groups[0].completions)], key=lambda row: -row["advantage"])
             rows = [group[0], group[-1]]
         lines, prompt = [], None
-        for row in rows[: self._config.num_completions_to_print]:
+        for row in rows[: self._settings.num_completions_to_print]:
             if row["prompt"] != prompt:
                 prompt = row["prompt"]
                 lines.append(f"  {excerpt(prompt)}")

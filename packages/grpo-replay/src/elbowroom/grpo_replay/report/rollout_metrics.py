@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..experience import Experience
+from ..rollout.collector import GenerationBatch
 from ..types import Metrics, completions_of
 from .averages import Averages
 
@@ -26,15 +26,15 @@ class RolloutMetrics:
     def __bool__(self) -> bool:
         return bool(self._lengths)
 
-    def add(self, experience: Experience) -> None:
-        completions = completions_of(experience.groups)
+    def add(self, batch: GenerationBatch) -> None:
+        completions = completions_of(batch.groups)
         self._lengths += [len(c.token_ids) for c in completions]
         self._finished_lengths += [len(c.token_ids) for c in completions if not c.truncated]
-        for name, rewards in experience.rewards.by_function.items():
+        for name, rewards in batch.rewards.by_function.items():
             self._rewards[name] += [reward for reward in rewards if reward is not None]
         self._totals += [c.reward for c in completions if c.reward is not None]
-        self._is_flat += [not any(c.advantage for c in group.completions) for group in experience.groups]
-        logged = {name: statistics.fmean(values) for name, values in experience.rewards.metrics.items()}
+        self._is_flat += [not any(c.advantage for c in group.completions) for group in batch.groups]
+        logged = {name: statistics.fmean(values) for name, values in batch.rewards.metrics.items()}
         self._logged.add(logged, weight=len(completions))
 
     def take(self) -> Metrics:

@@ -11,16 +11,13 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
+from ..background_loop import BackgroundLoop, TimeIsUp
 from ..data.prompts import excerpt
-from .background_loop import BackgroundLoop, TimeIsUp
+from ..errors import RewardError
 
 # Given to every reward beside the data's columns: lists with an entry for each completion, then the rest.
 COMPLETION_ARGUMENTS = ("prompts", "completions", "completion_ids")
 RUN_ARGUMENTS = ("trainer_state", "log_metric", "log_extra")
-
-
-class RewardError(ValueError):
-    """A reward function raised, or returned what is not a reward for each completion."""
 
 
 @dataclass

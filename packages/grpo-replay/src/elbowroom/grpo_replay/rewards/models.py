@@ -11,30 +11,33 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from ..config import GRPOConfig
+from ..config.settings import RewardSettings
 from ..data.prompts import excerpt
 from ..data.tokenizing import ChatTemplate, content_text, encode_text, ends_in_answer
-from ..memory.shrinking import ShrinkingSize
+from ..errors import InputError
 from ..model.architecture import context_length, is_quantized
-from ..model.attention_kernels import gpu_attention_for_any_length
+from ..model.forward.attention_kernels import gpu_attention_for_any_length
 from ..model.hardware import Hardware
-from ..model.loading_report import load_strictly
-from ..model.origin import hub_options
+from ..model.loading.spec import hub_options
+from ..model.loading.strict import load_strictly
 from ..model.overrides import overridden
-from ..model.quantization import optional_file
-from ..types import InputError, Messages
+from ..model.private_api import optional_file
+from ..oom_retry import OomRetry
+from ..types import Messages
 
 _OF_ANY_REPOSITORY = ("cache_dir", "local_files_only", "token")  # A revision or a subfolder is the policy's own.
 
 
-def reward_callables(rewards: Any, tokenizers: Any, config: GRPOConfig, hardware: Hardware) -> list[Callable[..., Any]]:
+def reward_callables(
+    rewards: Any, tokenizers: Any, settings: RewardSettings, hardware: Hardware
+) -> list[Callable[..., Any]]:
     """The trainer's `reward_funcs` as a list, with models and their names made into functions."""
     rewards = _as_list(rewards)
     tokenizers = _as_list(tokenizers) or [None] * len(rewards)
     if len(tokenizers) != len(rewards):
         raise InputError(f"{len(tokenizers)} `reward_processing_classes` were given for {len(rewards)} rewards.")
     return [
-        RewardModel(reward, tokenizer, config, hardware) if _is_model(reward) else reward
+        RewardModel(reward, tokenizer, settings, hardware) if _is_model(reward) else reward
         for reward, tokenizer in zip(rewards, tokenizers, strict=True)
     ]
 
@@ -61,12 +64,12 @@ class RewardModel:
 
     is_model = True
 
-    def __init__(self, source: str | nn.Module, tokenizer: Any, config: GRPOConfig, hardware: Hardware) -> None:
+    def __init__(self, source: str | nn.Module, tokenizer: Any, settings: RewardSettings, hardware: Hardware) -> None:
         self._model: Any = source
-        self._tokenizer, self._config, self._device = tokenizer, config, hardware.device
+        self._tokenizer, self._settings, self._device = tokenizer, settings, hardware.device
         self._dtype = hardware.mixed_dtype or torch.float32
-        self._hub = {name: value for name, value in hub_options(config).items() if name in _OF_ANY_REPOSITORY}
-        self._options = self._hub | {"trust_remote_code": config.trust_remote_code}
+        self._hub = {name: value for name, value in hub_options(settings.loading).items() if name in _OF_ANY_REPOSITORY}
+        self._options = self._hub | {"trust_remote_code": settings.loading.trust_remote_code}
         self._path = source if isinstance(source, str) else str(source.name_or_path)
         self.__name__ = self._path.rstrip("/").rpartition("/")[2] or type(source).__name__
 
@@ -77,13 +80,13 @@ class RewardModel:
         stored = own.dtype or torch.float32
         with torch.device("meta"):
             model = AutoModelForSequenceClassification.from_config(
-                own, dtype=self._dtype, trust_remote_code=self._config.trust_remote_code
+                own, dtype=self._dtype, trust_remote_code=self._settings.loading.trust_remote_code
             )
         is_cast_in_memory = self._device.type == "cpu" and stored != self._dtype  # beside the whole mapped file
         return Outline(model, model.num_parameters() * stored.itemsize * is_cast_in_memory)
 
-    def load(self, pass_size: ShrinkingSize) -> None:
-        self._pass_size = pass_size
+    def load(self, oom_retry: OomRetry) -> None:
+        self._oom_retry = oom_retry
         if isinstance(model := self._model, str):
             options = self._options | {"num_labels": 1, "dtype": self._dtype, "use_kernels": False}
             model = load_strictly(AutoModelForSequenceClassification, self._path, **options)
@@ -96,7 +99,7 @@ class RewardModel:
                 self._path if has_own else self._base_path(), **self._options
             )
         self._tokenizer = getattr(self._tokenizer, "tokenizer", self._tokenizer)  # A processor holds one.
-        options = dict(self._config.chat_template_kwargs or {})
+        options = dict(self._settings.chat_template_kwargs or {})
         if self._tokenizer.chat_template:  # The policy's has other special tokens.
             options.pop("chat_template", None)
         self._template = ChatTemplate(self._tokenizer, options)
@@ -106,7 +109,7 @@ class RewardModel:
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
         rows = [self._encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
         with gpu_attention_for_any_length() if self._device.type == "cuda" else nullcontext():
-            return self._pass_size.attempt(partial(self._scores, rows), self._config.per_device_train_batch_size)
+            return self._oom_retry.run(partial(self._scores, rows), self._settings.per_device_train_batch_size)
 
     def _base_path(self) -> str:
         if find_adapter_config_file(self._path, **self._hub) is None:

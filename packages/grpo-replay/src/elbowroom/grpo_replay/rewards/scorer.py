@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from ..config import GRPOConfig
+from ..background_loop import BackgroundLoop, TimeIsUp
+from ..config.settings import RewardSettings
 from ..data.prompts import excerpt
-from ..types import InputError, Row
-from .background_loop import BackgroundLoop, TimeIsUp
+from ..errors import InputError
+from ..types import Row
 from .functions import COMPLETION_ARGUMENTS, RUN_ARGUMENTS, BatchRewards, RewardFunction
 from .workers import Workers
 
@@ -20,16 +21,16 @@ _Lists = Mapping[str, list[Any]]
 
 
 class Scorer:
-    def __init__(self, functions: Sequence[Callable[..., Any]], config: GRPOConfig) -> None:
+    def __init__(self, functions: Sequence[Callable[..., Any]], settings: RewardSettings) -> None:
         if not functions:
             raise InputError("`reward_funcs` needs at least one reward function.")
-        if config.reward_weights is not None and len(config.reward_weights) != len(functions):
+        if settings.reward_weights is not None and len(settings.reward_weights) != len(functions):
             raise InputError(
-                f"{len(config.reward_weights)} `reward_weights` were given for {len(functions)} reward functions."
+                f"{len(settings.reward_weights)} `reward_weights` were given for {len(functions)} reward functions."
             )
-        self._passes_columns = not config.remove_unused_columns
+        self._passes_columns = not settings.remove_unused_columns
         self._columns: dict[str, None] = {}  # an ordered set
-        self._loop = BackgroundLoop(config.reward_timeout)
+        self._loop = BackgroundLoop(settings.reward_timeout)
         self._functions: dict[str, RewardFunction] = {}
         for number, function in enumerate((RewardFunction(f, self._loop) for f in functions), 1):
             taken = function.name in self._functions
@@ -38,13 +39,13 @@ class Scorer:
         plain = {
             n: f.function for n, f in self._functions.items() if not (f.is_async or hasattr(f.function, "is_model"))
         }
-        if plain and config.reward_timeout and not config.reward_num_workers:
+        if plain and settings.reward_timeout and not settings.reward_num_workers:
             raise InputError(
                 f"`reward_timeout` can stop `{next(iter(plain))}` only in a worker. Set `reward_num_workers`."
             )
-        self._in_workers = plain if config.reward_num_workers else {}
-        self._workers = Workers(self._in_workers, config.reward_num_workers, config.reward_timeout)
-        self._config = config
+        self._in_workers = plain if settings.reward_num_workers else {}
+        self._workers = Workers(self._in_workers, settings.reward_num_workers, settings.reward_timeout)
+        self._settings = settings
 
     def check_arguments(self, columns: Collection[str]) -> None:
         """With no `columns`, the data is not known yet, and nothing is checked."""
@@ -93,7 +94,7 @@ class Scorer:
         signals, as maths checkers do for their time limits.
         """
         call, jobs = self._workers.caller(), {}
-        with ThreadPoolExecutor(len(self._functions) + self._config.reward_num_workers) as waiters:
+        with ThreadPoolExecutor(len(self._functions) + self._settings.reward_num_workers) as waiters:
             for name, function in self._functions.items():
                 if function.is_async:
                     jobs[name] = [waiters.submit(self._timed, name, lists, partial(self._call_here, state=state))]
@@ -123,10 +124,10 @@ class Scorer:
         if is_late := rewards is None:
             logger.warning(
                 "The reward `%s` passed its %g s for the prompt %s, so it gives None there.",
-                *(name, self._config.reward_timeout, excerpt(lists["prompts"][0])),
+                *(name, self._settings.reward_timeout, excerpt(lists["prompts"][0])),
             )
         rewards = rewards or BatchRewards({name: [None] * len(lists["prompts"])})
-        if self._config.reward_timeout:
+        if self._settings.reward_timeout:
             rewards.metrics[f"rewards/{name}/timed_out"].append(float(is_late))
         return rewards
 

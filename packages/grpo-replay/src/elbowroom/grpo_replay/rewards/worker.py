@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .background_loop import BackgroundLoop
+from ..background_loop import BackgroundLoop
 from .functions import BatchRewards, RewardFunction
 
 _GRACE = 5  # seconds

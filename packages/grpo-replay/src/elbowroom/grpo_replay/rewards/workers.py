@@ -17,8 +17,7 @@ from importlib.machinery import PathFinder
 from types import SimpleNamespace
 from typing import Any
 
-from ..types import InputError
-from .functions import RewardError
+from ..errors import InputError, RewardError
 
 # Not multiprocessing: a fork is unsafe beside threads and CUDA, and a spawn runs the user's script again.
 _START = "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from {0}.worker import serve; serve()"

@@ -1,1 +1,1 @@
-"""Sampling completions from the policy."""
+"""Collecting groups to train on: generate, score, compute advantages, replay."""

@@ -1,0 +1,1 @@
+"""The mathematics of GRPO, as pure functions: advantages and policy losses."""

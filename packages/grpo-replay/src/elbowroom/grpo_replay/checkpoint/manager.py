@@ -1,0 +1,186 @@
+"""Saving a run to a checkpoint, and resuming from one. docs/formats.md lists the files."""
+
+import copy
+import json
+import logging
+import os
+import secrets
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerState
+
+from ..distributed.ranks import Ranks
+from ..distributed.sharding import gathered
+from ..errors import CheckpointWriteError, InputError
+from ..model.policy import Policy
+from ..model.saving import ModelSaver, whole_state
+from ..model.weights import check_weights, load_weights, trainable
+from ..types import Stateful
+from .earlier_names import renamed, without_towers
+from .folders import CheckpointFolders, find_checkpoint, folder_for
+from .identity import ModelIdentity, base_weights, checksum
+from .options import batch_size_in, changes_taken, check_options, options_to_store
+from .progress import from_json, to_json
+from .tensors import random_state, read_tensors, set_random_state, write_tensors
+
+logger = logging.getLogger(__name__)
+
+_PROGRESS, _STATE = "progress.json", "trainer_state.json"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A run between two steps, without its weights and optimiser. It is cheap enough to take at every step.
+
+    Attributes:
+        state: The trainer's state.
+        progress: The training loop's `state_dict`.
+        random: This rank's random state, or None if the checkpoint's run had no such rank.
+    """
+
+    state: TrainerState
+    progress: dict[str, Any]
+    random: dict[str, Any] | None
+
+
+class CheckpointManager:
+    """The checkpoints of one run, whose `GRPOConfig.to_dict()` is `options`. Every rank calls, and rank 0 writes.
+
+    Attributes:
+        first_step: The step that the run started or resumed at.
+        last_folder: The last checkpoint that this run wrote, or else the one that it resumed.
+        last_step: That checkpoint's step, if it is in `output_dir`.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        identity: ModelIdentity,
+        optimizer: Stateful,
+        reference: Stateful | None,
+        saver: ModelSaver,
+        options: dict[str, Any],
+    ) -> None:
+        self._policy, self._identity, self._optimizer, self._reference = policy, identity, optimizer, reference
+        self._saver, self._options = saver, options
+        self._ranks, self._output_dir = policy.hardware.ranks, Path(options["output_dir"]).expanduser()
+        self._run_id = secrets.token_hex(8)
+        self._folders: CheckpointFolders | None = None
+        self.first_step = 0
+        self.last_folder: Path | None = None
+        self.last_step: int | None = None
+
+    def open(self, wanted: str | os.PathLike[str] | bool) -> Snapshot:
+        """Find a checkpoint and check that this run can resume it. No weight changes until `restore_tensors`."""
+        folder, self._run_id = self._ranks.run_on_rank_0(lambda: find_checkpoint(wanted, self._output_dir))
+        # The first checkpoints of format 1 have fewer options in their progress, and no `model`.
+        progress = _read_json(folder / _PROGRESS)
+        options = _read_json(folder / "grpo_config.json") | progress["options"]
+        check_options(options, self._options, folder)
+        adapter = progress["model"]["adapter"] if "model" in progress else _read_json(folder / "adapter_config.json")
+        self._identity.check_adapter(adapter, folder)
+        tensors = self._read_tensors(folder, progress)
+
+        stored = _read_json(folder / _STATE)  # Another version of transformers may have written other fields.
+        state = TrainerState(**{f.name: stored[f.name] for f in fields(TrainerState) if f.name in stored})
+        self.first_step, self.last_folder = state.global_step, folder
+        if folder.resolve() == folder_for(self._output_dir, state.global_step).resolve():
+            self.last_step = state.global_step
+        self._tensors, self._changes = tensors, changes_taken(options, self._options)
+
+        position = progress["position"] = from_json(progress["position"])
+        position["batches_taken"] = position["batches_taken"] * batch_size_in(options) // batch_size_in(self._options)
+        return Snapshot(state, progress, dict(enumerate(tensors["random"])).get(self._ranks.index))
+
+    def restore_tensors(self) -> None:
+        """Load the weights, the KL reference and the optimiser from the checkpoint that is open."""
+        if self._reference is not None:  # It comes first, as it may copy the policy.
+            self._reference.load_state_dict(self._tensors.pop("reference"))
+        load_weights(self._tensors.pop("weights"), trainable(self._policy.model))
+        self._optimizer.load_state_dict(self._tensors.pop("stepper"))
+        self._tensors = {}
+        for change in self._changes if self._ranks.index == 0 else ():
+            logger.warning(change)
+
+    def snapshot(self, state: TrainerState, progress: dict[str, Any]) -> Snapshot:
+        state = copy.copy(state)
+        state.log_history = list(state.log_history)
+        return Snapshot(state, progress, random_state(self._policy.device))
+
+    def restore_random(self, snapshot: Snapshot) -> None:
+        if snapshot.random is not None:
+            set_random_state(snapshot.random, self._policy.device)
+
+    def save(self, snapshot: Snapshot, alone: bool = False) -> None:
+        """Write a checkpoint. With `alone`, rank 0 of an unsharded model saves without the other ranks."""
+        model, state, ranks = self._policy.model, snapshot.state, Ranks() if alone else self._ranks
+        folder, is_writer = folder_for(self._output_dir, state.global_step), ranks.index == 0
+        if state.best_global_step == state.global_step:
+            state.best_model_checkpoint = str(folder)
+        unsharded = whole_state(model, ranks)
+        reference = self._reference.state_dict() if self._reference else {"weights": {}, "is_adapter_off": False}
+        tensors = {
+            "weights": {name: unsharded[name] if unsharded else weight for name, weight in trainable(model).items()},
+            "reference": gathered({name: weight.detach() for name, weight in reference["weights"].items()}, is_writer),
+            "stepper": gathered(self._optimizer.state_dict(), is_writer),
+            "random": ranks.gather(snapshot.random),
+        }
+        progress = snapshot.progress | {
+            "options": options_to_store(self._options),
+            "model": vars(self._identity),
+            "reference_is_adapter_off": reference["is_adapter_off"],
+        }
+
+        def fill(new: Path) -> None:
+            self._saver.write(new, unsharded)
+            write_tensors(new, tensors)
+            (new / _STATE).write_text(json.dumps(asdict(state), indent=2, default=str) + "\n")
+            (new / _PROGRESS).write_text(json.dumps(progress, default=to_json) + "\n")
+
+        def write() -> None:
+            limit = self._options["save_total_limit"]
+            self._folders = self._folders or CheckpointFolders(self._output_dir, limit, self._run_id, self.first_step)
+            try:
+                self._folders.save(state.global_step, fill, state.best_model_checkpoint)
+            except Exception as error:  # safetensors and torch raise their own types for a full disk.
+                message = f"{folder} could not be written: {error}. {self.describe_last()}"
+                raise CheckpointWriteError(getattr(error, "errno", None), message) from error
+
+        ranks.run_on_rank_0(write)
+        self.last_step, self.last_folder = state.global_step, folder
+
+    def describe_last(self) -> str:
+        """Return a sentence for an error message that names the last complete checkpoint."""
+        return f"{self.last_folder} is still whole." if self.last_folder else "This run has no checkpoint."
+
+    def _read_tensors(self, folder: Path, progress: dict[str, Any]) -> dict[str, Any]:
+        """Read and check a checkpoint's tensors, and return them as each part's `load_state_dict` takes them."""
+        model, tensors = self._policy.model, read_tensors(folder)
+        weights, reference = renamed(tensors["weights"], model), renamed(tensors["reference"], model)
+        tensors["stepper"]["dimensions"] = {name: weight.dim() for name, weight in weights.items()}
+        weights = without_towers(weights, model)
+        check_weights(weights, trainable(model))
+        if "model" in progress:
+            self._check_base(ModelIdentity(**progress["model"]), weights, bool(reference), folder)
+        # In checkpoints without this key, an adapter's reference was always the base model.
+        is_adapter_off = progress.get("reference_is_adapter_off", not reference)
+        return tensors | {"weights": weights, "reference": {"weights": reference, "is_adapter_off": is_adapter_off}}
+
+    def _check_base(self, stored: ModelIdentity, weights: dict[str, Any], has_reference: bool, folder: Path) -> None:
+        """Refuse a model that the checkpoint's run did not start from. `weights` are its trainable ones."""
+        present, starts = self._identity, {stored.trainable_checksum}
+        if present.trainable_checksum not in starts and (self._reference is None or has_reference):
+            # The checkpoint itself can be the `model` too, if no KL reference is made from that.
+            starts.add(checksum(weights[name] for name in base_weights(self._policy.model) if name in weights))
+        if present.frozen_checksum != stored.frozen_checksum or present.trainable_checksum not in starts:
+            raise InputError(
+                f"The run of {folder} began with other base weights than this `model` has. Give the model that it "
+                "began with, quantized in the same way, or pass that folder as `model` to start anew from its weights."
+            )
+        self._identity = stored
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}

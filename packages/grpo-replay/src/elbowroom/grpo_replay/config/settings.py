@@ -1,0 +1,258 @@
+"""Small frozen views of a `GRPOConfig`, one for each part of the trainer. `GRPOConfig` documents the fields."""
+
+from dataclasses import dataclass, field, fields
+from fractions import Fraction
+from typing import Any, Self
+
+from .grpo_config import GRPOConfig
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The base class. A field has the name of an option or a method of the config, or holds other settings."""
+
+    @classmethod
+    def of(cls, config: GRPOConfig) -> Self:
+        """Copy this class's fields from a validated config."""
+
+        def read(name: str, annotation: Any) -> Any:
+            value = annotation.of(config) if hasattr(annotation, "of") else getattr(config, name)
+            return value() if callable(value) else value
+
+        return cls(**{option.name: read(option.name, option.type) for option in fields(cls)})
+
+
+@dataclass(frozen=True)
+class HardwareSettings(Settings):
+    """The device, the precision and the layout of the ranks."""
+
+    use_cpu: bool
+    bf16: bool | None
+    fp16: bool
+    fsdp: str | None
+    ranks_per_sequence: int
+
+
+@dataclass(frozen=True)
+class LoadingSettings(Settings):
+    """How a model is loaded, and the options that limit which models can train."""
+
+    model_init_kwargs: dict[str, Any] | None
+    trust_remote_code: bool
+    disable_dropout: bool
+    fp8: bool
+    fsdp: str | None
+    memory_budget: str | None
+    weight_budget: str | None
+
+
+@dataclass(frozen=True)
+class PolicySettings(Settings):
+    """How the policy runs a forward pass."""
+
+    share_prompts: bool
+    disable_dropout: bool
+    temperature: float
+    entropy_coef: float
+    router_aux_loss_coef: float | None
+    activation_checkpointing_kwargs: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class ReferenceSettings(Settings):
+    """How the KL reference follows the policy."""
+
+    sync_ref_model: bool
+    ref_model_sync_steps: int
+    ref_model_mixup_alpha: float
+
+
+@dataclass(frozen=True)
+class BatchSettings(Settings):
+    """How completions are cut into generation batches, batches and steps."""
+
+    per_device_train_batch_size: int
+    global_batch_size: int
+    gradient_accumulation_steps: int
+    num_generations: int
+    generation_batch_size: int
+    steps_per_generation: int
+    num_iterations: int
+    steps_per_generation_batch: Fraction
+
+
+@dataclass(frozen=True)
+class SamplingSettings(Settings):
+    """How tokens are drawn."""
+
+    max_completion_length: int | None
+    temperature: float
+    top_k: int | None
+    top_p: float
+    min_p: float | None
+    repetition_penalty: float
+    generation_kwargs: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class VllmSettings(Settings):
+    """How to reach a vLLM server."""
+
+    output_dir: str
+    vllm_server_base_url: str | None
+    vllm_server_host: str
+    vllm_server_port: int
+    vllm_api_key: str | None = field(repr=False)
+    vllm_server_timeout: float
+    vllm_request_timeout: float
+    vllm_max_retries: int
+    vllm_max_concurrency: int
+    vllm_lora_dir: str | None
+    vllm_server_lora_dir: str | None
+    vllm_logprob_tolerance: float
+
+
+@dataclass(frozen=True)
+class RewardSettings(Settings):
+    """How reward functions and reward models are called."""
+
+    reward_weights: list[float] | None
+    remove_unused_columns: bool
+    reward_num_workers: int
+    reward_timeout: float | None
+    chat_template_kwargs: dict[str, Any] | None
+    per_device_train_batch_size: int
+    loading: LoadingSettings
+
+
+@dataclass(frozen=True)
+class AdvantageSettings(Settings):
+    """How rewards become advantages. The fields are the keywords of `compute_advantages`."""
+
+    reward_weights: list[float] | None
+    scale_rewards: str
+    multi_objective_aggregation: str
+
+
+@dataclass(frozen=True)
+class ReplaySettings(Settings):
+    """The replay buffer and re-rolls."""
+
+    replay_buffer_size: int
+    replay_max_age: int
+    max_rerolls: int
+    reroll_delay: int
+    solved_reward: float
+    mask_truncated_completions: bool
+
+
+@dataclass(frozen=True)
+class SourceSettings(Settings):
+    """Which prompts a run takes, and how far the policy that samples may differ from the one that trains."""
+
+    seed: int
+    data_seed: int | None
+    shuffle_dataset: bool
+    max_staleness: int
+    prefetch_depth: int | None
+    use_vllm: bool
+    vllm_importance_sampling_correction: bool
+    batches: BatchSettings
+    replay: ReplaySettings
+
+
+@dataclass(frozen=True)
+class LossSettings(Settings):
+    """The terms of the loss."""
+
+    loss_type: str
+    importance_sampling_level: str
+    epsilon: float
+    epsilon_high: float | None
+    delta: float | None
+    sapo_temperature_pos: float
+    sapo_temperature_neg: float
+    mask_truncated_completions: bool
+    max_completion_length: int | None
+    beta: float
+    use_bias_correction_kl: bool
+    entropy_coef: float
+    vllm_importance_sampling_mode: str
+    vllm_importance_sampling_clip_max: float | None
+    vllm_importance_sampling_clip_min: float | None
+
+
+@dataclass(frozen=True)
+class OptimizerSettings(Settings):
+    """The optimiser, its schedule and gradient clipping."""
+
+    optim: str
+    learning_rate: float
+    lr_scheduler_type: str
+    lr_scheduler_kwargs: dict[str, Any] | None
+    warmup_steps: float
+    weight_decay: float
+    adam_beta1: float
+    adam_beta2: float
+    adam_epsilon: float
+    max_grad_norm: float | None
+
+
+@dataclass(frozen=True)
+class MemorySettings(Settings):
+    """The memory budget, and the ways to save memory that were set by hand."""
+
+    memory_budget: str | None
+    fp8: bool
+    micro_batch_size: int | None
+    rollout_batch_size: int | None
+    activation_checkpointing: bool | None
+    offload_activations: bool | None
+    weight_budget: str | None
+    offload_dir: str | None
+    batches: BatchSettings
+
+
+@dataclass(frozen=True)
+class WorkloadSettings(Settings):
+    """The other options that change how much memory a run needs."""
+
+    max_completion_length: int | None
+    optim: str
+    beta: float
+    sync_ref_model: bool
+    entropy_coef: float
+    async_grpo: bool
+    use_vllm: bool
+    share_prompts: bool
+    ranks_per_sequence: int
+    loading: LoadingSettings
+
+
+@dataclass(frozen=True)
+class LoopSettings(Settings):
+    """The length of a run, and the batches of its steps."""
+
+    max_steps: int
+    num_train_epochs: float
+    batches: BatchSettings
+
+
+@dataclass(frozen=True)
+class EvalSettings(Settings):
+    """How held-out prompts are sampled."""
+
+    seed: int
+    num_generations: int
+    num_generations_eval: int | None
+    per_device_eval_batch_size: int
+
+
+@dataclass(frozen=True)
+class ReportSettings(Settings):
+    """What a run prints and writes."""
+
+    output_dir: str
+    disable_tqdm: bool | None
+    log_completions: bool | None
+    num_completions_to_print: int | None

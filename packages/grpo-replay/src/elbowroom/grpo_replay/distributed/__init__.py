@@ -1,0 +1,1 @@
+"""Training on several ranks under torchrun: collectives, data parallelism and FSDP2."""

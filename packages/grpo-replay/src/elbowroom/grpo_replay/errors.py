@@ -1,0 +1,26 @@
+"""The errors that users catch."""
+
+
+class InputError(ValueError):
+    """An option, a model, a file or a row cannot be used. The message is complete without a traceback."""
+
+
+class RewardError(ValueError):
+    """A reward function raised, or did not return one finite number or None for each completion."""
+
+
+class CheckpointWriteError(OSError):
+    """A checkpoint could not be written. The message names the last complete one."""
+
+
+class ServerError(ConnectionError):
+    """A vLLM server did not answer, refused a request, or sent a reply that cannot be used.
+
+    Args:
+        message: What went wrong.
+        status: The reply's HTTP status, or None if there was no usable reply.
+    """
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status

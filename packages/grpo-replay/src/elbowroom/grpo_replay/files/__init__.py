@@ -1,0 +1,1 @@
+"""Locks and safe writes in `output_dir`, which several stages share."""

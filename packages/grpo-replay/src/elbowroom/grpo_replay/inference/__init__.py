@@ -1,0 +1,1 @@
+"""Generating completions from token ids: in this process with a KV cache, or on a vLLM server."""

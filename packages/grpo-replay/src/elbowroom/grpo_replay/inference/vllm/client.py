@@ -1,0 +1,111 @@
+"""Requests to the server, with time limits and bounded retries."""
+
+import logging
+import os
+import ssl
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import httpx
+
+from ...background_loop import BackgroundLoop
+from ...config.settings import VllmSettings
+from ...errors import InputError, ServerError
+
+logger = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
+_FIRST_WAIT, _LONGEST_WAIT, _POLL = 0.25, 8.0, 0.25  # seconds
+_HEALTH_TIMEOUT = 5.0
+
+
+def is_transient(error: ServerError) -> bool:
+    """Tell whether the same request might succeed later."""
+    return error.status is None or error.status >= 500 or error.status in (408, 429)
+
+
+class Client:
+    """An HTTP client for one server. It uses no proxy and follows no redirect, so the API key goes nowhere else.
+
+    Attributes:
+        stop: Set by `interrupt`. Until it is cleared, `retrying` raises `CancelledError`.
+    """
+
+    def __init__(self, settings: VllmSettings) -> None:
+        host = f"[{settings.vllm_server_host}]" if ":" in settings.vllm_server_host else settings.vllm_server_host
+        url = settings.vllm_server_base_url or f"http://{host}:{settings.vllm_server_port}"
+        self.url = url.rstrip("/").removesuffix("/v1")
+        parts = urlsplit(self.url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+            raise InputError("`vllm_server_base_url` must look like http://host:8000. A key goes in `vllm_api_key`.")
+        key = (settings.vllm_api_key or os.environ.get("VLLM_API_KEY", "")).strip()
+        if not (key.isascii() and key.isprintable()):  # An error from httpx would quote such a key.
+            raise InputError("The vLLM key has characters that a header cannot hold.")
+        # Requests are async so that another thread can cancel them. No connection is kept, so none needs closing.
+        self._http = httpx.AsyncClient(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            verify=ssl.create_default_context(),
+            trust_env=False,
+        )
+        self._settings, self._loop, self.stop = settings, BackgroundLoop(), threading.Event()
+
+    def request(self, path: str, body: Any = None, timeout: float | None = None) -> Any:
+        """Send one request, with no retry. Return the reply's JSON, or else its text."""
+        method, timeout = "GET" if body is None else "POST", timeout or self._settings.vllm_request_timeout
+        try:
+            reply = self._loop.wait_for(self._http.request(method, self.url + path, json=body, timeout=timeout))
+        except httpx.HTTPError as error:
+            hint = " See `vllm_request_timeout`." if isinstance(error, httpx.TimeoutException) else ""
+            raise ServerError(f"{self.url}{path} did not answer: {error!r}.{hint}") from error
+        if (status := reply.status_code) != 200:
+            hint = " Give the server's key as `vllm_api_key`, or in VLLM_API_KEY." if status in (401, 403) else ""
+            raise ServerError(f"{self.url}{path} answered {status}: {reply.text[:500].strip()}{hint}", status)
+        try:
+            return reply.json()
+        except ValueError:
+            return reply.text
+
+    def retrying(self, attempt: Callable[[], _Result]) -> _Result:
+        """Before each retry it waits for a server that is down, as one that restarts is for minutes."""
+        for retry in range(self._settings.vllm_max_retries):
+            self._pause(0)
+            try:
+                return attempt()
+            except ServerError as error:
+                self._pause(0)
+                if not is_transient(error):
+                    raise
+                logger.warning("%s Trying again.", error)
+            self._pause(min(_FIRST_WAIT * 2**retry, _LONGEST_WAIT))
+            self.wait_until_up()
+        self._pause(0)
+        return attempt()
+
+    def wait_until_up(self) -> None:
+        deadline = time.monotonic() + self._settings.vllm_server_timeout
+        while True:
+            try:
+                self.request("/health", timeout=_HEALTH_TIMEOUT)
+                return
+            except ServerError as error:
+                if not is_transient(error) or time.monotonic() > deadline:
+                    raise ServerError(
+                        f"There is no healthy vLLM server, with a `vllm_server_timeout` of "
+                        f"{self._settings.vllm_server_timeout:g} s. {error}",
+                        error.status or 0,
+                    ) from None
+            self._pause(_POLL)
+
+    def interrupt(self) -> None:
+        """From any thread. Requests under way fail at once."""
+        self.stop.set()
+        self._loop.cancel_all()
+
+    def _pause(self, seconds: float) -> None:
+        if self.stop.wait(seconds):
+            raise CancelledError

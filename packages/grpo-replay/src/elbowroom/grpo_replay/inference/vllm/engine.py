@@ -1,0 +1,174 @@
+"""The engine: token ids to the server, and token ids back."""
+
+import math
+import random
+import statistics
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import replace
+from typing import Any
+
+from ...config.settings import VllmSettings
+from ...distributed.ranks import Ranks
+from ...errors import InputError, ServerError
+from ...model.architecture import context_length
+from ...model.forward.probes import probe_tokens
+from ...model.policy import Policy
+from ...types import Completion, Group, Prompt
+from ..lengths import Lengths
+from ..sampler import Sampling
+from .adapter import ServedAdapter, check_is_servable, served_models
+from .client import Client
+
+_PROBE_PROMPT, _PROBE_TOKENS, _PROBE_COUNT = 6, 8, 4
+
+
+class VllmEngine:
+    def __init__(self, policy: Policy, sampling: Sampling, settings: VllmSettings, micro_batch_size: int) -> None:
+        check_is_servable(policy.model)
+        self._policy, self._sampling, self._settings, self._pass_size = policy, sampling, settings, micro_batch_size
+        self._client = Client(settings)
+        self._adapter = ServedAdapter(policy.model, self._client, settings)
+        self._client.wait_until_up()
+        bases = [each for each in self._client.retrying(lambda: served_models(self._client)) if not each.get("parent")]
+        self._served = " or ".join(str(each.get("root") or each["id"]) for each in bases[:1])
+        contexts = [context_length(policy.model), *(each.get("max_model_len") for each in bases)]
+        self._lengths = Lengths(sampling.max_tokens, min(filter(None, contexts), default=None))
+        try:
+            self._check_agreement()
+        finally:
+            self.close()
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int = 0
+    ) -> list[list[Completion]]:
+        self._client.stop.clear()
+        groups: list[list[Completion]] = []
+        # Ranks that go on to gather a sharded model must first agree that none has failed.
+        ranks = self._policy.hardware.ranks if self._policy.hardware.ranks.is_sharded else Ranks()
+        ranks.gather_results(lambda: groups.extend(self._sample(prompts, count, seed, first)))
+        if self._sampling.is_plain:
+            return groups
+        # The server's are taken after top-k, top-p and penalties, and a ratio needs them from before.
+        with self._policy.whole():
+            return [self._rescored(prompt, own) for prompt, own in zip(prompts, groups, strict=True)]
+
+    def _sample(self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int) -> list[list[Completion]]:
+        name, sampling = self._adapter.sync(), self._sampling
+        with ThreadPoolExecutor(self._settings.vllm_max_concurrency, "grpo-vllm") as pool:
+            futures = [
+                pool.submit(self._complete, name, prompt, count, f"{seed}/{index}", sampling)
+                for index, prompt in enumerate(prompts, first)
+            ]
+            try:
+                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                    future.result()
+            except BaseException:
+                while wait(futures, 0.05).not_done:
+                    self.interrupt()
+                raise
+        return [future.result() for future in futures]
+
+    def interrupt(self) -> None:
+        self._client.interrupt()
+
+    def close(self) -> None:
+        self._adapter.close()
+
+    def _complete(
+        self, name: str, prompt: Sequence[int], count: int, seed: str, sampling: Sampling
+    ) -> list[Completion]:
+        room = min(self._lengths.room_after(len(prompt)), sampling.max_tokens or 2**31)
+        # Every setting is sent, so that the server's own defaults play no part.
+        body = {
+            "model": name,
+            "prompt": list(prompt),
+            "n": 1 if sampling.greedy else count,
+            "seed": random.Random(seed).getrandbits(62),
+            "max_tokens": room,
+            "min_tokens": min(sampling.min_tokens, room),
+            "temperature": 0.0 if sampling.greedy else sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k,
+            "min_p": sampling.min_p,
+            "repetition_penalty": sampling.repetition_penalty,
+            "logit_bias": dict.fromkeys(sampling.suppressed_ids, -100) or None,
+            "stop_token_ids": sorted(sampling.stop_ids),
+            "ignore_eos": True,
+            "logprobs": 0,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+        }
+
+        def attempt() -> list[Completion]:
+            try:
+                reply = self._client.request("/v1/completions", body)
+            except ServerError as error:
+                if error.status != 404:
+                    raise
+                self._adapter.load()  # the server has restarted
+                reply = self._client.request("/v1/completions", body)
+            return _completions(reply, body, self._policy.head.out_features)
+
+        completions = self._client.retrying(attempt)
+        return [replace(completions[0]) for _ in range(count)] if sampling.greedy else completions
+
+    def _rescored(
+        self, prompt: Sequence[int], completions: list[Completion], temperature: float | None = None
+    ) -> list[Completion]:
+        found, size = [], self._pass_size
+        for start in range(0, len(completions), size):
+            group = Group(Prompt({}, tuple(prompt)), tuple(completions[start : start + size]), 0)
+            with self._policy.scoring([group], training=False, alone=True, temperature=temperature) as scores:
+                rows = zip(group.completions, scores.logps.tolist(), scores.entropy.sum(1).tolist(), strict=True)
+            found += [
+                replace(c, sampling_logps=tuple(own[: len(c.token_ids)]), sampling_entropy=h) for c, own, h in rows
+            ]
+        return found
+
+    def _check_agreement(self) -> None:
+        """A name says little, as a folder and a hub name may be one model. Log-probabilities tell."""
+        prompt, temperature = probe_tokens(self._policy.head, _PROBE_PROMPT), self._sampling.temperature
+        sampling = Sampling(frozenset(), _PROBE_TOKENS, temperature=temperature)
+        models = f"It serves {self._served}, and this run trains {self._policy.model.name_or_path or 'its own model'}"
+        try:
+            theirs = self._complete(self._adapter.sync(), prompt, _PROBE_COUNT, "probe", sampling)
+        except ServerError as error:
+            raise ServerError(f"{error} {models}.", error.status) from None
+
+        def gap(at: float) -> float:
+            pairs = zip(theirs, self._rescored(prompt, theirs, at), strict=True)
+            logps = (zip(one.sampling_logps, other.sampling_logps, strict=True) for one, other in pairs)
+            return statistics.fmean(abs(a - b) for own in logps for a, b in own)
+
+        ours, raw, tolerance = gap(temperature), gap(1.0), self._settings.vllm_logprob_tolerance
+        if self._sampling.is_plain and raw <= tolerance and raw < ours / 2:
+            raise InputError(
+                "The server's log-probabilities are from before the temperature. Start it with "
+                "`--logprobs-mode processed_logprobs`."
+            )
+        if not min(ours, raw) <= tolerance:
+            raise InputError(
+                f"The server's log-probabilities differ from ours by {ours:.3g} a token. {models}. Check its "
+                "`--model`, `--dtype`, `--quantization` and `--logprobs-mode`, or raise `vllm_logprob_tolerance`."
+            )
+
+
+def _completions(reply: Any, body: dict[str, Any], vocabulary: int) -> list[Completion]:
+    try:
+        choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+        if reply["model"] != body["model"] or len(choices) != body["n"]:
+            raise ValueError(f"it has {len(choices)} completions from {reply['model']}")
+        completions = []
+        for choice in choices:
+            ids, logps = tuple(choice["token_ids"]), tuple(choice["logprobs"]["token_logprobs"])
+            if not 0 < len(ids) == len(logps) or not all(map(math.isfinite, logps)):
+                raise ValueError("its tokens and log-probabilities do not match")
+            if not 0 <= min(ids) <= max(ids) < vocabulary:
+                raise ValueError("it has tokens that the model lacks")
+            if (is_cut := ids[-1] not in body["stop_token_ids"]) and choice["finish_reason"] != "length":
+                raise ValueError(f"a completion ended with {choice['finish_reason']!r}")
+            completions.append(Completion(ids, logps, -sum(logps), is_cut))  # an unbiased estimate of the entropy
+    except (KeyError, TypeError, ValueError) as error:
+        raise ServerError(f"The server's reply cannot be used ({error!r}). It must know `return_token_ids`.") from None
+    return completions

@@ -1,0 +1,43 @@
+"""Applying a memory strategy, whether the planner chose it or the user did."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from ..config.settings import MemorySettings
+from ..model.hardware import Hardware
+from ..oom_retry import OomRetry
+from .budget import BudgetGuard
+from .plan import MemoryStrategy, Plan
+from .siblings import import_sibling
+from .update_footprint import OFFLOAD_BUDGET
+from .weight_loader import WeightLoader
+
+
+class MemoryRuntime:
+    """What a run uses to save memory.
+
+    Attributes:
+        plan: The planner's result, or None without a `memory_budget`.
+        strategy: The batch sizes and the memory savings in use.
+        budget: Enforces the budget.
+        weights: Loads, quantizes and streams the frozen weights.
+        offloader: The context to run forward and backward in. It offloads activations if the strategy does.
+    """
+
+    def __init__(self, settings: MemorySettings, hardware: Hardware, plan: Plan | None) -> None:
+        self.settings, self.plan, self._ranks = settings, plan, hardware.ranks
+        self.strategy = MemoryStrategy.by_hand(settings) if plan is None else plan.strategy
+        self.budget = BudgetGuard(plan, hardware.device)
+        self.weights = WeightLoader(settings, hardware.device, self.strategy.weight_budget)
+        self.offloader: AbstractContextManager[Any] = nullcontext()
+        if self.strategy.offload_activations:
+            option = "`offload_activations`" if settings.offload_activations else "`memory_budget`"
+            offloading = import_sibling("offload_activations", option)
+            self.offloader = offloading.OffloadActivations(
+                offload_dir=settings.offload_dir, device_budget=OFFLOAD_BUDGET
+            )
+
+    def oom_retry(self, task: str, size: int | None = None, is_collective: bool = False) -> OomRetry:
+        """Make a batch size that shrinks on OOM. A collective task is not retried where ranks run in lockstep."""
+        can_retry = not (is_collective and self._ranks.run_in_lockstep)
+        return OomRetry(task, size, lambda error: can_retry and self.budget.is_oom(error))

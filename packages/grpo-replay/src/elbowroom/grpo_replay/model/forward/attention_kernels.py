@@ -1,0 +1,98 @@
+"""Keeping scaled dot-product attention (SDPA) on kernels that hold neither the scores nor a mask."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.backends import cuda as switches
+from transformers import AttentionInterface
+
+from ..overrides import overridden
+from ..private_api import lower_right_causal_bias
+
+_FEWEST_PADDED_QUERIES = 1024  # The CPU's kernel skips masked keys only in blocks of 512.
+
+_lock = threading.Lock()
+_users = 0
+_restore = ExitStack()
+
+
+def fused_causal_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
+    """Causal SDPA in which the queries are the last of the keys' tokens. All are [rows, heads, tokens, width]."""
+    key, value = with_readable_heads(query, key, value)
+    is_grouped, queries, keys = key.shape[1] != query.shape[1], query.shape[2], key.shape[2]
+    attend = partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=is_grouped)
+    if queries == keys:
+        return attend(query, key, value, is_causal=True)
+    if query.is_cuda:
+        return attend(query, key, value, lower_right_causal_bias(queries, keys))
+    if queries > max(keys // 2, _FEWEST_PADDED_QUERIES):
+        # A square call skips half of its scores, which more than pays for the idle queries.
+        return attend(F.pad(query, (0, 0, keys - queries, 0)), key, value, is_causal=True)[:, :, -queries:]
+    # With the queries reversed, each row of the mask is the last one shifted, so all are views of one vector.
+    shifted = F.pad(query.new_zeros(keys), (0, queries - 1), value=-torch.inf)
+    return attend(query.flip(2), key, value, shifted.as_strided((queries, keys), (1, 1))).flip(2)
+
+
+def with_readable_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """The keys and values, repeated for each query head where no fused kernel reads grouped heads.
+
+    On a GPU only flash attention does, and it takes neither float32 nor heads wider than 256.
+    """
+    repeats = query.shape[1] // key.shape[1]
+    if repeats == 1 or not query.is_cuda:
+        return key, value
+    if switches.can_use_flash_attention(switches.SDPAParams(query, key, value, None, 0.0, False, True)):
+        return key, value
+    return key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+
+
+@contextmanager
+def gpu_attention_for_any_length() -> Iterator[None]:
+    """Inside, SDPA on a GPU suits inputs that are long, and whose lengths keep changing.
+
+    cuDNN is left out, as it builds a plan for each new length. transformers' SDPA gets arguments that a fused
+    kernel takes. Both settings belong to the process, so the last thread to leave puts them back.
+    """
+    global _users
+    with _lock:
+        if not _users:
+            stock = AttentionInterface()["sdpa"]
+            _restore.callback(AttentionInterface.register, "sdpa", stock)
+            AttentionInterface.register("sdpa", partial(_models_own_sdpa, stock))
+            if switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled():  # Or the user chose cuDNN.
+                _restore.callback(switches.enable_cudnn_sdp, switches.cudnn_sdp_enabled())
+                switches.enable_cudnn_sdp(False)
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _restore.close()
+
+
+def _models_own_sdpa(
+    stock: Callable[..., Any],
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *others: Any,
+    **options: Any,
+) -> Any:
+    if attention_mask is not None and attention_mask.dim() == 4 and not attention_mask.stride(0):
+        attention_mask = attention_mask[:1]  # A window's mask is the same for all rows, and SDPA would copy it.
+    if attention_mask is None and query.is_cuda and query.shape[2] > 1:
+        if torch.is_autocast_enabled("cuda"):
+            query, key, value = (tensor.to(torch.get_autocast_dtype("cuda")) for tensor in (query, key, value))
+        key, value = with_readable_heads(query, key, value)
+    with overridden("num_key_value_groups", [(module, query.shape[1] // key.shape[1])]):
+        return stock(module, query, key, value, attention_mask, *others, **options)

@@ -1,0 +1,96 @@
+"""Every use of private torch, transformers and peft API in this package. test_private_api.py checks each one."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.bias import CausalBias, CausalVariant
+from transformers.utils.hub import cached_file
+
+from .overrides import overridden
+
+
+def copy_tensors(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source into its target, in a few kernel launches for all of them."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def lower_right_causal_bias(queries: int, keys: int) -> Tensor:
+    """Equal `causal_lower_right`, which would also allocate an unused host tensor of [2, queries, keys]."""
+    bias = Tensor._make_subclass(CausalBias, torch.empty(0, device="cpu"))
+    CausalBias.__init__(bias, CausalVariant.LOWER_RIGHT, queries, keys)
+    return bias
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Tell whether a module has a forward or backward hook."""
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
+@cache
+def onednn_linear() -> Any:
+    """Return oneDNN's linear operator, or None if this build of torch has none."""
+    packet = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkldnn.is_available() else None
+    return packet and packet.default
+
+
+def attention_implementation(config: Any) -> str:
+    """Return the name of the attention that a model's config selects, such as "sdpa"."""
+    return str(config._attn_implementation)
+
+
+def using_attention(name: str, configs: Sequence[Any]) -> AbstractContextManager[None]:
+    """Select a registered attention function in these configs, for the length of a `with` block."""
+    return overridden("_attn_implementation_internal", [(config, name) for config in configs])
+
+
+def has_native_adapter(model: Any) -> bool:
+    """Tell whether transformers' own `add_adapter` or `load_adapter` has put a peft adapter on a model."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def is_stateful(model: Any) -> bool:
+    """Tell whether a model carries a recurrent state from token to token, as Mamba does."""
+    return bool(getattr(model, "_is_stateful", False))
+
+
+def decoder_layer_classes(model: Any) -> list[str]:
+    """Return the class names of the blocks that a model must not be split within."""
+    return list(getattr(model, "_no_split_modules", None) or ())
+
+
+def modules_kept_in_float32(model: Any) -> Any:
+    """Return the names of the modules that a model never casts or quantizes."""
+    return model._keep_in_fp32_modules
+
+
+def model_from_config(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    """Build a model of exactly this class, with new weights."""
+    return model_class._from_config(config, dtype=dtype)
+
+
+def mark_as_edited(generation_config: Any) -> None:
+    """Stop transformers from deriving this generation config from the model's config again."""
+    generation_config._from_model_config = False
+
+
+def kernel_functions(module: nn.Module) -> list[Any]:
+    """Return the functions that a module calls and that a Hub kernel may replace, such as rotary embeddings."""
+    return list(vars(module).get("_kernel_funcs", {}).values())
+
+
+def apply_expert_gate(experts: Any, gate_up: Tensor) -> Tensor:
+    """Apply the gated activation of stacked experts, from [tokens, 2 * width] to [tokens, width]."""
+    output: Tensor = experts._apply_gate(gate_up)
+    return output
+
+
+def optional_file(name: str, file_name: str, hub_options: Mapping[str, Any]) -> Path | None:
+    """Return the local path of a file in a model's folder or repository, or None if there is no such file."""
+    quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    path = cached_file(name, file_name, **hub_options, **quiet)
+    return None if path is None else Path(path)

@@ -1,0 +1,154 @@
+"""Writing a model, so that an interrupted save never leaves half a file under a real name."""
+
+import copy
+import json
+import logging
+import shutil
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from ..data.cache import FileVersion, file_versions
+from ..distributed.ranks import Ranks
+from ..distributed.sharding import gathered
+from ..files.output_dir import SAVING, place_for_earlier, report_set_aside, scratch_folder
+from .architecture import active_adapter, adapter_names, unwrapped
+from .loading.base_edits import complete_adapter, edited_base_weights
+from .overrides import overridden
+from .private_api import mark_as_edited, optional_file
+from .towers import tower_names
+
+logger = logging.getLogger(__name__)
+
+_MODEL_FILES = (
+    *("config.json", "model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin"),
+)
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+
+
+def whole_state(model: Any, ranks: Ranks) -> dict[str, Any] | None:
+    """What there is to save of a sharded model, on the first rank's host. Every rank must call it."""
+    if not ranks.is_sharded:
+        return None
+    named = model.state_dict(keep_vars=True)
+    if adapters := set(adapter_names(model)):
+        edited = set(edited_base_weights(model))
+        named = {name: each for name, each in named.items() if name in edited or adapters & set(name.split("."))}
+    wholes = gathered({id(each): each for each in named.values()}, ranks.index == 0)  # so that ties hold
+    return {name: wholes[id(each)] for name, each in named.items()}
+
+
+def processor_files(model: Any, hub_options: Mapping[str, Any]) -> dict[str, bytes]:
+    """A multimodal checkpoint's settings for images and audio, without which other tools refuse to load it."""
+    if not tower_names(model) or not model.name_or_path:
+        return {}
+    try:
+        paths = [optional_file(model.name_or_path, name, hub_options) for name in _PROCESSOR_FILES]
+    except OSError as error:  # A model that came loaded may name a place that is gone.
+        logger.warning("Saved models will have no processor. %s", error)
+        return {}
+    return {path.name: path.read_bytes() for path in paths if path is not None}
+
+
+class ModelSaver:
+    """Writes an adapter or a whole model, so that plain peft or transformers load what was trained.
+
+    Args:
+        model: The policy.
+        preprocessors: Its tokenizer, and any processor that the user gave.
+        files: More files to write, by name.
+        stop_ids: The tokens that end a rollout.
+        get_options: Returns the run's options, for grpo_config.json.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        preprocessors: Collection[Any],
+        files: Mapping[str, bytes],
+        stop_ids: Collection[int],
+        get_options: Callable[[], dict[str, Any]],
+    ) -> None:
+        self._model, self._preprocessors, self._files = model, preprocessors, files
+        self._stop_ids, self._get_options = stop_ids, get_options
+        self._written: set[FileVersion] = set()
+
+    def save(self, folder: Path, state: dict[str, Any] | None) -> None:
+        """`state` is from `whole_state`. Weights that this saver did not write are set aside. Other files stay."""
+        folder.mkdir(parents=True, exist_ok=True)
+        with scratch_folder(folder, SAVING) as scratch:
+            self.write(scratch, state)
+            names = sorted(path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file())
+            if (folder / "README.md").exists():  # peft's blank model card must not replace a written one.
+                names = [name for name in names if name != Path("README.md")]
+            self._make_room(folder, names)
+            for name in names:
+                (folder / name).parent.mkdir(exist_ok=True)
+                (scratch / name).replace(folder / name)
+            self._written |= set(file_versions(folder / name for name in names))
+        # transformers would load an unsharded file of an earlier save before these shards.
+        for stale in set(self._conflicting(folder)) - {folder / name for name in names}:
+            stale.unlink()
+
+    def _conflicting(self, folder: Path) -> list[Path]:
+        """The files that a loader would take in the place of a new save, or together with it."""
+        is_base_folder = Path(self._model.name_or_path or "/").resolve() == folder.resolve()
+        keeps_model = is_base_folder and adapter_names(self._model)
+        patterns = _ADAPTER_FILES if keeps_model else (*_ADAPTER_FILES, *_MODEL_FILES)
+        return [path for pattern in patterns for path in folder.glob(pattern)]
+
+    def _make_room(self, folder: Path, names: list[Path]) -> None:
+        """Earlier weights go to a folder that loads as this one did, with a copy of each file that is replaced."""
+        replaced = [folder / name for name in names if (folder / name).exists()]
+        moved = {*self._conflicting(folder), *(path for path in replaced if path.suffix == ".safetensors")}
+        if set(file_versions(moved)) <= self._written:
+            return
+        what = "model" if folder / "config.json" in moved else "adapter"
+        aside = place_for_earlier(folder, what)
+        for path in sorted({*replaced, *moved}, key=moved.__contains__):
+            (target := aside / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            (shutil.move if path in moved else shutil.copy2)(path, target)
+        report_set_aside(what, aside)
+
+    def write(self, folder: Path, state: dict[str, Any] | None) -> None:
+        """Fill an empty folder."""
+        model, base = self._model, unwrapped(self._model)
+        # transformers refuses to save some published generation configs, so ours is written apart.
+        with overridden("generation_config", [(base, GenerationConfig())]):
+            model.save_pretrained(folder, state_dict=state and dict(state))
+        self._generation_config().to_json_file(folder / "generation_config.json")
+        if (adapter := active_adapter(model)) is not None:
+            # peft puts an adapter with a name of its own in a subfolder, where loaders do not look.
+            has_subfolder = (folder / adapter / "adapter_config.json").exists()
+            complete_adapter(folder / adapter if has_subfolder else folder, model, state)
+            if has_subfolder and not (folder / "adapter_config.json").exists():
+                shutil.copytree(folder / adapter, folder, dirs_exist_ok=True)
+        for name, content in self._files.items():
+            (folder / name).write_bytes(content)
+        for preprocessor in self._preprocessors:
+            preprocessor.save_pretrained(folder)
+        (folder / "grpo_config.json").write_text(json.dumps(self._get_options(), indent=2) + "\n")
+
+    def _generation_config(self) -> Any:
+        config = copy.deepcopy(getattr(unwrapped(self._model), "generation_config", None) or GenerationConfig())
+        stop_at(config, self._stop_ids)
+        return config
+
+
+def stop_at(generation_config: Any, stop_ids: Collection[int], is_adapted: bool = False) -> None:
+    """Make `generate` stop at these tokens. The first stays first, as some tools read only that."""
+    declared = generation_config.eos_token_id
+    declared = declared if isinstance(declared, list) else [declared]
+    if stop_ids and set(stop_ids) != set(declared):
+        generation_config.eos_token_id = sorted(stop_ids, key=lambda token: (token not in declared[:1], token))
+        mark_as_edited(generation_config)
+        if is_adapted:
+            logger.warning(
+                "Rollouts stop at a token that the base model does not stop at. A saved adapter has it in its "
+                "generation_config.json, which peft does not read, so give `generate` eos_token_id=%s.",
+                generation_config.eos_token_id,
+            )

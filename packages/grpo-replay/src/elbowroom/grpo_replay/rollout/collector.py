@@ -1,0 +1,105 @@
+"""From prompts to scored groups: generate completions, call the rewards, compute advantages."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..algorithms.advantages import compute_advantages, reward_table, weighted_rewards
+from ..config.settings import AdvantageSettings
+from ..data.prompts import PromptCodec, excerpt
+from ..model.policy import Policy
+from ..rewards.functions import BatchRewards
+from ..rewards.scorer import Scorer
+from ..types import Completion, Group, Messages, Prompt, RolloutEngine
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RankShare:
+    """The completions that one rank sampled for a generation batch, with their texts and rewards."""
+
+    completions: list[Completion]
+    texts: list[str | Messages]
+    rewards: BatchRewards
+    policy_version: int
+
+
+@dataclass(frozen=True)
+class GenerationBatch:
+    """The groups that all ranks sampled at once. `texts` has each completion as the rewards saw it."""
+
+    groups: list[Group]
+    texts: list[str | Messages]
+    rewards: BatchRewards
+
+
+class Collector:
+    """Turns prompts into groups, in two halves: `sample` may run on any thread, and `assemble` on the trainer's.
+
+    Attributes:
+        policy: The policy whose weights `engine` samples from.
+    """
+
+    def __init__(
+        self, policy: Policy, engine: RolloutEngine, codec: PromptCodec, scorer: Scorer, settings: AdvantageSettings
+    ) -> None:
+        self.policy, self.engine, self.codec, self.settings = policy, engine, codec, settings
+        self._scorer, self._ranks = scorer, policy.hardware.ranks
+        self._in_use = threading.Lock()  # Evaluation takes turns with the async producer.
+        self._has_warned = False
+
+    def sample(self, prompts: Sequence[Prompt], count: int, seed: int, state: Any, first: int = 0) -> RankShare:
+        """Generate and score `count` completions for this rank's share of the prompts.
+
+        `state` is the trainer's, which rewards may read. `first` counts the earlier prompts that had this `seed`.
+        """
+        share = self._ranks.share(len(prompts))
+        prompts = prompts[share]
+        with self._in_use:
+            version = self.policy.sync()
+            sampled = self.engine.generate([prompt.token_ids for prompt in prompts], count, seed, first + share.start)
+            pairs = [(prompt, c) for prompt, completions in zip(prompts, sampled, strict=True) for c in completions]
+            texts = [self.codec.decode(prompt, c.token_ids) for prompt, c in pairs]
+            rows, token_ids = [prompt.row for prompt, _ in pairs], [c.token_ids for _, c in pairs]
+            rewards = self._scorer.score(rows, texts, token_ids, state) if pairs else BatchRewards()
+        return RankShare([c for _, c in pairs], texts, rewards, version)
+
+    def assemble(self, prompts: Sequence[Prompt], count: int, get_share: Callable[[], RankShare]) -> GenerationBatch:
+        """Gather all ranks' shares and add advantages. Every rank gets the whole batch, as replay looks across it."""
+        shares, rewards = self._ranks.gather_results(get_share), BatchRewards()
+        for share in shares:
+            rewards.extend(share.rewards)
+        completions = [completion for share in shares for completion in share.completions]
+        versions = [share.policy_version for share in shares for _ in share.completions]
+        table = reward_table(list(zip(*rewards.by_function.values(), strict=True)))
+        totals = weighted_rewards(table, self.settings.reward_weights).tolist()
+        advantages = compute_advantages(table, count, **vars(self.settings)).tolist()
+        scored = [
+            replace(completion, reward=None if math.isnan(total) else total, advantage=advantage)
+            for completion, total, advantage in zip(completions, totals, advantages, strict=True)
+        ]
+        groups = [
+            Group(prompt, tuple(scored[index * count : (index + 1) * count]), versions[index * count])
+            for index, prompt in enumerate(prompts)
+        ]
+        unscored = [group.prompt.row["prompt"] for group in groups if len(group.rewards) < count]
+        if unscored and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "Every reward gave None for a completion of %s, so it teaches nothing.", excerpt(unscored[0])
+            )
+        return GenerationBatch(groups, [text for share in shares for text in share.texts], rewards)
+
+    def interrupt(self) -> None:
+        """Stop a `sample` that is running on another thread."""
+        self.engine.interrupt()
+        self._scorer.close()
+
+    def close(self) -> None:
+        """End reward workers, and unload adapters from a server. The collector may be used again."""
+        self._scorer.close()
+        self.engine.close()

@@ -1,0 +1,1 @@
+"""The trainer classes and the training loop. Start reading at `loop.py`."""

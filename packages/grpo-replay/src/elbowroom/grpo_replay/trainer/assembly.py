@@ -1,0 +1,85 @@
+"""The second half of making a trainer: loading the models and building the parts. Each gets its own settings."""
+
+from typing import Any
+
+from transformers import set_seed
+
+from ..config import GRPOConfig
+from ..config.settings import (
+    AdvantageSettings,
+    LoadingSettings,
+    LossSettings,
+    OptimizerSettings,
+    PolicySettings,
+    ReferenceSettings,
+    SamplingSettings,
+    VllmSettings,
+)
+from ..distributed.replicas import broadcast_weights
+from ..inference.engine import LocalEngine
+from ..inference.sampler import Sampling
+from ..inference.vllm.engine import VllmEngine
+from ..memory.runtime import MemoryRuntime
+from ..model.architecture import adapter_names, unwrapped
+from ..model.loading.prepare import prepare_model
+from ..model.policy import Policy
+from ..model.reference import Reference
+from ..model.rescoring import Rescorer
+from ..model.saving import stop_at
+from ..model.weights import trainable
+from ..rewards.models import reward_models_among
+from ..rollout.collector import Collector
+from ..rollout.rollout_policy import RolloutPolicy
+from ..types import RolloutEngine
+from .inputs import Inputs
+from .learner import Learner
+from .optimizer import OptimizerRunner
+
+
+def load_policy(inputs: Inputs, args: GRPOConfig, memory: MemoryRuntime, peft_config: Any) -> Policy:
+    """Load the reward models and the model to train. All ranks start with rank 0's trainable weights."""
+    for reward_model in reward_models_among(inputs.rewards):
+        reward_model.load(memory.oom_retry("A reward model"))
+    set_seed(args.seed)
+    model = prepare_model(inputs.source, LoadingSettings.of(args), inputs.hardware, peft_config, memory.weights)
+    if (ranks := inputs.hardware.ranks).count > 1:
+        broadcast_weights(list(trainable(model).values()))
+        set_seed(args.seed + ranks.index)  # Dropout must differ among ranks.
+    return Policy(model, PolicySettings.of(args), inputs.hardware)
+
+
+def build_learner(policy: Policy, args: GRPOConfig, memory: MemoryRuntime, optimizers: tuple[Any, Any]) -> Learner:
+    """Make the KL reference, shard the policy under FSDP, and make the optimiser, in that order."""
+    oom_retry = memory.oom_retry("A pass without gradients", memory.strategy.micro_batch_size, is_collective=True)
+    rescorer = Rescorer(args.per_device_train_batch_size, oom_retry)
+    reference = Reference(policy, ReferenceSettings.of(args), rescorer) if args.beta else None
+    if policy.hardware.ranks.is_sharded:
+        policy.shard()
+    optimizer = OptimizerRunner(policy, OptimizerSettings.of(args), *optimizers)
+    return Learner(policy, reference, optimizer, rescorer, memory, LossSettings.of(args))
+
+
+def choose_sampling(policy: Policy, inputs: Inputs, args: GRPOConfig) -> Sampling:
+    """Work out how tokens are drawn, and make the model's own `generate` stop at the same tokens."""
+    generation_config = getattr(unwrapped(policy.model), "generation_config", None)
+    stop_ids = inputs.codec.stop_ids(policy.model, inputs.data.has_chat)
+    sampling = Sampling.from_settings(SamplingSettings.of(args), stop_ids, policy.head.out_features, generation_config)
+    if generation_config is not None:
+        stop_at(generation_config, stop_ids, is_adapted=bool(adapter_names(policy.model)))
+    return sampling
+
+
+def build_collector(
+    policy: Policy, sampling: Sampling, inputs: Inputs, args: GRPOConfig, memory: MemoryRuntime
+) -> Collector:
+    """Make the rollout engine and its collector. Async rollouts sample from a clone of the policy."""
+    if policy.hardware.ranks.sequence_parallel_size > 1:
+        policy.check_can_split(inputs.data.longest_prompt + (args.max_completion_length or inputs.codec.context or 0))
+    if args.async_grpo:
+        policy = RolloutPolicy(policy)
+    engine: RolloutEngine
+    if args.use_vllm:
+        engine = VllmEngine(policy, sampling, VllmSettings.of(args), memory.strategy.micro_batch_size)
+    else:
+        engine = LocalEngine(policy, sampling, memory.oom_retry("A rollout", memory.strategy.rollout_batch_size))
+    return Collector(policy, engine, inputs.codec, inputs.scorer, AdvantageSettings.of(args))

@@ -1,0 +1,380 @@
+"""`GRPOTrainer`, with TRL's interface. `assembly.py` builds its parts, and `loop.py` has the algorithm."""
+
+import copy
+import logging
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from functools import wraps
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar, cast
+
+import torch
+from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerControl, TrainerState
+from transformers.trainer_utils import TrainOutput
+
+from ..checkpoint.identity import ModelIdentity
+from ..checkpoint.manager import CheckpointManager, Snapshot
+from ..checkpoint.signals import StopRequests
+from ..config import GRPOConfig
+from ..config.launcher import world
+from ..config.settings import (
+    EvalSettings,
+    LoadingSettings,
+    LoopSettings,
+    MemorySettings,
+    ReportSettings,
+    SourceSettings,
+)
+from ..config.sizes import size_text
+from ..data.feed import checked_rows
+from ..errors import InputError
+from ..files.output_dir import claimed
+from ..memory.runtime import MemoryRuntime
+from ..model.loading.spec import ModelSource, ModelSpec, hub_options
+from ..model.saving import ModelSaver, processor_files, whole_state
+from ..report.files import without_nan
+from ..report.reporter import Reporter, say
+from ..report.trackers import Trackers, tracker_names
+from ..rollout.source import GroupSource
+from .assembly import build_collector, build_learner, choose_sampling, load_policy
+from .early_exit import close_quietly, saving_on_exit
+from .evaluation import evaluate_rows
+from .inputs import Inputs, Reward, named_parts
+from .loop import TrainingLoop
+from .script_helpers import ScriptHelpers
+
+logger = logging.getLogger(__name__)
+
+_MODES = ("async_grpo", "sequence_parallel")
+
+_Init = TypeVar("_Init", bound=Callable[..., None])
+
+
+def _frees_when_refused(init: _Init) -> _Init:
+    """Free a refused trainer's memory. The caller may hold the error while it tries again under the same budget."""
+
+    @wraps(init)
+    def checked(self: Any, *arguments: Any, **options: Any) -> None:
+        try:
+            init(self, *arguments, **options)
+        except InputError as refusal:
+            vars(self).clear()
+            traceback.clear_frames(refusal.__traceback__)
+            raise
+
+    return cast("_Init", checked)
+
+
+class GRPOTrainer(ScriptHelpers):
+    """Trains a causal language model with GRPO. The arguments are those of TRL's trainer, in the same order.
+
+    Example:
+        trainer = GRPOTrainer("HuggingFaceTB/SmolLM2-135M-Instruct", reward, GRPOConfig("out"), rows)
+        trainer.train()
+        trainer.save_model()
+
+    Args:
+        model: A Hub name, a folder with a model or an adapter, or a loaded transformers or peft model.
+        reward_funcs: A reward or a list of them. A reward function takes `prompts`, `completions`, `completion_ids`
+            and the data's other columns as keywords, and returns a number or None for each completion. It may be
+            async. A sequence-classification model, or its name, is a reward too.
+        args: The options. If None, the defaults are used.
+        train_dataset: A `datasets` data set, or any sequence or stream of mappings. Each row has a "prompt", which
+            is text or a list of chat messages.
+        eval_dataset: Held-out rows in the same form, or a mapping from names to such data sets.
+        processing_class: The tokenizer or processor. If None, the model's own is loaded.
+        reward_processing_classes: A tokenizer or None for each reward. Only reward models use one.
+        callbacks: transformers' `TrainerCallback`s.
+        optimizers: An optimiser and a learning-rate schedule. Each one that is None is made from `args`.
+        quantization_config: How transformers should quantize a model that is given by name, as for QLoRA.
+        peft_config: A new adapter to train, such as a `LoraConfig`. If None, the model's trainable weights train.
+
+    Attributes:
+        model: The model that trains, with its adapter.
+        state: transformers' `TrainerState`, with `global_step` and `log_history`.
+
+    Raises:
+        InputError: An option, the model or a row cannot be used, or the run does not fit in `memory_budget`.
+        ServerError: `use_vllm` is set, and the server cannot be used.
+    """
+
+    _mode: ClassVar[str | None] = None  # A subclass names the option that it stands for.
+    _source_class: ClassVar[type[GroupSource]] = GroupSource
+
+    @_frees_when_refused
+    def __init__(
+        self,
+        model: ModelSource,
+        reward_funcs: Reward | Sequence[Reward] | None = None,
+        args: GRPOConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        callbacks: Sequence[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+    ) -> None:
+        self.args = args = self._validated(GRPOConfig() if args is None else args)
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self._check_arguments(optimizers[0])
+        if args.tf32 is not None and args.device.type == "cuda":
+            torch.backends.cuda.matmul.fp32_precision = "tf32" if args.tf32 else "ieee"
+        datasets, tokenizers = (train_dataset, eval_dataset), (processing_class, reward_processing_classes)
+        inputs = Inputs(model, reward_funcs, args, *datasets, *tokenizers, quantization_config, peft_config)
+        self._ranks, self.processing_class = inputs.hardware.ranks, inputs.tokenizer
+
+        self._memory = memory = MemoryRuntime(MemorySettings.of(args), inputs.hardware, inputs.plan)
+        spec = inputs.source if isinstance(inputs.source, ModelSpec) else None
+        # A model that is loaded already may be over the budget until it is streamed.
+        with memory.budget.enforced() if spec else nullcontext():
+            policy = load_policy(inputs, args, memory, peft_config)
+            self.model, self._identity = policy.model, ModelIdentity.of(policy.model)
+            self._learner = build_learner(policy, args, memory, optimizers)
+            sampling = choose_sampling(policy, inputs, args)
+            self._collector = build_collector(policy, sampling, inputs, args, memory)
+        files = processor_files(self.model, spec.hub_options if spec else hub_options(LoadingSettings.of(args)))
+        preprocessors = [inputs.tokenizer, *([processing_class] if hasattr(processing_class, "tokenizer") else [])]
+        self._saver = ModelSaver(self.model, preprocessors, files, sampling.stop_ids, args.to_dict)
+
+        self.state, self.control = TrainerState(), TrainerControl()
+        self.callback_handler = CallbackHandler(
+            [DefaultFlowCallback, *(callbacks or ())], self.model, self.processing_class, self.optimizer, None
+        )
+        self._reporter: Reporter | None = None  # It is set only while `train` runs.
+        self._checkpoints: CheckpointManager | None = None  # These are the last run's.
+        self._notify("on_init_end")
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimiser."""
+        return self._learner.optimizer.optimizer
+
+    @property
+    def lr_scheduler(self) -> Any:
+        """The learning-rate schedule. Unless one was given, it is None until `train` starts."""
+        return self._learner.optimizer.schedule
+
+    def train(self, resume_from_checkpoint: str | PathLike[str] | bool | None = None) -> TrainOutput:
+        """Train for `max_steps`, or else for `num_train_epochs`. A second call starts from the trained weights.
+
+        If an error or a signal ends the run early, its last complete step is saved as a checkpoint first.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the last one in `output_dir`. If None, the
+                option of the same name applies.
+
+        Returns:
+            transformers' `TrainOutput`: the last step, the mean loss, and the run's time and speed.
+
+        Raises:
+            InputError: There is no data, `output_dir` is in use, or the checkpoint does not fit this run.
+            RewardError: A reward function failed.
+            CheckpointWriteError: A checkpoint could not be written.
+            ServerError: The vLLM server failed, and retries did not help.
+        """
+        if self.train_dataset is None:
+            raise InputError("`train()` needs a `train_dataset`.")
+        started, budget = time.perf_counter(), self._memory.budget
+        wanted = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        with ExitStack() as resources:
+            self._ranks.run_on_rank_0(lambda: resources.enter_context(claimed(self._output_dir)))
+            with budget.enforced():
+                loop, resumed = self._make_loop(wanted, resources)
+            stop_requests = resources.enter_context(StopRequests(is_launched=self._ranks.count > 1))
+            resources.enter_context(saving_on_exit(loop, stop_requests))
+            resources.enter_context(budget.enforced(self.model))  # It ends first, so it never refuses that save.
+            if self._memory.plan is not None:
+                self._say(str(self._memory.plan))
+            self._notify("on_train_begin")
+            if resumed is not None:
+                self._say(f"Resuming from {loop.checkpoints.last_folder}.")
+                loop.checkpoints.restore_random(resumed)
+            elif self.args.eval_on_start:
+                self.evaluate()
+            loop.run(stop_requests)
+
+            seconds, steps = time.perf_counter() - started, self.state.global_step - loop.checkpoints.first_step
+            completions = steps * self.args.global_batch_size() * self.args.gradient_accumulation_steps
+            metrics = {
+                "train_runtime": seconds,
+                "train_samples_per_second": completions / seconds,
+                "train_steps_per_second": steps / seconds,
+                "train_loss": loop.total_loss / max(self.state.global_step, 1),
+            }
+            self.log(metrics := metrics | (peaks := budget.peaks()))
+            if peaks:
+                self._say("Peak memory: {} measured, {} predicted.".format(*map(size_text, peaks.values())))
+            self._notify("on_train_end")
+        return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, Any]:
+        """Sample and score each held-out prompt, and log the mean metrics.
+
+        Args:
+            eval_dataset: A data set, a mapping of them, or a key of the trainer's mapping. If None, the trainer's.
+            ignore_keys: Accepted for compatibility with transformers, and not used.
+            metric_key_prefix: The start of each metric's name. With a mapping, the data set's key follows it.
+
+        Returns:
+            The metrics, such as "eval_reward". One that these completions do not have is None.
+
+        Raises:
+            InputError: There is no data set, or a row cannot be used.
+            RewardError: A reward function failed.
+        """
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(dataset, str) and isinstance(self.eval_dataset, Mapping):
+            dataset = self.eval_dataset[dataset]
+        if dataset is None:
+            raise InputError("`evaluate()` needs an `eval_dataset`.")
+        metrics: dict[str, Any] = {}
+        self._follow_args()
+        with ExitStack() as resources:
+            if self._reporter is None:
+                resources.callback(self._collector.close)
+                resources.enter_context(self._memory.budget.enforced(self.model))
+            for name, part in named_parts(dataset, metric_key_prefix):
+                rows = checked_rows(part, "eval_dataset")
+                means = evaluate_rows(rows, self._collector, self._learner, EvalSettings.of(self.args), self.state)
+                metrics |= without_nan({f"{name}_{key}": value for key, value in means.items()})
+        self.log(metrics)
+        self._notify("on_evaluate", metrics=metrics)
+        self._note_best(metrics)  # This comes after the callbacks, which compare with the best so far.
+        return metrics
+
+    def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
+        """Write the adapter or the full model, with its tokenizer, for plain peft or transformers to load.
+
+        Every rank must call it. Another run's weights in the folder are moved aside, and not deleted.
+
+        Args:
+            output_dir: The folder to write to. If None, the option of the same name.
+        """
+        folder, state = Path(output_dir or self._output_dir).expanduser(), whole_state(self.model, self._ranks)
+        if self.is_world_process_zero():
+            self._saver.save(folder, state)
+
+    def save_state(self) -> None:
+        """Write `state` to trainer_state.json in `output_dir`."""
+        if self.is_world_process_zero():
+            self._output_dir.mkdir(parents=True, exist_ok=True)
+            self.state.save_to_json(str(self._output_dir / "trainer_state.json"))
+
+    def log(self, logs: Mapping[str, Any]) -> None:
+        """Add an entry to `state.log_history`, and pass it to the trackers and the callbacks.
+
+        Args:
+            logs: Values by name. NaN and infinity are logged as None.
+        """
+        logs = without_nan(logs) | {"epoch": self.state.epoch}
+        self.state.log_history.append(logs | {"step": self.state.global_step})
+        if self._reporter is not None:
+            self._reporter.log(self.state.log_history[-1])
+        self._notify("on_log", logs=logs)
+
+    def add_callback(self, callback: Any) -> None:
+        """Add a callback.
+
+        Args:
+            callback: A `TrainerCallback`, or its class.
+        """
+        self.callback_handler.add_callback(callback)
+
+    def remove_callback(self, callback: Any) -> None:
+        """Remove a callback.
+
+        Args:
+            callback: A `TrainerCallback`, or a class, of which the first instance is removed.
+        """
+        self.callback_handler.remove_callback(callback)
+
+    def _make_loop(
+        self, resume_from: str | PathLike[str] | bool | None, resources: ExitStack
+    ) -> tuple[TrainingLoop, Snapshot | None]:
+        """Build what lasts for one run, and load any checkpoint into it. `resources` closes it all."""
+        args, learner = self.args, self._learner
+        self._follow_args()
+        self._checkpoints = checkpoints = CheckpointManager(
+            learner.policy, self._identity, learner.optimizer, learner.reference, self._saver, args.to_dict()
+        )
+        resumed = checkpoints.open(resume_from) if resume_from else None
+        self.control, self.state = TrainerControl(), resumed.state if resumed else TrainerState()
+        self.state.train_batch_size = args.per_device_train_batch_size
+        self.state.is_world_process_zero = self.is_world_process_zero()
+        self.state.is_local_process_zero = self.is_local_process_zero()
+
+        source = self._source_class(self.train_dataset, self._collector, SourceSettings.of(args))
+        resources.callback(close_quietly, source.close)
+        reporter = Reporter(ReportSettings.of(args), self.state)
+        loop = TrainingLoop(self, source, learner, reporter, checkpoints, LoopSettings.of(args))
+        self.state.compute_steps(args, self.state.max_steps)
+        learner.optimizer.start(self.state.max_steps, self.state.global_step)
+        self.callback_handler.lr_scheduler = self.lr_scheduler
+        if resumed:
+            loop.load_state_dict(resumed.progress)
+            checkpoints.restore_tensors()
+        if self.is_world_process_zero():
+            reporter.open(Trackers(args))
+        self._reporter = reporter
+        resources.callback(setattr, self, "_reporter", None)
+        resources.callback(close_quietly, reporter.close)
+        return loop, resumed
+
+    def _notify(self, event: str, **details: Any) -> None:
+        self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control, **details)
+        if event == "on_step_begin":
+            self._follow_args()
+
+    def _follow_args(self) -> None:
+        """Copy the options again that a script may schedule while it trains, such as `beta` or `reward_weights`."""
+        for part in (self._learner, self._learner.optimizer, self._collector):
+            part.settings = part.settings.of(self.args)  # type: ignore[assignment]
+
+    def _say(self, text: str) -> None:
+        if self.is_world_process_zero():
+            say(text)
+
+    def _note_best(self, metrics: Mapping[str, Any]) -> None:
+        if not self.args.metric_for_best_model or self._reporter is None:
+            return
+        name = "eval_" + self.args.metric_for_best_model.removeprefix("eval_")
+        if name not in metrics:
+            raise InputError(f"`metric_for_best_model` is {name!r}, and the metrics are {sorted(metrics)}.")
+        value, best = metrics[name], self.state.best_metric
+        if value is not None and (best is None or (value > best if self.args.greater_is_better else value < best)):
+            self.state.best_metric, self.state.best_global_step = value, self.state.global_step
+
+    def _validated(self, args: GRPOConfig) -> GRPOConfig:
+        """Validate `args` again. If this class's mode is not set in it, set that in a copy."""
+        if not isinstance(args, GRPOConfig):
+            raise TypeError(
+                f"`args` must be elbowroom's GRPOConfig, not {type(args).__module__}.{type(args).__name__}."
+            )
+        if self._mode is not None and not getattr(args, self._mode):
+            setattr(args := copy.copy(args), self._mode, True)
+        GRPOConfig.__post_init__(args)
+        for mode in _MODES:
+            if getattr(args, mode) and mode != self._mode:
+                raise InputError(
+                    f"`{mode}` is set, so use the class from `GRPOStrategy.get_trainer_class({mode}=True)`."
+                )
+        return args
+
+    def _check_arguments(self, optimizer: Any) -> None:
+        args = self.args
+        if args.fsdp and world()[1] > 1 and optimizer is not None:
+            raise InputError(
+                "`fsdp` replaces the model's weights, so it cannot use `optimizers` that were made before."
+            )
+        if self.eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
+            raise InputError("`eval_strategy` or `eval_on_start` is set, but there is no `eval_dataset`.")
+        if args.sequence_parallel and world()[1] == 1:
+            logger.warning("There is one process, so sequences are not split. Start several with torchrun.")
+        tracker_names(args.report_to)

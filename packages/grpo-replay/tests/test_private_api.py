@@ -1,0 +1,86 @@
+"""What `private_api` assumes of torch, transformers and peft. A failure here names what a new release has changed."""
+
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from transformers.integrations import hub_kernels
+
+from elbowroom.grpo_replay.model import private_api
+
+
+def test_tensors_are_copied_in_place():
+    targets, sources = [torch.zeros(2), torch.zeros(3, 1)], [torch.rand(2), torch.rand(3, 1)]
+    private_api.copy_tensors(targets, sources)
+    assert all(map(torch.equal, targets, sources))
+
+
+def test_the_causal_bias_lines_the_queries_up_with_the_last_keys():
+    query, key = torch.randn(1, 1, 2, 8), torch.randn(1, 1, 5, 8)
+    got = F.scaled_dot_product_attention(query, key, key, private_api.lower_right_causal_bias(2, 5))
+    torch.testing.assert_close(got, F.scaled_dot_product_attention(query, key, key, torch.ones(2, 5).tril(3).bool()))
+
+
+@pytest.mark.parametrize("hook", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
+def test_every_kind_of_hook_is_seen(hook):
+    layer = torch.nn.Linear(1, 1)
+    with getattr(layer, f"register_{hook}")(print):
+        assert private_api.has_hooks(layer)
+    assert not private_api.has_hooks(layer)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_multiplies_by_the_transposed_weight():
+    rows, weight = torch.randn(3, 8), torch.randn(5, 8)
+    torch.testing.assert_close(private_api.onednn_linear()(rows, weight, None, "none", [], ""), rows @ weight.T)
+
+
+def test_attention_can_be_switched_for_a_block(make_model):
+    model, ids = make_model(), torch.tensor([[4, 5]])
+    with private_api.using_attention("eager", [model.config]):
+        assert private_api.attention_implementation(model.config) == "eager"
+        assert model(ids, output_attentions=True).attentions[0].shape == (1, 4, 2, 2)
+    assert private_api.attention_implementation(model.config) == "sdpa"
+
+
+def test_an_adapter_that_transformers_added_is_seen(make_model, lora):
+    assert not private_api.has_native_adapter(model := make_model())
+    model.add_adapter(lora)
+    assert private_api.has_native_adapter(model)
+
+
+def test_a_models_class_attributes(make_model):
+    assert private_api.is_stateful(transformers.MambaForCausalLM)
+    assert not private_api.is_stateful(model := make_model())
+    assert private_api.decoder_layer_classes(model) == [type(model.model.layers[0]).__name__]
+    assert "wo" in private_api.modules_kept_in_float32(transformers.T5ForConditionalGeneration)
+
+
+def test_a_model_is_built_from_a_config(make_model):
+    model = private_api.model_from_config(transformers.LlamaForCausalLM, make_model().config, torch.bfloat16)
+    assert (type(model), model.dtype) == (transformers.LlamaForCausalLM, torch.bfloat16)
+
+
+def test_an_edited_generation_config_no_longer_says_that_it_is_derived(make_model):
+    config = transformers.GenerationConfig.from_model_config(make_model().config)
+    assert config.to_dict()["_from_model_config"]
+    private_api.mark_as_edited(config)
+    assert not config.to_dict()["_from_model_config"]
+
+
+def test_transformers_keeps_kernel_functions_under_the_name_that_we_read():
+    """They are registered only where the `kernels` package is installed, so this looks at the source."""
+    assert private_api.kernel_functions(torch.nn.Identity()) == []
+    assert "_kernel_funcs" in inspect.getsource(hub_kernels)
+
+
+def test_the_experts_gate_is_swiglu(make_model):
+    experts, gate_up = make_model("mixtral").model.layers[0].mlp.experts, torch.randn(3, 8)
+    torch.testing.assert_close(private_api.apply_expert_gate(experts, gate_up), F.silu(gate_up[:, :4]) * gate_up[:, 4:])
+
+
+def test_an_optional_file_may_be_missing(model_folder):
+    assert private_api.optional_file(str(model_folder), "config.json", {}) == model_folder / "config.json"
+    assert private_api.optional_file(str(model_folder), "absent.json", {}) is None
