@@ -46,14 +46,16 @@ def test_attention_can_be_switched_for_a_block(make_model):
 
 
 def test_an_adapter_that_transformers_added_is_seen(make_model, lora):
-    assert not private_api.has_native_adapter(model := make_model())
+    model = make_model()
+    assert not private_api.has_native_adapter(model)
     model.add_adapter(lora)
     assert private_api.has_native_adapter(model)
 
 
 def test_a_models_class_attributes(make_model):
+    model = make_model()
     assert private_api.is_stateful(transformers.MambaForCausalLM)
-    assert not private_api.is_stateful(model := make_model())
+    assert not private_api.is_stateful(model)
     assert private_api.decoder_layer_classes(model) == [type(model.model.layers[0]).__name__]
     assert "wo" in private_api.modules_kept_in_float32(transformers.T5ForConditionalGeneration)
 

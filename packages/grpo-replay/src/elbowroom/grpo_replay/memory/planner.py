@@ -78,7 +78,7 @@ def _needed(work: Workload, strategy: MemoryStrategy) -> int:
     return max(sum(parts.values()) + (gpu_fragmentation(work, parts) if work.is_gpu else 0) for parts in phases)
 
 
-def _with_most_weights(work: Workload, strategy: MemoryStrategy, budget: int) -> Choices:
+def _with_most_weights(work: Workload, strategy: MemoryStrategy, budget: int) -> MemoryStrategy:
     if strategy.weight_budget is None or work.memory.weight_budget is not None:
         return strategy
     # Half of what the allocator would keep is left to it, as giving memory back takes time too.
