@@ -8,7 +8,10 @@ of its own. The time runs from the start of that process to the end of its first
 """
 
 import argparse
+import contextlib
 import csv
+import io
+import itertools
 import json
 import os
 import random
@@ -18,6 +21,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPTIONS = {"max_steps": 1, "num_generations": 2, "per_device_train_batch_size": 2, "max_completion_length": 4}
@@ -44,9 +48,9 @@ def write_rows(path, rows):
     return path
 
 
-def write_data(folder, kind, count):
-    if kind != "datasets":
-        return write_rows(folder / f"{count}.{kind}", questions(count))
+def write_data(folder, data_format, count):
+    if data_format != "datasets":
+        return write_rows(folder / f"{count}.{data_format}", questions(count))
     import datasets
 
     datasets.disable_progress_bars()
@@ -55,15 +59,32 @@ def write_data(folder, kind, count):
     return folder / str(count)
 
 
-def train_here(data, budget, output):
-    """Take a step, and print when it ended and the process's peak RSS."""
-    import resource
-    from unittest.mock import patch
-
-    from transformers import DefaultFlowCallback
-
+def train(data, budget, output):
+    """Return the message if the run is refused."""
     from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer, rewards
     from elbowroom.grpo_replay.cli.main import main
+
+    if not Path(data).is_dir():
+        run = {"model": MODEL, "dataset": data, "reward_funcs": ["numeric_answer"], "lora_r": 16}
+        path = Path(output, "run.yaml")
+        path.write_text(json.dumps(run | OPTIONS | {"memory_budget": budget, "output_dir": output}))
+        with contextlib.redirect_stderr(io.StringIO()) as messages:
+            return messages.getvalue() if main(["train", str(path)]) else None
+
+    from datasets import load_from_disk
+    from peft import LoraConfig
+
+    config, adapter = GRPOConfig(output, memory_budget=budget, **OPTIONS), LoraConfig(r=16, target_modules="all-linear")
+    try:
+        GRPOTrainer(MODEL, rewards.numeric_answer, config, load_from_disk(data), peft_config=adapter).train()
+    except ValueError as refusal:
+        return str(refusal)
+    return None
+
+
+def start_here(data, budget):
+    """Take one step. For the "smallest" budget, a first try is refused, and names it."""
+    from transformers import DefaultFlowCallback
 
     ends, on_step_end = [], DefaultFlowCallback.on_step_end
 
@@ -71,65 +92,43 @@ def train_here(data, budget, output):
         ends.append(time.time())
         return on_step_end(*arguments, **options)
 
-    with patch.object(DefaultFlowCallback, "on_step_end", note_end):
-        if Path(data).is_dir():
-            from datasets import load_from_disk
-            from peft import LoraConfig
-
-            config = GRPOConfig(output, memory_budget=budget, **OPTIONS)
-            adapter = LoraConfig(r=16, target_modules="all-linear")
-            GRPOTrainer(MODEL, rewards.numeric_answer(), config, load_from_disk(data), peft_config=adapter).train()
-        else:
-            run = {"model": MODEL, "dataset": data, "reward_funcs": ["numeric_answer"], "lora_r": 16}
-            path = Path(output, "run.yaml")
-            path.write_text(json.dumps(run | OPTIONS | {"memory_budget": budget, "output_dir": output}))
-            if status := main(["train", str(path)]):
-                sys.exit(status)
-    print(json.dumps([ends[0], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
+    with tempfile.TemporaryDirectory() as output, patch.object(DefaultFlowCallback, "on_step_end", note_end):
+        if budget == "smallest":
+            budget = re.search(r"would do is ([\d.]+.iB)", train(data, "1MiB", output))[1]
+        refusal = train(data, budget, output)
+    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+    return {"budget": budget, "peak": peak, "ended": ends[0] if ends else time.time(), "refusal": refusal}
 
 
 def start(data, budget, cache):
-    """The finished process, and the time at which it began."""
-    with tempfile.TemporaryDirectory() as output:
-        from huggingface_hub.constants import HF_HOME
+    from huggingface_hub.constants import HF_HOME
 
-        environment, began = os.environ | {"XDG_CACHE_HOME": str(cache), "HF_HOME": HF_HOME}, time.time()
-        command = [sys.executable, __file__, "--job", str(data), budget, output]
-        return subprocess.run(command, capture_output=True, text=True, env=environment), began
-
-
-def first_step(data, budget, cache):
-    """Seconds to the end of the first step, and the peak RSS in MiB."""
-    done, began = start(data, budget, cache)
-    if done.returncode:
-        sys.exit(done.stderr)
-    ended, peak = json.loads(done.stdout.splitlines()[-1])
-    return ended - began, peak
-
-
-def smallest_budget(data, cache):
-    """In MiB, as the planner says when it refuses a smaller one."""
-    number, unit = re.search(r"would do is ([\d.]+)(.)iB", start(data, "1MiB", cache)[0].stderr).groups()
-    return float(number) * (1024 if unit == "G" else 1)
+    environment, began = os.environ | {"XDG_CACHE_HOME": str(cache), "HF_HOME": HF_HOME}, time.time()
+    printed = subprocess.check_output([sys.executable, __file__, "--job", str(data), budget], env=environment)
+    result = json.loads(printed.splitlines()[-1])
+    return result | {"seconds": result["ended"] - began}
 
 
 def rows(options, folder):
-    print("| Data | Rows | Smallest budget, MiB | Peak RSS in it, MiB | First start, s | Second start, s |")
-    for kind in options.formats:
-        for count in options.rows:
-            data, cache = write_data(folder, kind, count), folder / f"cache-{kind}-{count}"
-            smallest = smallest_budget(data, cache / "other")  # Its cache is not the timed runs', which starts empty.
-            (first, peak), (second, _) = (first_step(data, f"{smallest:.0f}MiB", cache) for _ in range(2))
-            print(f"| {kind} | {count:,} | {smallest:.0f} | {peak:.0f} | {first:.1f} | {second:.1f} |", flush=True)
+    print("| Data | Rows | Smallest budget | Peak RSS, MiB | First start, s | Second start, s |")
+    for data_format, count in itertools.product(options.formats, options.rows):
+        data = write_data(folder, data_format, count)
+        first = start(data, "smallest", folder / "cache")
+        second = start(data, first["budget"], folder / "cache")
+        if refusal := first["refusal"] or second["refusal"]:
+            sys.exit(refusal)
+        figures = first["budget"], f"{first['peak']:.0f}", f"{first['seconds']:.1f}", f"{second['seconds']:.1f}"
+        print(f"| {data_format} | {count:,} | {' | '.join(figures)} |", flush=True)
 
 
 def odd(_, folder):
-    table = write_rows(folder / "large.csv", questions(1_100_000))
-    seconds, peak = first_step(table, "900MiB", folder / "cache")
-    print(f"{table.stat().st_size / 1e6:.0f} MB of CSV in 900 MiB: {seconds:.1f} s, peak {peak:.0f} MiB")
-    long = write_rows(folder / "long.jsonl", [*questions(9), {"prompt": "word " * 10**6, "answer": "1"}])
-    done, began = start(long, "1GiB", folder / "cache")
-    print(f"A 5 MB prompt in 1 GiB: exit status {done.returncode} in {time.time() - began:.1f} s. {done.stderr[-300:]}")
+    long_row = {"prompt": "word " * 10**6, "answer": "1"}
+    for name, data, budget in (
+        ("100 MB of CSV", write_rows(folder / "large.csv", questions(1_100_000)), "900MiB"),
+        ("A 5 MB prompt", write_rows(folder / "long.jsonl", [*questions(9), long_row]), "1GiB"),
+    ):
+        result = start(data, budget, folder / "cache")
+        print(f"{name} in {budget}: {result['seconds']:.1f} s, peak {result['peak']:.0f} MiB.", result["refusal"] or "")
 
 
 def main():
@@ -138,10 +137,10 @@ def main():
     parser.add_argument("what", nargs="?", choices=commands, default="rows")
     parser.add_argument("--rows", type=int, nargs="+", default=[1000, 200_000, 2_000_000])
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
-    parser.add_argument("--job", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--job", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.job:
-        train_here(*options.job)
+        print(json.dumps(start_here(*options.job)))
         return
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         commands[options.what](options, Path(folder))

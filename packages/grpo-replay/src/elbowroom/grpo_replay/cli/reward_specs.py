@@ -84,8 +84,10 @@ def _try_on_rows(reward: Callable[..., Any], name: str, column: str, rows: Itera
     """Gives whether any row has the column."""
     has_column = False
     for row in (row for row in rows if column in row):
+        # Most answers are whole numbers, which need no second try.
+        if not (has_column and re.fullmatch("-?[0-9]{1,100}", str(row[column]))):
+            _try(reward, name, {column: [row[column]]}, f"{row.where}: ")
         has_column = True
-        _try(reward, name, {column: [row[column]]}, f"{row.where}: ")
         if name != "numeric_answer":  # The others take any answer.
             break
     return has_column

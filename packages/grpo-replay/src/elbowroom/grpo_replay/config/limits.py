@@ -14,6 +14,7 @@ TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_SIZE // 2**20} MiB"
 TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING} levels"
 
 _CONTAINERS = (dict, list, tuple)
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 def check_columns(count: int, where: str) -> None:
@@ -23,6 +24,8 @@ def check_columns(count: int, where: str) -> None:
 
 def check_nesting(value: Any, where: str) -> None:
     """Refuse lists and mappings that are too deep to copy or print. It goes level by level, with no recursion."""
+    if isinstance(value, dict) and _SCALARS.issuperset(map(type, value.values())):  # This is the usual row.
+        return
     level = [value] if isinstance(value, _CONTAINERS) else []
     for _ in range(MAX_NESTING):
         members = (item for parent in level for item in (parent.values() if isinstance(parent, dict) else parent))

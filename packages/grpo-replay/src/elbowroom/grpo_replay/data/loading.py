@@ -1,6 +1,7 @@
 """The command line's data: checked rows from a file, a folder or the hub. Large data stays on disk."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from .record_file import RecordFile, write_records
 from .records import Record
 
 _FEW_ROWS = 10_000  # Up to this many are held in a list, if they are small.
+_CHAT_OPENING = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 class PlacedRow(dict[str, Any]):
@@ -127,7 +129,8 @@ def _row(record: Any, where: str, shape: RowShape) -> PlacedRow:
         raise InputError(f"{where}: a row must be an object with a prompt, not {type(record).__name__}.")
     check_columns(len(record), where)
     # A column answers to its own name and to its lower-case one, whichever a reward asks for.
-    row = {name.strip().lower(): value for name, value in record.items()} | dict(record)
+    row = PlacedRow({name.strip().lower(): value for name, value in record.items()})
+    row.update(record)
     column = next((name for name in shape.prompt_columns if name in row), None)
     if column is None:
         raise InputError(
@@ -138,7 +141,9 @@ def _row(record: Any, where: str, shape: RowShape) -> PlacedRow:
     if len(spellings) > 1:
         raise InputError(f"{where}: {spellings} could each be the prompt. Remove all but one.")
     prompt = _messages_from_text(row[column], where)
-    row = {name: value for name, value in row.items() if name not in (column, *spellings)} | {"prompt": prompt}
+    for name in {column, *spellings}:
+        del row[name]
+    row["prompt"] = prompt
     check_row(row, where)
 
     if isinstance(prompt, str) and (shape.as_chat or shape.system_prompt):
@@ -148,15 +153,13 @@ def _row(record: Any, where: str, shape: RowShape) -> PlacedRow:
             raise InputError(f"{where}: the chat ends with the assistant's turn, which the model is to write.")
         if shape.system_prompt and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": shape.system_prompt}, *prompt]
-    placed = PlacedRow(row, prompt=prompt)
-    placed.where = where
-    return placed
+    row["prompt"], row.where = prompt, where
+    return row
 
 
 def _messages_from_text(prompt: Any, where: str) -> Any:
     """A table's cell can hold a chat only as JSON."""
-    opening = "".join(prompt[:60].split()) if isinstance(prompt, str) else ""
-    if not opening.replace("'", '"').startswith(('[{"role":', '[{"content":')):
+    if not isinstance(prompt, str) or not _CHAT_OPENING.match(prompt):
         return prompt
     try:
         return json.loads(prompt)

@@ -23,9 +23,8 @@ def prompt_fault(prompt: Any) -> str | None:
     """What is wrong with a prompt, if anything."""
     if prompt is None or (isinstance(prompt, str | list) and not prompt):
         return "the prompt is empty"
-    if _HALF_CHARACTER.search(
-        prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str)
-    ):
+    text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str)
+    if not text.isascii() and _HALF_CHARACTER.search(text):
         return "the prompt has half of a character, as when an emoji is cut in two"
     if isinstance(prompt, str):
         return None if prompt.strip() else "the prompt is empty"
