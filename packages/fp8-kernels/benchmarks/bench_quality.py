@@ -1,6 +1,6 @@
 """Perplexity before and after quantizing, for each block size, and how far the predictions move.
 
-The texts need no download: the Apache licence, and prose and code from Python's own library.
+The texts need no download: the Apache licence, and prose and code from Python's values library.
 """
 
 import argparse
@@ -32,7 +32,7 @@ def log_probabilities(model, window):
 
 @torch.no_grad()
 def compare(name, tokens):
-    tokenizer, wide = (
+    tokenizer, unquantized = (
         AutoTokenizer.from_pretrained(name),
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
     )
@@ -41,7 +41,10 @@ def compare(name, tokens):
         for text, content in TEXTS.items()
         for window in torch.tensor(tokenizer(content)["input_ids"][:tokens]).split(WINDOW)
     ]
-    before, count = [log_probabilities(wide, window) for _, window in windows], sum(len(w) - 1 for _, w in windows)
+    before, count = (
+        [log_probabilities(unquantized, window) for _, window in windows],
+        sum(len(w) - 1 for _, w in windows),
+    )
 
     def measure(model):
         losses, divergence = {text: [] for text in TEXTS}, 0.0
@@ -49,13 +52,13 @@ def compare(name, tokens):
             logps = log_probabilities(model, window)
             losses[text].append(-logps.gather(1, window[1:, None]))
             divergence += (original.exp() * (original - logps)).sum().item()
-        losses = {"all": [loss for own in losses.values() for loss in own]} | losses
-        return {text: math.exp(torch.cat(own).mean()) for text, own in losses.items()}, divergence / count
+        losses = {"all": [loss for values in losses.values() for loss in values]} | losses
+        return {text: math.exp(torch.cat(values).mean()) for text, values in losses.items()}, divergence / count
 
-    base, _ = measure(wide)
+    base, _ = measure(unquantized)
     print(f"{name}, {count} tokens: perplexity " + ", ".join(f"{text} {value:.3f}" for text, value in base.items()))
     for label, block in BLOCKS.items():
-        perplexities, divergence = measure(quantize_model(copy.deepcopy(wide), block_size=block))
+        perplexities, divergence = measure(quantize_model(copy.deepcopy(unquantized), block_size=block))
         changes = ", ".join(f"{text} {value / base[text] - 1:+.1%}" for text, value in perplexities.items())
         print(f"{label:8} perplexity {perplexities['all']:.3f} ({changes}), KL {divergence:.4f}", flush=True)
 

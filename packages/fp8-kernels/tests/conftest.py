@@ -16,7 +16,7 @@ BACKENDS = ["interpreter", "interpreter-fp8-hardware"] if INTERPRETING else ["re
 SHAPE = {
     "vocab_size": 96,
     "hidden_size": 64,
-    "intermediate_size": 208,  # a short last block, at 128 and at 32
+    "intermediate_size": 208,  # This leaves a short last block with blocks of 128 and of 32.
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
@@ -29,7 +29,7 @@ SHAPE = {
 EXPERTS = {"num_experts_per_tok": 2}
 OPTIONS = {
     "gemma2": {"head_dim": 16},
-    "mixtral": {"num_local_experts": 11, **EXPERTS},  # so that expert 10 sorts after expert 2
+    "mixtral": {"num_local_experts": 11, **EXPERTS},  # Expert 10 must sort after expert 2.
     "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 144, "head_dim": 16, **EXPERTS},
     "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 48, "shared_expert_intermediate_size": 80, **EXPERTS},
     "gpt_oss": {"num_local_experts": 4, "head_dim": 16, **EXPERTS},
@@ -79,16 +79,16 @@ def exact_interpreter(monkeypatch):
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    narrow = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+    torch_dtypes = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
     stock_cast, stock_dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
 
-    def cast(builder, source, kind, _rounding=None):
-        before, after = source.dtype.scalar.name, kind.scalar.name
-        if before in narrow:
-            wide = torch.from_numpy(source.data.copy()).view(narrow[before]).float()
-            source = TensorHandle(wide.numpy(), tl.float32)
+    def cast(builder, source, dtype, _rounding=None):
+        before, after = source.dtype.scalar.name, dtype.scalar.name
+        if before in torch_dtypes:
+            unquantized = torch.from_numpy(source.data.copy()).view(torch_dtypes[before]).float()
+            source = TensorHandle(unquantized.numpy(), tl.float32)
         if after != "bf16":
-            return stock_cast(builder, source, kind)
+            return stock_cast(builder, source, dtype)
         return TensorHandle(torch.from_numpy(source.data.copy()).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
 
     def dot(builder, left, right, *others):
@@ -128,14 +128,14 @@ def plain_dequantize():
 
 @pytest.fixture
 def make_model():
-    def make(kind="llama", auto="AutoModelForCausalLM", **options):
+    def make(model_type="llama", auto="AutoModelForCausalLM", **options):
         import transformers
 
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(kind, **SHAPE | OPTIONS.get(kind, {}) | options)
+        config = transformers.AutoConfig.for_model(model_type, **SHAPE | OPTIONS.get(model_type, {}) | options)
         model = getattr(transformers, auto).from_config(config).eval()
         for name, weight in model.named_parameters():
-            if name.endswith("bias") and kind != "mamba":
+            if name.endswith("bias") and model_type != "mamba":
                 weight.data.normal_(0, 0.1)
         return model
 
@@ -143,15 +143,15 @@ def make_model():
 
 
 @pytest.fixture
-def wide_twin(plain_dequantize):
-    """Gives a wide model the values of an FP8 one's weights, and freezes those."""
+def dequantized_copy(plain_dequantize):
+    """Copy an FP8 model's weight values into an unquantized model, and freeze them."""
 
-    def fill(wide, fp8):
+    def fill(unquantized, fp8):
         for path, module in fp8.named_modules():
             for name, block in getattr(module, "block_sizes", {}).items():
-                weight = wide.get_parameter(f"{path}.{name}").requires_grad_(False)
+                weight = unquantized.get_parameter(f"{path}.{name}").requires_grad_(False)
                 weight.copy_(plain_dequantize(getattr(module, name), getattr(module, f"{name}_scale_inv"), block))
-        return wide
+        return unquantized
 
     return fill
 
@@ -205,7 +205,7 @@ def saved_bytes():
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             output = forward()
         assert output.requires_grad
-        own = {weight.untyped_storage().data_ptr() for weight in module.parameters()}
-        return sum(size for address, size in kept.items() if address not in own)
+        parameters = {weight.untyped_storage().data_ptr() for weight in module.parameters()}
+        return sum(size for address, size in kept.items() if address not in parameters)
 
     return measure

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from elbowroom.fp8_kernels import backends, dequantize_fp8, fp8_linear, quantize_fp8
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about NaN, in the interpreter
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy warns about NaN in the interpreter.
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
@@ -20,9 +20,9 @@ def same(got, expected):
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def among_poison(tensor, chance, device):
+def among_poison(tensor, rng, device):
     """The same values as a view with other strides, in memory that is otherwise NaN."""
-    flipped, step = chance.random() < 0.25, chance.choice([1, 1, 1, 2])
+    flipped, step = rng.random() < 0.25, rng.choice([1, 1, 1, 2])
     inner = tensor.mT if flipped else tensor
     *stack, rows, columns = inner.shape
     room = torch.full((*stack, rows + 2, (columns * step + 32) * tensor.itemsize), 255, dtype=torch.uint8)
@@ -30,20 +30,24 @@ def among_poison(tensor, chance, device):
     return view.mT if flipped else view
 
 
-def random_weight(chance, stack=()):
-    shape = (*stack, chance.choice([1, 7, 48, 131, 200]), chance.choice([1, 16, 50, 96, 144, 320]))
-    block = chance.choice(BLOCKS)
-    codes = (torch.randn(shape) * 60).clamp(-448, 448).to(chance.choice([E4M3, E4M3, E5M2]))
+def random_weight(rng, stack=()):
+    shape = (*stack, rng.choice([1, 7, 48, 131, 200]), rng.choice([1, 16, 50, 96, 144, 320]))
+    block = rng.choice(BLOCKS)
+    codes = (torch.randn(shape) * 60).clamp(-448, 448).to(rng.choice([E4M3, E4M3, E5M2]))
     grid = torch.rand(*stack, *(math.ceil(size / side) for size, side in zip(shape[-2:], block, strict=True)))
-    kind = chance.choice([torch.float32, torch.float32, torch.bfloat16, torch.uint8, torch.float8_e8m0fnu])
-    return codes, ((grid * 4 + 117).byte().view(kind) if kind.itemsize == 1 else (grid / 100).to(kind)), block
+    scale_dtype = rng.choice([torch.float32, torch.float32, torch.bfloat16, torch.uint8, torch.float8_e8m0fnu])
+    return (
+        codes,
+        ((grid * 4 + 117).byte().view(scale_dtype) if scale_dtype.itemsize == 1 else (grid / 100).to(scale_dtype)),
+        block,
+    )
 
 
-def assert_as_close_as_torch(got, narrow, exact):
+def assert_as_close_as_torch(got, low_precision, exact):
     """No further from the exact result than twice what ordinary PyTorch is, in the same dtype."""
-    assert (got.dtype, got.shape) == (narrow.dtype, narrow.shape)
+    assert (got.dtype, got.shape) == (low_precision.dtype, low_precision.shape)
     floor = exact.abs().max() * max(torch.finfo(got.dtype).eps, 2e-6)
-    assert (got - exact).abs().max() <= 2 * (narrow - exact).abs().max() + floor
+    assert (got - exact).abs().max() <= 2 * (low_precision - exact).abs().max() + floor
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -62,10 +66,10 @@ def test_every_e8m0_scale_is_read_exactly(backend, plain_dequantize):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_dequantize_on_random_layouts(backend, plain_dequantize, seed):
-    chance = random.Random(seed)
-    codes, grid, block = random_weight(chance, chance.choice([(), (), (3,)]))
-    dtype = chance.choice(FLOATS)
-    got = dequantize_fp8(*(among_poison(t, chance, backend) for t in (codes, grid)), dtype, block_size=block)
+    rng = random.Random(seed)
+    codes, grid, block = random_weight(rng, rng.choice([(), (), (3,)]))
+    dtype = rng.choice(FLOATS)
+    got = dequantize_fp8(*(among_poison(t, rng, backend) for t in (codes, grid)), dtype, block_size=block)
     same(got.cpu(), plain_dequantize(codes, grid, block).to(dtype))
 
 
@@ -81,12 +85,12 @@ def test_quantize_rounds_to_nearest_with_ties_to_even(backend, plain_dequantize)
 
 @pytest.mark.parametrize("seed", range(20))
 def test_quantize_on_random_layouts(backend, seed):
-    chance = random.Random(seed)
-    codes, _, (rows, columns) = random_weight(chance, (2,))
-    weight = (torch.randn(codes.shape) * torch.randn(codes.shape).exp() ** 2).to(chance.choice(FLOATS))
-    got, scales = (t.cpu() for t in quantize_fp8(among_poison(weight, chance, backend), (rows, columns)))
+    rng = random.Random(seed)
+    codes, _, (rows, columns) = random_weight(rng, (2,))
+    weight = (torch.randn(codes.shape) * torch.randn(codes.shape).exp() ** 2).to(rng.choice(FLOATS))
+    got, scales = (t.cpu() for t in quantize_fp8(among_poison(weight, rng, backend), (rows, columns)))
     for _ in range(20):
-        index = [chance.randrange(size) for size in scales.shape]
+        index = [rng.randrange(size) for size in scales.shape]
         place = index[0], *(slice(i * side, (i + 1) * side) for i, side in zip(index[1:], (rows, columns), strict=True))
         block = weight[place].float()
         same(scales[*index], block.abs().max() / torch.tensor(448.0))
@@ -110,9 +114,9 @@ def test_a_weight_that_is_not_finite_is_refused(backend, value):
 
 @pytest.mark.parametrize("seed", range(45))
 def test_products_and_their_gradients(backend, plain_dequantize, seed):
-    chance = random.Random(seed)
-    codes, grid, block = random_weight(chance)
-    dtype, rows = FLOATS[seed % 3], chance.choice([1, 2, 3, 5, 16, 17, 40, 530])
+    rng = random.Random(seed)
+    codes, grid, block = random_weight(rng)
+    dtype, rows = FLOATS[seed % 3], rng.choice([1, 2, 3, 5, 16, 17, 40, 530])
     x, upstream = (torch.randn(rows, width).to(dtype) for width in reversed(codes.shape))
     bias = torch.randn(len(codes)).to(dtype) if seed % 2 else None
 
@@ -127,17 +131,17 @@ def test_products_and_their_gradients(backend, plain_dequantize, seed):
         *(t if t is None else t.double() for t in (x, upstream, bias)),
     )
     rounded = weight.to(dtype).double()
-    narrow = run(
+    low_precision = run(
         lambda x, b=None: F.linear(x.double(), rounded, b if b is None else b.double()).to(dtype), x, upstream, bias
     )
-    codes, grid, x, upstream = (among_poison(tensor, chance, backend) for tensor in (codes, grid, x, upstream))
+    codes, grid, x, upstream = (among_poison(tensor, rng, backend) for tensor in (codes, grid, x, upstream))
     got = run(
         lambda x, b=None: fp8_linear(x, codes, grid, b, block_size=block),
         x,
         upstream,
         bias if bias is None else bias.to(backend),
     )
-    for results in zip(got, narrow, exact, strict=True):
+    for results in zip(got, low_precision, exact, strict=True):
         assert_as_close_as_torch(*results)
 
 
@@ -155,17 +159,17 @@ def test_a_nan_code_reaches_its_own_output_alone(backend, rows, quantize_input):
 
 @pytest.mark.parametrize("seed", range(14))
 def test_products_with_fp8_input(backend, plain_dequantize, seed):
-    chance = random.Random(seed)
-    codes, grid, block = random_weight(chance)
-    x, bias = torch.randn(chance.choice([1, 70]), codes.shape[1]).bfloat16(), torch.randn(len(codes))
+    rng = random.Random(seed)
+    codes, grid, block = random_weight(rng)
+    x, bias = torch.randn(rng.choice([1, 70]), codes.shape[1]).bfloat16(), torch.randn(len(codes))
     pieces = [(piece, piece.abs().amax(1, keepdim=True) / torch.tensor(448.0)) for piece in x.float().split(128, 1)]
     rounded = torch.cat([(piece / scale).to(E4M3).float() * scale for piece, scale in pieces], 1)
     weight = plain_dequantize(codes, grid, block)
 
-    operands = (among_poison(tensor, chance, backend) for tensor in (x, codes, grid))
+    operands = (among_poison(tensor, rng, backend) for tensor in (x, codes, grid))
     got = fp8_linear(*operands, bias.to(backend), block_size=block, quantize_input=True).cpu()
-    narrow = F.linear(rounded.bfloat16().float(), weight.bfloat16().float(), bias).bfloat16()
-    assert_as_close_as_torch(got, narrow, F.linear(rounded, weight, bias))
+    low_precision = F.linear(rounded.bfloat16().float(), weight.bfloat16().float(), bias).bfloat16()
+    assert_as_close_as_torch(got, low_precision, F.linear(rounded, weight, bias))
 
 
 def test_offsets_past_two_to_the_31(backend, plain_dequantize):
@@ -180,8 +184,8 @@ def test_offsets_past_two_to_the_31(backend, plain_dequantize):
         same(fp8_linear(x[:rows], codes, scale).float(), weight.T[:rows])
     same(fp8_linear(x * 448, codes, scale, quantize_input=True).float(), weight.T * 448)
 
-    wide = torch.empty(3, 2**30 + 64, dtype=torch.float16, device=backend)[:, :64].copy_(weight)
-    same(quantize_fp8(wide, (1, 32))[0].float(), quantize_fp8(weight, (1, 32))[0].float())
+    strided = torch.empty(3, 2**30 + 64, dtype=torch.float16, device=backend)[:, :64].copy_(weight)
+    same(quantize_fp8(strided, (1, 32))[0].float(), quantize_fp8(weight, (1, 32))[0].float())
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -206,6 +210,6 @@ def test_few_rows_over_several_steps_of_the_depth(backend, plain_dequantize, row
     codes, grid = quantize_fp8(torch.randn(35, 4208, device=backend), block)
     x, bias = torch.randn(rows, 4208, device=backend).bfloat16(), torch.randn(35, device=backend)
     weight = plain_dequantize(codes, grid, block)
-    narrow = F.linear(x.float(), weight.bfloat16().float(), bias).bfloat16()
+    low_precision = F.linear(x.float(), weight.bfloat16().float(), bias).bfloat16()
     got = fp8_linear(x, codes, grid, bias, block_size=block)
-    assert_as_close_as_torch(got, narrow, F.linear(x.float(), weight, bias))
+    assert_as_close_as_torch(got, low_precision, F.linear(x.float(), weight, bias))

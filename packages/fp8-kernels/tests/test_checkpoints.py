@@ -3,6 +3,7 @@
 import json
 import math
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from elbowroom.fp8_kernels import dequantize_model, load_fp8_model, quantize_model
-from elbowroom.fp8_kernels.checkpoint.weights import StoredWeights
 
 E4M3, ALL = torch.float8_e4m3fn, 10**6
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -90,13 +90,13 @@ def rewrite(folder, tensors=None, **config):
 
 @pytest.fixture
 def write_layout(make_model, plain_dequantize, tmp_path):
-    """Gives the FP8 folder, the wide model that it stands for, and the count of FP8 weights."""
+    """Gives the FP8 folder, the unquantized model that it stands for, and the count of FP8 weights."""
 
-    def write(layout, kind="llama", fused=False):
+    def write(layout, model_type="llama", fused=False):
         config, block, suffix, store = LAYOUTS[layout]
-        for name in ("fp8", "wide"):
-            make_model(kind).save_pretrained(tmp_path / name, save_original_format=not fused)
-        stored, wide = {}, {}
+        for name in ("fp8", "unquantized"):
+            make_model(model_type).save_pretrained(tmp_path / name, save_original_format=not fused)
+        stored, unquantized = {}, {}
         for name, weight in load_file(tmp_path / "fp8/model.safetensors").items():
             is_matrix = name.endswith(("_proj.weight", "_proj")) or (".experts." in name and not name.endswith("bias"))
             if is_matrix and "layers.0.self_attn" not in name:
@@ -108,20 +108,20 @@ def write_layout(make_model, plain_dequantize, tmp_path):
                     (weight * 500).clamp(-448, 448).to(E4M3),
                     store(torch.rand(shape) / 500 + 1e-4),
                 )
-                wide[name] = plain_dequantize(stored[name], stored[name + suffix].view(shape), block)
+                unquantized[name] = plain_dequantize(stored[name], stored[name + suffix].view(shape), block)
                 if suffix == "_scale":
                     stored[name.replace(".weight", ".input_scale")] = torch.ones(1)
         rewrite(tmp_path / "fp8", stored, quantization_config=config)
-        rewrite(tmp_path / "wide", wide)
-        twin = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "wide")
-        return tmp_path / "fp8", twin, sum(weight.numel() for weight in wide.values())
+        rewrite(tmp_path / "unquantized", unquantized)
+        reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "unquantized")
+        return tmp_path / "fp8", reference, sum(weight.numel() for weight in unquantized.values())
 
     return write
 
 
 @pytest.mark.parametrize(
-    ("layout", "kind", "fused"),
-    [(layout, kind, False) for layout in LAYOUTS for kind in ("llama", "qwen3_moe")]
+    ("layout", "model_type", "fused"),
+    [(layout, model_type, False) for layout in LAYOUTS for model_type in ("llama", "qwen3_moe")]
     + [
         ("block", "mixtral", False),
         ("block", "qwen3_moe", True),
@@ -129,41 +129,43 @@ def write_layout(make_model, plain_dequantize, tmp_path):
         ("block", "gpt_oss", True),
     ],
 )
-def test_each_layout_loads_exactly_and_saves_as_blocks(write_layout, logits, device, tmp_path, layout, kind, fused):
-    folder, twin, count = write_layout(layout, kind, fused)
+def test_each_layout_loads_exactly_and_saves_as_blocks(
+    write_layout, logits, device, tmp_path, layout, model_type, fused
+):
+    folder, reference, count = write_layout(layout, model_type, fused)
     model = load(folder, device=device)
     assert fp8_count(model) == count
-    close(logits(model).cpu(), logits(twin))
+    close(logits(model).cpu(), logits(reference))
 
     model.save_pretrained(tmp_path / "again")
     config = json.loads((tmp_path / "again/config.json").read_text())["quantization_config"]
     assert (config["quant_method"], len(config["weight_block_size"])) == ("fp8", 2)
     saved, first = (load_file(path / "model.safetensors") for path in (tmp_path / "again", folder))
     assert {n for n in saved if not n.endswith("_scale_inv")} == {n for n in first if "_scale" not in n}
-    for each in (model, load(tmp_path / "again")):
-        torch.testing.assert_close(dequantize_model(each).cpu().state_dict(), twin.state_dict(), atol=0, rtol=0)
+    for loaded in (model, load(tmp_path / "again")):
+        torch.testing.assert_close(dequantize_model(loaded).cpu().state_dict(), reference.state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "mamba", "mixtral", "qwen2_moe", "gpt_oss"])
-def test_an_ordinary_checkpoint_is_quantized_as_a_model_would_be(make_model, logits, tmp_path, kind):
-    make_model(kind).save_pretrained(tmp_path, max_shard_size="100KB")
-    model, expected = load(tmp_path), quantize_model(make_model(kind))
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2", "mamba", "mixtral", "qwen2_moe", "gpt_oss"])
+def test_an_ordinary_checkpoint_is_quantized_as_a_model_would_be(make_model, logits, tmp_path, model_type):
+    make_model(model_type).save_pretrained(tmp_path, max_shard_size="100KB")
+    model, expected = load(tmp_path), quantize_model(make_model(model_type))
     assert (fp8_count(model), model.training, model.name_or_path) == (fp8_count(expected), False, str(tmp_path))
     assert torch.equal(logits(model), logits(expected))
 
 
 @pytest.mark.parametrize("block", [(1, 32), (128, 128)])
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral", "qwen3_moe", "gpt_oss"])
-def test_a_quantized_model_saves_in_shards_and_loads(make_model, logits, tmp_path, kind, block):
-    model = quantize_model(make_model(kind), block_size=block)
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral", "qwen3_moe", "gpt_oss"])
+def test_a_quantized_model_saves_in_shards_and_loads(make_model, logits, tmp_path, model_type, block):
+    model = quantize_model(make_model(model_type), block_size=block)
     model.save_pretrained(tmp_path, max_shard_size="50KB")
     assert torch.equal(logits(load(tmp_path)), logits(model))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, transformers fetches kernels of its own")
-@pytest.mark.parametrize("kind", ["llama", "mixtral"])
-def test_plain_transformers_reads_what_we_save(make_model, logits, tmp_path, kind):
-    model = quantize_model(make_model(kind, intermediate_size=192))
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_plain_transformers_reads_what_we_save(make_model, logits, tmp_path, model_type):
+    model = quantize_model(make_model(model_type, intermediate_size=192))
     model.save_pretrained(tmp_path)
     plain, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
@@ -238,7 +240,7 @@ def test_damaged_files_are_named(make_model, tmp_path):
     for damage, message in (
         (lambda: shard.write_bytes(shard.read_bytes()[:-9]), f"{shard.name} cannot be read"),
         (shard.unlink, f"{shard.name} is missing"),
-        (lambda: index.write_text('{"weight_map": {"a": "../b"}}'), "not a file beside it"),
+        (lambda: index.write_text('{"weight_map": {"a": "../b"}}'), "not in the same folder"),
         (lambda: index.write_text("{"), "index.json is not valid JSON"),
         (index.unlink, "has no model.safetensors"),
         ((tmp_path / "config.json").unlink, "has no config.json"),
@@ -259,8 +261,8 @@ def test_pickles_are_read_as_tensors_only(make_model, logits, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(("is_parked", "most"), [(False, 0.5), (True, 0.12)])
-def test_loading_never_holds_the_wide_model_nor_with_a_folder_the_narrow_one(make_model, tmp_path, is_parked, most):
+@pytest.mark.parametrize(("is_spilled", "most"), [(False, 0.5), (True, 0.12)])
+def test_loading_stays_below_the_size_of_the_checkpoint(make_model, tmp_path, is_spilled, most):
     make_model().save_pretrained(tmp_path / "small")
     make_model(hidden_size=512, intermediate_size=1024, num_hidden_layers=32).save_pretrained(tmp_path / "large")
     script = """
@@ -270,20 +272,20 @@ for folder in sys.argv[2:]:
     model = load_fp8_model(folder, offload_dir=sys.argv[1] or None)
     print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
-    arguments = tmp_path / "parked" if is_parked else "", tmp_path / "small", tmp_path / "large"
+    arguments = tmp_path / "spilled" if is_spilled else "", tmp_path / "small", tmp_path / "large"
     output = subprocess.check_output([sys.executable, "-c", script, *arguments], text=True)
     before, after = (int(kilobytes) * 1024 for kilobytes in output.split())
     assert after - before < most * (tmp_path / "large/model.safetensors").stat().st_size
 
 
-@pytest.mark.parametrize("kind", ["llama", "mixtral", "gpt2"])
-def test_a_parked_model_has_the_same_weights_and_leaves_no_file(make_model, tmp_path, device, kind):
-    make_model(kind, hidden_size=256, intermediate_size=512, vocab_size=256).bfloat16().save_pretrained(tmp_path)
-    parked, plain = (load(tmp_path, device=device, offload_dir=folder) for folder in (tmp_path / "parked", None))
-    assert parked.device.type == "cpu"
-    values = ({name: each.float().cpu() for name, each in own.state_dict().items()} for own in (parked, plain))
+@pytest.mark.parametrize("model_type", ["llama", "mixtral", "gpt2"])
+def test_a_spilled_model_has_the_same_weights_and_leaves_no_file(make_model, tmp_path, device, model_type):
+    make_model(model_type, hidden_size=256, intermediate_size=512, vocab_size=256).bfloat16().save_pretrained(tmp_path)
+    spilled, plain = (load(tmp_path, device=device, offload_dir=folder) for folder in (tmp_path / "spilled", None))
+    assert spilled.device.type == "cpu"
+    values = ({name: value.float().cpu() for name, value in model.state_dict().items()} for model in (spilled, plain))
     torch.testing.assert_close(*values, atol=0, rtol=0)
-    assert not list((tmp_path / "parked").iterdir())
+    assert not list((tmp_path / "spilled").iterdir())
 
 
 def test_saving_honours_a_given_state_dict_over_an_earlier_model(make_model, tmp_path):
@@ -294,15 +296,16 @@ def test_saving_honours_a_given_state_dict_over_an_earlier_model(make_model, tmp
     torch.testing.assert_close(load(tmp_path).state_dict(), given, atol=0, rtol=0)
 
 
-def test_a_parameter_that_is_named_like_an_unused_scale_is_read(write_layout):
+def test_a_parameter_that_is_named_like_an_unused_scale_is_read(write_layout, caplog):
     folder, _, _ = write_layout("block")
     rewrite(folder, {"model.altup.correct_output_scale": torch.ones(2), "model.attn.k_scale": torch.ones(1)})
-    assert [name for name in StoredWeights(folder).names if "_scale" in name] == ["model.altup.correct_output_scale"]
+    load(folder)
+    assert re.search(r"does not use 1 tensors .* such as model\.altup\.correct_output_scale", caplog.text)
 
 
 def test_stacked_experts_are_saved_with_a_warning(make_model, tmp_path, caplog):
-    for kind, is_warned in (("mixtral", False), ("gpt_oss", True)):
-        quantize_model(make_model(kind)).save_pretrained(tmp_path / kind)
+    for model_type, is_warned in (("mixtral", False), ("gpt_oss", True)):
+        quantize_model(make_model(model_type)).save_pretrained(tmp_path / model_type)
         assert ("may drop their scales" in caplog.text) == is_warned
 
 
@@ -315,11 +318,11 @@ def test_settings_of_the_config(make_model, tmp_path):
 
 
 def test_modelopts_own_file_stands_for_a_quantization_config(write_layout, logits):
-    folder, twin, _ = write_layout("modelopt")
+    folder, reference, _ = write_layout("modelopt")
     rewrite(folder, {"model.layers.0.self_attn.k_proj.k_scale": torch.ones(())}, quantization_config=None)
-    own = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
-    (folder / "hf_quant_config.json").write_text(json.dumps(own))
-    close(logits(load(folder)), logits(twin))
+    settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    close(logits(load(folder)), logits(reference))
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
     with pytest.raises(ValueError, match="`quant_algo` is NVFP4"):
         load(folder)
@@ -335,9 +338,9 @@ def test_a_scale_that_would_not_be_applied_is_refused(write_layout):
 def test_mxfp4_experts_load_exactly_and_save(make_model, logits, device, tmp_path):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    (twin := make_model("gpt_oss", intermediate_size=96)).save_pretrained(tmp_path / "packed")
+    (reference := make_model("gpt_oss", intermediate_size=96)).save_pretrained(tmp_path / "packed")
     stored = {}
-    for name, weight in twin.named_parameters():
+    for name, weight in reference.named_parameters():
         if weight.ndim == 3:
             experts, inputs, outputs = weight.shape
             codes = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
@@ -346,7 +349,7 @@ def test_mxfp4_experts_load_exactly_and_save(make_model, logits, device, tmp_pat
             weight.data.copy_(convert_moe_packed_tensors(codes, scales))
     rewrite(tmp_path / "packed", stored, quantization_config={"quant_method": "mxfp4"})
     model = load(tmp_path / "packed", device=device)
-    assert fp8_count(model) == sum(weight.numel() for weight in twin.parameters() if weight.ndim == 3)
-    close(logits(model).cpu(), logits(twin))
+    assert fp8_count(model) == sum(weight.numel() for weight in reference.parameters() if weight.ndim == 3)
+    close(logits(model).cpu(), logits(reference))
     model.save_pretrained(tmp_path / "again")
-    close(logits(load(tmp_path / "again")), logits(twin))
+    close(logits(load(tmp_path / "again")), logits(reference))

@@ -22,14 +22,14 @@ def run(*arguments):
     return main(list(map(str, arguments)))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
-def test_quantize_writes_what_loading_would_make(make_model, logits, tmp_path, monkeypatch, capsys, kind):
-    make_model(kind).save_pretrained(tmp_path / "source", max_shard_size="200KB")
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "mixtral"])
+def test_quantize_writes_what_loading_would_make(make_model, logits, tmp_path, monkeypatch, capsys, model_type):
+    make_model(model_type).save_pretrained(tmp_path / "source", max_shard_size="200KB")
     monkeypatch.setattr(conversion, "SHARD_BYTES", 50_000)
     assert run("quantize", tmp_path / "source", tmp_path / "new/fp8") == 0
     assert "Quantizing: 100%" in capsys.readouterr().err
     assert len(list((tmp_path / "new/fp8").glob("model-*-of-*.safetensors"))) > 1
-    assert torch.equal(logits(load_fp8_model(tmp_path / "new/fp8")), logits(quantize_model(make_model(kind))))
+    assert torch.equal(logits(load_fp8_model(tmp_path / "new/fp8")), logits(quantize_model(make_model(model_type))))
 
 
 def test_quantize_records_its_options_and_keeps_the_tokenizer(source, tmp_path):
@@ -49,7 +49,7 @@ def test_an_interrupted_conversion_leaves_nothing_that_loads(source, tmp_path, m
 
     def publish_or_stop(path, folder):
         if next(calls, None) is None:
-            shutil.copytree(tmp_path / "out", tmp_path / "killed")  # as a kill would leave it, with no clean-up
+            shutil.copytree(tmp_path / "out", tmp_path / "killed")  # A kill would leave this, with no clean-up.
             raise KeyboardInterrupt
         publish(path, folder)
 
@@ -70,14 +70,14 @@ def test_inspect_measures_and_estimates_errors(source, make_model, plain_dequant
     weight, layer = make_model().get_parameter(UP), quantize_model(make_model()).model.layers[1].mlp.up_proj
     error = ((plain_dequantize(layer.weight, layer.weight_scale_inv, (1, 32)) - weight).norm() / weight.norm()).item()
     run("quantize", source, tmp_path / "fp8")
-    trial, measured, estimated = (
+    probe, measured, estimated = (
         inspect(source),
         inspect(tmp_path / "fp8", "--original", source),
         inspect(tmp_path / "fp8"),
     )
-    assert trial["error"] == measured["error"] == pytest.approx(error)
+    assert probe["error"] == measured["error"] == pytest.approx(error)
     assert estimated["error"] == pytest.approx(error, rel=0.15)
-    assert (trial["stored_bytes"], trial["fp8_bytes"], measured["stored_bytes"]) == (208 * 64 * 4, 208 * 72, 208 * 72)
+    assert (probe["stored_bytes"], probe["fp8_bytes"], measured["stored_bytes"]) == (208 * 64 * 4, 208 * 72, 208 * 72)
 
     assert run("inspect", tmp_path / "fp8") == 0
     shown = capsys.readouterr().out
@@ -116,7 +116,7 @@ def test_a_source_that_does_not_fit_its_config(source, tmp_path, capsys, setting
 @pytest.mark.parametrize(
     ("width", "flags", "notes"),
     [
-        (256, [], ["vLLM cannot serve blocks of 1x32. For vLLM, quantize with --block-size 128x128"]),
+        (256, [], ["vLLM cannot serve blocks of 1x32.", "For vLLM, quantize with --block-size 128x128"]),
         (256, ["--block-size", "128x128"], []),
         (64, ["--block-size", "128x128"], ["vLLM refuses this model in blocks of 128x128"]),
     ],

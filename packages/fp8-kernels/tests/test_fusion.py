@@ -37,7 +37,7 @@ def calls(monkeypatch):
 
 @pytest.mark.parametrize("fp8", [True, False])
 @pytest.mark.parametrize(
-    ("kind", "shape", "options", "in_a_layer"),
+    ("model_type", "shape", "options", "in_a_layer"),
     [
         ("llama", {}, {}, [3, 1, "mlp"]),
         ("llama", {"hidden_act": "gelu"}, {"lora_dropout": 0.3, "use_rslora": True}, [3, 1, "mlp"]),
@@ -49,9 +49,9 @@ def calls(monkeypatch):
     ],
 )
 def test_loss_and_gradients_are_pefts(
-    make_model, add_lora, gradients, calls, device, fp8, kind, shape, options, in_a_layer
+    make_model, add_lora, gradients, calls, device, fp8, model_type, shape, options, in_a_layer
 ):
-    base = make_model(kind, **shape).to(device)
+    base = make_model(model_type, **shape).to(device)
     model = add_lora(quantize_model(base) if fp8 else base, **options).train()
     expected = gradients(model)
     with fuse_lora(model):
@@ -136,7 +136,7 @@ def test_later_changes_to_the_adapters_are_followed(make_model, add_lora, logits
     ],
 )
 def test_an_mlp_is_known_by_what_it_computes(add_lora, inside, is_fused):
-    assert fuse_lora(add_lora(MLP(inside))).mlps == ["base_model.model"] * is_fused
+    assert fuse_lora(add_lora(MLP(inside))).mlps == (["base_model.model"] if is_fused else [])
 
 
 def test_projections_of_other_inputs_or_of_none(add_lora):

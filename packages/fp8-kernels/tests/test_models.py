@@ -11,7 +11,19 @@ from torch import nn
 from elbowroom.fp8_kernels import FP8Linear, dequantize_model, quantize_model
 
 E4M3 = torch.float8_e4m3fn
-KINDS = ["llama", "qwen2", "gemma2", "phi3", "falcon", "gpt2", "mamba", "mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss"]
+MODEL_TYPES = [
+    "llama",
+    "qwen2",
+    "gemma2",
+    "phi3",
+    "falcon",
+    "gpt2",
+    "mamba",
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_moe",
+    "gpt_oss",
+]
 
 
 def fp8_names(model):
@@ -26,7 +38,7 @@ def pickled(model):
 
 def test_a_layer_passes_its_own_block_size(device, plain_dequantize):
     linear = nn.Linear(48, 192, device=device)
-    layer = FP8Linear.from_linear(linear, (96, 48))  # a 2 x 1 grid, which alone would mean blocks of 128
+    layer = FP8Linear.from_linear(linear, (96, 48))  # A 2 x 1 grid alone would imply blocks of 128.
     weight, x = plain_dequantize(layer.weight, layer.weight_scale_inv, (96, 48)), torch.randn(3, 48, device=device)
     torch.testing.assert_close(layer(x), x @ weight.T + linear.bias)
     assert 0 < (weight - linear.weight).norm() < 0.04 * weight.norm()
@@ -68,20 +80,22 @@ def test_casts_leave_weights_and_scales_alone(make_model, logits, device, cast):
 
 
 @pytest.mark.parametrize("block", [(1, 32), (128, 128)])
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_model_computes_what_its_dequantized_weights_do(make_model, wide_twin, gradients, device, kind, block):
-    model = quantize_model(make_model(kind).to(device), block_size=block)
-    twin = wide_twin(make_model(kind).to(device), model)
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_a_model_computes_what_its_dequantized_weights_do(
+    make_model, dequantized_copy, gradients, device, model_type, block
+):
+    model = quantize_model(make_model(model_type).to(device), block_size=block)
+    reference = dequantized_copy(make_model(model_type).to(device), model)
     assert len(fp8_names(model)) >= 2
-    torch.testing.assert_close(gradients(model), gradients(twin), atol=2e-5, rtol=1e-3)
+    torch.testing.assert_close(gradients(model), gradients(reference), atol=2e-5, rtol=1e-3)
 
     dequantize_model(model)
-    assert [type(module) for module in model.modules()] == [type(module) for module in twin.modules()]
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=0, rtol=0)
+    assert [type(module) for module in model.modules()] == [type(module) for module in reference.modules()]
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), atol=0, rtol=0)
     assert not hasattr(model.config, "quantization_config")
 
 
-def test_what_stays_wide(make_model):
+def test_what_stays_unquantized(make_model):
     model = quantize_model(
         make_model("qwen2_moe", num_hidden_layers=11), skip=["layers.1", "self_attn", "*_expert.up_*"]
     )
@@ -99,7 +113,7 @@ def test_what_stays_wide(make_model):
     )
 
 
-def test_weights_that_are_tied_or_read_directly_stay_wide():
+def test_weights_that_are_tied_or_read_directly_stay_unquantized():
     class Reader(nn.Module):
         def __init__(self):
             super().__init__()
@@ -133,21 +147,21 @@ def test_a_refusal_leaves_the_model_as_it_was(make_model):
         quantize_model(nn.ReLU())
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
+@pytest.mark.parametrize("model_type", ["gpt2", "mixtral"])
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
-def test_copies_stand_alone(make_model, logits, kind, duplicate):
-    model = quantize_model(make_model(kind))
-    twin = duplicate(model)
-    assert torch.equal(logits(twin), logits(model))
-    assert (twin.half().dtype, model.dtype) == (torch.float16, torch.float32)
+def test_copies_stand_alone(make_model, logits, model_type, duplicate):
+    model = quantize_model(make_model(model_type))
+    reference = duplicate(model)
+    assert torch.equal(logits(reference), logits(model))
+    assert (reference.half().dtype, model.dtype) == (torch.float16, torch.float32)
 
 
-def test_a_model_generates_and_compiles(make_model, wide_twin, logits, device):
+def test_a_model_generates_and_compiles(make_model, dequantized_copy, logits, device):
     model = quantize_model(make_model().to(device))
-    twin, prompt = wide_twin(make_model().to(device), model), torch.tensor([[5, 6, 7]], device=device)
-    assert torch.equal(*(each.generate(prompt, max_new_tokens=8, do_sample=False) for each in (model, twin)))
+    reference, prompt = dequantized_copy(make_model().to(device), model), torch.tensor([[5, 6, 7]], device=device)
+    assert torch.equal(*(net.generate(prompt, max_new_tokens=8, do_sample=False) for net in (model, reference)))
     torch.compiler.reset()
-    torch.testing.assert_close(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(twin))
+    torch.testing.assert_close(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(reference))
 
 
 def test_a_model_that_shares_the_config_is_not_marked(make_model):

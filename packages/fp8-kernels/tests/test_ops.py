@@ -112,7 +112,7 @@ def test_backward_keeps_only_the_fp8_weight(device):
 
 @pytest.mark.parametrize("name", ["reference", "numba"])
 @pytest.mark.parametrize("rows", [1, 64])
-def test_a_cpu_never_holds_the_wide_weight(name, rows):
+def test_a_cpu_never_holds_the_dequantized_weight(name, rows):
     module = backends.reference if name == "reference" else backends.backend_for(torch.device("cpu"))
     codes, grid = quantize_fp8(torch.randn(2048, 2048))
     sizes = []

@@ -1,4 +1,4 @@
-"""LoRA on FP8 through ordinary peft, against the same adapters on a wide twin."""
+"""LoRA on FP8 through ordinary peft, against the same adapters on a dequantized copy."""
 
 import copy
 from types import SimpleNamespace
@@ -20,32 +20,35 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "options"), CASES)
+@pytest.mark.parametrize(("model_type", "options"), CASES)
 def test_train_disable_save_load_and_merge(
-    make_model, wide_twin, add_lora, gradients, logits, device, tmp_path, kind, options
+    make_model, dequantized_copy, add_lora, gradients, logits, device, tmp_path, model_type, options
 ):
     def close(got, expected):
         torch.testing.assert_close(got, expected, atol=3e-5, rtol=1e-3)
 
-    base = quantize_model(make_model(kind).to(device))
+    base = quantize_model(make_model(model_type).to(device))
     frozen = logits(base)
-    twin, model = add_lora(wide_twin(make_model(kind).to(device), base), **options), add_lora(base, **options)
-    close(gradients(model), gradients(twin))
+    reference, model = (
+        add_lora(dequantized_copy(make_model(model_type).to(device), base), **options),
+        add_lora(base, **options),
+    )
+    close(gradients(model), gradients(reference))
     assert (logits(model) - frozen).abs().max() > 0.01
     with model.disable_adapter():
         assert torch.equal(logits(model), frozen)
 
     model.save_pretrained(tmp_path)
-    loaded = peft.PeftModel.from_pretrained(quantize_model(make_model(kind).to(device)), tmp_path)
+    loaded = peft.PeftModel.from_pretrained(quantize_model(make_model(model_type).to(device)), tmp_path)
     close(logits(loaded), logits(model))
-    close(logits(copy.deepcopy(loaded).merge_and_unload(safe_merge=True)), logits(twin))
-    close(logits(loaded.merge_and_unload()), logits(twin))
+    close(logits(copy.deepcopy(loaded).merge_and_unload(safe_merge=True)), logits(reference))
+    close(logits(loaded.merge_and_unload()), logits(reference))
 
 
-@pytest.mark.parametrize(("kind", "options"), [("llama", {}), ("qwen3_moe", EXPERTS)])
-def test_adapters_are_made_in_a_trainable_dtype(make_model, kind, options):
+@pytest.mark.parametrize(("model_type", "options"), [("llama", {}), ("qwen3_moe", EXPERTS)])
+def test_adapters_are_made_in_a_trainable_dtype(make_model, model_type, options):
     config = peft.LoraConfig(**{"target_modules": "all-linear"} | options)
-    model = peft.get_peft_model(quantize_model(make_model(kind).bfloat16()), config, autocast_adapter_dtype=False)
+    model = peft.get_peft_model(quantize_model(make_model(model_type).bfloat16()), config, autocast_adapter_dtype=False)
     assert {weight.dtype for weight in model.parameters() if weight.requires_grad} == {torch.bfloat16}
     down = model.get_base_model().model.layers[0].self_attn.q_proj.lora_A["default"].weight
     assert not torch.equal(down, down.to(torch.float8_e4m3fn).bfloat16())

@@ -20,10 +20,10 @@ def model():
 
 @pytest.mark.parametrize("has_grad", [True, False])
 def test_a_tangent_passes_through(model, device, has_grad):
-    wide = dequantize_model(copy.deepcopy(model.to(device)))
+    unquantized = dequantize_model(copy.deepcopy(model.to(device)))
     x, tangent = torch.randn(2, 3, 32, device=device)
     with torch.set_grad_enabled(has_grad):
-        expected = torch.func.jvp(wide, (x,), (tangent,))
+        expected = torch.func.jvp(unquantized, (x,), (tangent,))
         assert_close(torch.func.jvp(model, (x,), (tangent,)), expected)
         with forward_ad.dual_level():
             assert_close(tuple(forward_ad.unpack_dual(model(forward_ad.make_dual(x, tangent)))), expected)
@@ -42,4 +42,4 @@ def test_ddp_over_gloo(model, tmp_path, caplog, is_adapted):
     finally:
         dist.destroy_process_group()
     assert_close(*([w.grad for w in network.parameters() if w.requires_grad] for network in (model, alone)))
-    assert "every rank has to hold the same ones" in caplog.text
+    assert "every rank must already hold the same ones" in caplog.text

@@ -65,7 +65,7 @@ def test_a_layer_with_no_backward_is_refused(refused_model, add_lora, make_train
 
     model = add_lora(refused_model)
     refused_model.model.layers[0].self_attn.q_proj.base_layer.__class__ = InferenceOnly
-    with allow_fp8_training(), pytest.raises(ValueError, match=r"q_proj\.base_layer passes no gradient"):
+    with allow_fp8_training(), pytest.raises(ValueError, match=r"q_proj\.base_layer has no backward pass"):
         make_trainer(model)
 
 

@@ -27,7 +27,7 @@ CHIPS = {
     "sm_100": (GPUTarget("cuda", 100, 32), 227 * 1024, r"HMMA", r"UTCQMMA"),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024, r"v_mfma_f32\w*bf16", r"v_mfma_f32"),
 }
-WIDE_LOAD = r"LDG(STS)?\S*\.128|(global|buffer)_load_dwordx4"
+VECTOR_LOAD = r"LDG(STS)?\S*\.128|(global|buffer)_load_dwordx4"
 KERNELS = {
     *(convert.run_maxima, convert.quantize, convert.dequantize),
     *(products.one_row, products.few_rows, products.both_fp8, gates.forward, gates.backward),
@@ -49,13 +49,13 @@ def test_the_kernels_pass_the_back_end_tests_in_the_interpreter():
 def test_the_mended_interpreter_rounds_and_multiplies_as_a_gpu_does(exact_interpreter):
     builder = interpreter.InterpreterBuilder()
     # 1 + 3/512 is nearer to 1 + 1/128 than to 1, and 1 + 1/256 is a tie.
-    wide = interpreter.TensorHandle(torch.tensor([[1 + 3 / 512, 1 + 1 / 256]]).numpy(), tl.float32)
-    narrow = builder.create_fp_trunc(wide, tl.bfloat16)
-    assert narrow.data.tolist() == [[0x3F81, 0x3F80]]
+    unquantized = interpreter.TensorHandle(torch.tensor([[1 + 3 / 512, 1 + 1 / 256]]).numpy(), tl.float32)
+    rounded = builder.create_fp_trunc(unquantized, tl.bfloat16)
+    assert rounded.data.tolist() == [[0x3F81, 0x3F80]]
 
-    column = interpreter.TensorHandle(narrow.data.T, tl.bfloat16)
+    column = interpreter.TensorHandle(rounded.data.T, tl.bfloat16)
     zero = interpreter.TensorHandle(torch.zeros(1, 1).numpy(), tl.float32)
-    assert builder.create_dot(narrow, column, zero, None, 0).data.item() == (1 + 1 / 128) ** 2 + 1
+    assert builder.create_dot(rounded, column, zero, None, 0).data.item() == (1 + 1 / 128) ** 2 + 1
 
     codes = interpreter.TensorHandle(torch.tensor([0x7F, 0x7E], dtype=torch.uint8).numpy(), tl.float8e4nv)
     assert str(builder.create_fp_to_fp(codes, tl.float16, None).data.tolist()) == "[nan, 448.0]"
@@ -63,7 +63,7 @@ def test_the_mended_interpreter_rounds_and_multiplies_as_a_gpu_does(exact_interp
 
 @pytest.fixture(params=CHIPS)
 def compiled(request, monkeypatch, tmp_path):
-    """The launcher's own specialisations for one chip, on a 4096-wide bfloat16 layer, by kernel."""
+    """The launcher's own specialisations for one chip, on a 4096-unquantized bfloat16 layer, by kernel."""
     target = CHIPS[request.param][0]
     stub = SimpleNamespace(
         get_current_device=lambda: request.param, get_current_stream=lambda _: 0, get_current_target=lambda: target
@@ -79,18 +79,18 @@ def compiled(request, monkeypatch, tmp_path):
         found[binary.hash] = kernel, binary
 
     monkeypatch.setattr(launch, "_launch", compile_only)
-    wide, codes = (torch.empty(256, 4096, dtype=dtype) for dtype in (torch.bfloat16, torch.float8_e4m3fn))
+    unquantized, codes = (torch.empty(256, 4096, dtype=dtype) for dtype in (torch.bfloat16, torch.float8_e4m3fn))
     for block in ((1, 32), (128, 128)):
         grid = torch.empty(256 // block[0], 4096 // block[1])
-        launch.quantize(wide, block, codes, grid)
-        launch.dequantize(codes, grid, block, wide)
-        launch.matmul(wide[:16], codes, grid, wide[0, :256], block, True)
-        launch.matmul(wide[:1], codes, grid, None, block, True)
-        launch.fp8_matmul(wide, codes, grid, None, block)
-    launch.dequantize(codes.view(torch.float8_e5m2), torch.empty(256, 128, dtype=torch.uint8), (1, 32), wide)
-    launch.gated(wide, wide, "gelu_tanh")
+        launch.quantize(unquantized, block, codes, grid)
+        launch.dequantize(codes, grid, block, unquantized)
+        launch.matmul(unquantized[:16], codes, grid, unquantized[0, :256], block, True)
+        launch.matmul(unquantized[:1], codes, grid, None, block, True)
+        launch.fp8_matmul(unquantized, codes, grid, None, block)
+    launch.dequantize(codes.view(torch.float8_e5m2), torch.empty(256, 128, dtype=torch.uint8), (1, 32), unquantized)
+    launch.gated(unquantized, unquantized, "gelu_tanh")
     for activation in ("silu", "gelu"):
-        launch.gated_backward(wide, wide, wide, activation)
+        launch.gated_backward(unquantized, unquantized, unquantized, activation)
     return request.param, list(found.values())
 
 
@@ -102,20 +102,20 @@ def machine_code(binary, folder):
     path = folder / f"{binary.hash}.cubin"
     path.write_bytes(binary.asm["cubin"])
     text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", path], text=True)
-    return text, sum(int(re.search(rf"{kind}:(\d+)", text)[1]) for kind in ("STACK", "LOCAL"))
+    return text, sum(int(re.search(rf"{section}:(\d+)", text)[1]) for section in ("STACK", "LOCAL"))
 
 
 def test_compiled_kernels_use_the_chip_well(compiled, tmp_path):
     chip, binaries = compiled
-    _, shared_memory, narrow_instruction, fp8_instruction = CHIPS[chip]
+    _, shared_memory, bf16_instruction, fp8_instruction = CHIPS[chip]
     assert {kernel for kernel, _ in binaries} == KERNELS
     with ThreadPoolExecutor(2) as pool:
         codes = list(pool.map(lambda pair: machine_code(pair[1], tmp_path), binaries))
     for (kernel, binary), (code, spilled) in zip(binaries, codes, strict=True):
         assert binary.metadata.shared <= shared_memory, binary.name
         assert spilled == 0, binary.name
-        assert re.search(WIDE_LOAD, code), binary.name
+        assert re.search(VECTOR_LOAD, code), binary.name
         if kernel is products.few_rows:
-            assert re.search(narrow_instruction, code)
+            assert re.search(bf16_instruction, code)
         if kernel is products.both_fp8:
             assert re.search(fp8_instruction, code)

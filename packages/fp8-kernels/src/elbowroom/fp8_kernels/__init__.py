@@ -1,4 +1,7 @@
-"""Exact, fast FP8 weights with LoRA, on GPU and CPU."""
+"""Frozen FP8 weights with LoRA, on GPU and CPU.
+
+Start with `load_fp8_model` or `quantize_model`, add adapters with peft, and optionally call `fuse_lora`.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +32,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name != "load_fp8_model":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .checkpoint.loading import load_fp8_model  # it imports transformers, which imports triton
+    from .checkpoint.loading import load_fp8_model  # This imports transformers, which imports triton.
 
     return load_fp8_model

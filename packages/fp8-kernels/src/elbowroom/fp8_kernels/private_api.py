@@ -208,6 +208,10 @@ def is_lora_variant(layer: nn.Module, adapter: str) -> bool:
 
 
 def expert_lora_factors(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
+    """Return A.T and scaling * B.T for a wrapper of stacked experts, so that the update is `x @ first @ second`.
+
+    Their shapes are [experts, inputs, rank] and [experts, rank, outputs], whether or not the stack is transposed.
+    """
     # peft stores A as [experts * rank, inputs] and B as [outputs, rank * experts].
     down = wrapper.lora_A[adapter].weight.unflatten(0, (wrapper.num_experts, -1))
     up = wrapper.lora_B[adapter].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)

@@ -1,1 +1,1 @@
-"""Reading and writing FP8 checkpoints."""
+"""Loading, converting and inspecting checkpoints on disk."""

@@ -1,24 +1,28 @@
-"""A checkpoint's `quantization_config`: reading every FP8 layout, and writing the block one."""
+"""Parsing a checkpoint's `quantization_config`, for every supported FP8 format."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..layout import USUAL_BLOCK, Block, checked_block, grid_shape, naming
+from ..layout import STANDARD_BLOCK_SIDE, Block, grid_shape, prefix_errors, validate_block
 from .mxfp4 import MXFP4_BLOCK
 
-WHOLE = 2**62  # as a block's side: all of the dimension
-_PER_TENSOR, _PER_ROW = (WHOLE, WHOLE), (1, WHOLE)
+FULL_SIDE = 2**62  # A block side of this size covers the entire dimension.
+_PER_TENSOR, _PER_ROW = (FULL_SIDE, FULL_SIDE), (1, FULL_SIDE)
 
 
 @dataclass(frozen=True)
 class StoredLayout:
-    """Lists of modules to leave out are not needed: a tensor's dtype says whether it is FP8."""
+    """A checkpoint's quantization method, and every block size that its config declares.
+
+    The config's lists of unquantized modules are not needed, because a tensor's dtype shows whether it is FP8.
+    """
 
     method: str
-    blocks: tuple[Block, ...]  # each that the config declares
+    blocks: tuple[Block, ...]
 
     def block_of(self, shape: Sequence[int], grid: Sequence[int]) -> Block:
+        """Return the declared block size that gives a weight of `shape` scales of the shape `grid`."""
         fitting = [block for block in self.blocks if grid_shape(shape, block) == tuple(grid)]
         if not fitting:
             raise ValueError(
@@ -28,11 +32,12 @@ class StoredLayout:
         if len({(min(rows, shape[-2]), min(columns, shape[-1])) for rows, columns in fitting}) > 1:
             raise ValueError(f"its scales fit more than one of the config's block sizes: {fitting}.")
         rows, columns = fitting[0]
-        return (shape[-2] if rows == WHOLE else rows), (shape[-1] if columns == WHOLE else columns)
+        return (shape[-2] if rows == FULL_SIDE else rows), (shape[-1] if columns == FULL_SIDE else columns)
 
     @property
     def block_to_save(self) -> Block:
-        rows, columns = (USUAL_BLOCK if side == WHOLE else side for side in self.blocks[0])
+        """The block size for saving the model again. A side that spans a whole dimension becomes 128."""
+        rows, columns = (STANDARD_BLOCK_SIDE if side == FULL_SIDE else side for side in self.blocks[0])
         return rows, columns
 
     def __str__(self) -> str:
@@ -41,16 +46,17 @@ class StoredLayout:
 
 
 def read_layout(settings: Any) -> StoredLayout:
-    with naming("quantization_config"):
+    """Parse a `quantization_config`. Raise ValueError if it is not a supported FP8 format."""
+    with prefix_errors("quantization_config"):
         if not isinstance(settings, Mapping):
             raise ValueError(f"it must be an object, not {settings!r}.")
         method, block = str(settings.get("quant_method")).lower(), settings.get("weight_block_size")
         if settings.get("expert_dtype", "fp8") != "fp8":
             raise ValueError(f"experts in {settings['expert_dtype']} are not supported.")
         if method == "fp8":
-            return StoredLayout(method, (_PER_TENSOR, _PER_ROW) if block is None else (checked_block(block),))
+            return StoredLayout(method, (_PER_TENSOR, _PER_ROW) if block is None else (validate_block(block),))
         if method == "mxfp8":
-            return StoredLayout(method, (checked_block(block or (1, 32)),))
+            return StoredLayout(method, (validate_block(block or (1, 32)),))
         if method == "fbgemm_fp8":
             return StoredLayout(method, (_PER_ROW,))
         if method == "compressed-tensors":
@@ -59,27 +65,28 @@ def read_layout(settings: Any) -> StoredLayout:
             return StoredLayout("modelopt", _modelopt_blocks(settings.get("quantization") or settings))
         if method == "mxfp4":
             return StoredLayout(method, (MXFP4_BLOCK,))
-        raise ValueError(
-            f"`quant_method` is {method!r}, not fp8, mxfp8, fbgemm_fp8, compressed-tensors, modelopt or mxfp4."
-        )
+        supported = "fp8, mxfp8, fbgemm_fp8, compressed-tensors, modelopt or mxfp4"
+        raise ValueError(f"`quant_method` is {method!r}, not {supported}.")
 
 
 def _modelopt_blocks(settings: Any) -> tuple[Block, ...]:
+    """Return the block size of an NVIDIA ModelOpt config."""
     if not isinstance(settings, Mapping):
         raise ValueError(f"`quantization` must be an object, not {settings!r}.")
     algorithm, size = str(settings.get("quant_algo")).upper(), settings.get("group_size")
-    blocks: dict[str, tuple[Any, ...]] = {
-        "FP8": (_PER_TENSOR,),
-        "FP8_PER_CHANNEL_PER_TOKEN": (_PER_ROW,),
-        "FP8_PB_WO": ((size or USUAL_BLOCK,) * 2,),
-        "MXFP8": ((1, size or 32),),
+    blocks = {
+        "FP8": _PER_TENSOR,
+        "FP8_PER_CHANNEL_PER_TOKEN": _PER_ROW,
+        "FP8_PB_WO": (size or STANDARD_BLOCK_SIDE,) * 2,
+        "MXFP8": (1, size or 32),
     }
     if algorithm not in blocks:
         raise ValueError(f"ModelOpt's `quant_algo` is {algorithm}, not one of {', '.join(blocks)}.")
-    return tuple(map(checked_block, blocks[algorithm]))
+    return (validate_block(blocks[algorithm]),)
 
 
 def _compressed_tensors_blocks(settings: Mapping[str, Any]) -> tuple[Block, ...]:
+    """Return the distinct block sizes of a compressed-tensors config."""
     if settings.get("transform_config"):
         raise ValueError("weights that are rotated by a `transform_config` are not supported.")
     blocks = []
@@ -90,7 +97,7 @@ def _compressed_tensors_blocks(settings: Mapping[str, Any]) -> tuple[Block, ...]
         if (weights.get("type"), weights.get("num_bits"), weights.get("symmetric", True)) != ("float", 8, True):
             raise ValueError(f"{name} has {weights.get('num_bits')}-bit {weights.get('type')}s, not symmetric FP8.")
         strategy, structure = weights.get("strategy"), weights.get("block_structure")
-        if isinstance(structure, str):  # "128x128", in older releases
+        if isinstance(structure, str):  # Older releases write "128x128".
             structure = [int(side) for side in structure.split("x")]
         sizes = {
             "tensor": _PER_TENSOR,
@@ -100,7 +107,7 @@ def _compressed_tensors_blocks(settings: Mapping[str, Any]) -> tuple[Block, ...]
         }
         if strategy not in sizes:
             raise ValueError(f"{name} has the strategy {strategy!r}, not one of {', '.join(sizes)}.")
-        blocks.append(checked_block(sizes[strategy]))
+        blocks.append(validate_block(sizes[strategy]))
     if not blocks:
         raise ValueError("no `config_groups` entry quantizes weights.")
     return tuple(dict.fromkeys(blocks))

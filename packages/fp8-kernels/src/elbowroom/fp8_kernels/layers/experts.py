@@ -1,4 +1,4 @@
-"""transformers' stacked experts, with FP8 weights."""
+"""Mixture-of-experts layers with FP8 weights, for transformers' stacked experts."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,7 +13,7 @@ LowRank = tuple[Tensor, Tensor]  # The LoRA factors: [experts, inputs, rank] and
 
 
 def expert_weight_names(module: nn.Module) -> tuple[str, ...]:
-    """None unless the module follows transformers' experts interface, whose decorator sets these flags."""
+    """Return the names of the module's two weight stacks, or () unless it follows transformers' experts interface."""
     if not all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed")):
         return ()
     names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
@@ -22,7 +22,7 @@ def expert_weight_names(module: nn.Module) -> tuple[str, ...]:
 
 
 class FP8Experts(FP8Module):
-    """One product for each expert that has tokens. The gate and the activation are the module's own."""
+    """A mixin that runs one FP8 product per expert that has tokens, with the module's gate and activation."""
 
     def forward(
         self,
@@ -31,6 +31,7 @@ class FP8Experts(FP8Module):
         top_k_weights: Tensor,
         fp8_updates: Mapping[str, Sequence[LowRank]] | None = None,
     ) -> Tensor:
+        """Run [tokens, hidden] states through their [tokens, top_k] experts. `fp8_updates` holds LoRA by stack."""
         (tokens, top_k), updates = top_k_index.shape, fp8_updates or {}
         experts, order = top_k_index.flatten().sort(stable=True)
         first, second = expert_weight_names(self)
@@ -44,25 +45,25 @@ class FP8Experts(FP8Module):
         return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
     def _project(self, name: str, rows: Tensor, counts: list[int], updates: Sequence[LowRank]) -> Tensor:
-        """`rows` are sorted by expert, and `counts` says how many each has."""
+        """Apply the stack `name` to `rows`, which are sorted by expert. Expert `i` gets `counts[i]` rows."""
         stack: Tensor = getattr(self, name)
-        weight = self.quantized(name) if name in self.block_sizes else None  # the other may be merged and wide
+        weight = self.quantized(name) if name in self.block_sizes else None  # Merging LoRA dequantizes a stack.
         biases = getattr(self, f"{name}_bias").unbind() if self.has_bias else [None] * len(stack)
         transpose = not self.is_transposed
-        # Unbound once, as each indexing would make a gradient of the whole stack's size.
+        # Unbind once, because every indexing would allocate a gradient as large as the whole stack.
         factors = [(down.unbind(), up.unbind()) for down, up in updates]
 
         outputs = []
-        for expert, own in enumerate(rows.split(counts)):
-            if expert >= len(stack):  # a token that is routed to no expert
-                outputs.append(own.new_zeros(len(own), stack.shape[1 if transpose else 2]))
-            elif len(own) or expert == 0:  # the first even with no rows, so that there is something to join
+        for expert, x in enumerate(rows.split(counts)):
+            if expert >= len(stack):  # These tokens are routed to no expert.
+                outputs.append(x.new_zeros(len(x), stack.shape[1 if transpose else 2]))
+            elif len(x) or expert == 0:  # Expert 0 always runs, so that `torch.cat` has an input.
                 if weight is None:
-                    out = nn.functional.linear(own, stack[expert] if transpose else stack[expert].T, biases[expert])
+                    out = nn.functional.linear(x, stack[expert] if transpose else stack[expert].T, biases[expert])
                 else:
                     operands = weight.codes[expert], weight.grid[expert], biases[expert], weight.block
-                    out = product(own, *operands, transpose=transpose)
+                    out = product(x, *operands, transpose=transpose)
                 for down, up in factors:
-                    out = (out + own.to(down[expert].dtype) @ down[expert] @ up[expert]).to(out.dtype)
+                    out = (out + x.to(down[expert].dtype) @ down[expert] @ up[expert]).to(out.dtype)
                 outputs.append(out)
         return torch.cat(outputs)

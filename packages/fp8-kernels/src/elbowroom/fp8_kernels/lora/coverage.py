@@ -1,4 +1,4 @@
-"""What the fused functions can stand in for."""
+"""Deciding which layers and MLPs the fused functions can replace without changing the result."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..backends import reference
 from ..layers.linear import FP8Linear
-from ..layout import WIDE_DTYPES
+from ..layout import COMPUTE_DTYPES
 from ..private_api import clone_module, has_hooks, is_lora_linear, is_lora_variant
 from .parameters import active_adapters
 from .projection import Projection, Settings, Tensors
@@ -16,17 +16,20 @@ _MLP_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
 class FusedForward:
-    """Marks a `forward` of ours on a module. Any other is another tool's, and must be called."""
+    """The base class of the `forward` overrides that `fuse_lora` installs. Other overrides prevent fusion."""
 
 
 def is_plain(module: nn.Module) -> bool:
-    """Whether calling the module does no more than its class's forward."""
+    """Return whether calling the module only runs its class's forward, with no hook or foreign override."""
     forward = vars(module).get("forward")
     return not has_hooks(module) and (forward is None or isinstance(forward, FusedForward))
 
 
 def projection_of(layer: Any) -> Projection | None:
-    """The layer as it is right now, or None if it does more than a `Projection`. Its own hooks are not counted."""
+    """Describe the layer's current state as a `Projection`, or return None if it does more than one can.
+
+    Hooks on the layer itself are not checked.
+    """
     if not is_lora_linear(layer):
         return _frozen_projection(layer)
     base = _frozen_projection(layer.base_layer) if is_plain(layer.base_layer) else None
@@ -50,6 +53,7 @@ def projection_of(layer: Any) -> Projection | None:
 
 
 def _frozen_projection(layer: Any) -> Projection | None:
+    """Describe a frozen `nn.Linear` or `FP8Linear` as a `Projection`. Return None for any other layer."""
     if (
         type(layer) not in (FP8Linear, nn.Linear)
         or not (type(layer.weight) is nn.Parameter or getattr(layer.weight, "is_streamed", False))
@@ -63,17 +67,18 @@ def _frozen_projection(layer: Any) -> Projection | None:
 
 
 def accepts(projection: Projection, x: Tensor) -> bool:
-    """Where it does not, the layer's own forward gives the error."""
-    if type(x) not in (Tensor, nn.Parameter):
+    """Return whether the fused path supports `x`. If not, the layer's forward runs and reports any error."""
+    if type(x) not in (Tensor, nn.Parameter) or x.is_meta:
         return False
     weight = projection.tensors.weight
-    return x.dtype in WIDE_DTYPES and x.shape[-1:] == weight.shape[1:] and x.device == weight.device and not x.is_meta
+    return x.dtype in COMPUTE_DTYPES and x.shape[-1:] == weight.shape[1:] and x.device == weight.device
 
 
 def gated_mlp_form(module: nn.Module) -> tuple[tuple[str, str, str], str] | None:
-    """The names of gate, up and down, and the activation, if the module computes `down(act(gate(x)) * up(x))`.
+    """Return the names of (gate, up, down) and the activation, if the module is `down(act(gate(x)) * up(x))`.
 
-    Names do not tell: some MLPs clamp, scale, normalise or drop out. So its forward is tried on known values.
+    Names alone are not enough, because some MLPs also clamp, scale, normalize or apply dropout. So this probes the
+    module's forward with known values, and returns None unless they match.
     """
     children = dict(module.named_children())
     names = next((names for names in _MLP_NAMES if all(name in children for name in names)), None)
@@ -94,13 +99,17 @@ def gated_mlp_form(module: nn.Module) -> tuple[tuple[str, str, str], str] | None
             return None
         if any(isinstance(part, nn.Dropout) and part.p for part in probe.modules()):
             return None
-        fits = [a for a in reference.ACTIVATIONS if torch.allclose(hidden, reference.gated(gates, ups, a), 1e-6, 1e-9)]
-    except Exception:  # whatever a forward makes of stubs
+        for activation in reference.ACTIVATIONS:
+            if torch.allclose(hidden, reference.gated(gates, ups, activation), 1e-6, 1e-9):
+                return names, activation
+    except Exception:  # An unknown forward can fail on the stubs in any way.
         return None
-    return (names, fits[0]) if fits else None
+    return None
 
 
 class _Stub(nn.Module):
+    """A stand-in for a layer that records its inputs and returns a fixed output."""
+
     def __init__(self, output: Tensor) -> None:
         super().__init__()
         self.output = output

@@ -1,4 +1,4 @@
-"""Putting the fused functions on a model, and taking them off."""
+"""Installing the fused LoRA functions on a model, and removing them."""
 
 import threading
 from collections.abc import Sequence
@@ -16,7 +16,13 @@ _QKV = ("q_proj", "k_proj", "v_proj")
 
 
 class LoraFusion:
-    """What `fuse_lora` changed, by module name. As a context manager, it removes that on exit."""
+    """The handle that `fuse_lora` returns. As a context manager, it calls `remove()` on exit.
+
+    Attributes:
+        linears: The names of the fused LoRA linear layers.
+        attentions: The names of the attention modules whose Q, K and V projections are fused.
+        mlps: The names of the fused MLPs.
+    """
 
     def __init__(self) -> None:
         self.linears: list[str] = []
@@ -26,6 +32,7 @@ class LoraFusion:
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
 
     def remove(self) -> None:
+        """Restore the model's original forwards and remove the hooks. Calling this again does nothing."""
         for forward in self._forwards:
             if vars(forward.module).get("forward") is forward:
                 del vars(forward.module)["forward"]
@@ -42,7 +49,7 @@ class LoraFusion:
     def __repr__(self) -> str:
         return f"LoraFusion({len(self.linears)} linears, {len(self.attentions)} attentions, {len(self.mlps)} MLPs)"
 
-    def _take_over(self, forward: "_Linear | _MLP") -> None:
+    def _install(self, forward: "_Linear | _MLP") -> None:
         vars(forward.module)["forward"] = forward
         self._forwards.append(forward)
 
@@ -50,24 +57,34 @@ class LoraFusion:
 def fuse_lora(model: nn.Module) -> LoraFusion:
     """Fuse the forward and backward of a peft model's LoRA layers, QKV projections, and SwiGLU and GeGLU MLPs.
 
-    Base weights may be FP8 or wide. At each call, what is not covered runs as it did before.
+    Fusion saves fewer activations for backward. Base weights may be FP8 or unquantized. Each call checks the layer's
+    current state, and falls back to peft's forward for anything unsupported, such as DoRA or several active adapters.
+
+    Args:
+        model: A model with peft LoRA layers. It is changed in place.
+
+    Returns:
+        A handle that lists what was fused. Call its `remove()`, or use it in a `with` block, to undo the fusion.
+
+    Raises:
+        ValueError: If the model has no LoRA linear layer, or is already fused.
     """
     modules = dict(model.named_modules())
     if any(isinstance(vars(module).get("forward"), FusedForward) for module in modules.values()):
-        raise ValueError("The model is fused already. Call `remove()` on what `fuse_lora` returned first.")
+        raise ValueError("The model is fused already. First call `remove()` on the result of `fuse_lora`.")
     if not any(map(is_lora_linear, modules.values())):
         raise ValueError("The model has no LoRA linear layer. Call `fuse_lora` after `peft.get_peft_model`.")
 
     fusion = LoraFusion()
     groups: dict[nn.Module, _SharedInput] = {}
-    for name, module in modules.items():  # parents come first
+    for name, module in modules.items():  # Parents come before their children.
         if "forward" in vars(module):
             continue
         if is_lora_linear(module):
-            fusion._take_over(_Linear(module, groups.get(module)))
+            fusion._install(_Linear(module, groups.get(module)))
             fusion.linears.append(name)
         elif any(map(is_lora_linear, module.children())) and (form := gated_mlp_form(module)):
-            fusion._take_over(_MLP(module, *form))
+            fusion._install(_MLP(module, *form))
             fusion.mlps.append(name)
         elif len(layers := _adapted_qkv(module)) > 1:
             group = _SharedInput(layers)
@@ -79,6 +96,7 @@ def fuse_lora(model: nn.Module) -> LoraFusion:
 
 
 def _adapted_qkv(module: nn.Module) -> list[nn.Module]:
+    """Return a self-attention module's Q, K and V projections that have LoRA."""
     if getattr(module, "is_cross_attention", False):
         return []
     children = dict(module.named_children())
@@ -86,17 +104,17 @@ def _adapted_qkv(module: nn.Module) -> list[nn.Module]:
 
 
 def _projections(layers: Sequence[nn.Module]) -> list[Projection]:
-    """For layers that will not be called themselves."""
+    """Describe layers whose calls will be bypassed. Return an empty list unless all of them can be fused."""
     projections = [projection for layer in layers if is_plain(layer) and (projection := projection_of(layer))]
     return projections if len(projections) == len(layers) else []
 
 
 class _SharedInput:
-    """During one forward of an attention module: the first of its layers to be called computes all of them."""
+    """Fuses Q, K and V within one forward of an attention module: the first layer called computes them all."""
 
     def __init__(self, layers: list[nn.Module]) -> None:
         self._layers = layers
-        # By thread: the input, its version and the outputs not yet taken. None until a layer is called.
+        # Each thread stores the input, its version and the unused outputs. The entry is None until a layer is called.
         self._calls: dict[int, tuple[Tensor, int, dict[nn.Module, Tensor]] | None] = {}
 
     def open(self, *_: Any) -> None:
@@ -108,6 +126,7 @@ class _SharedInput:
             self._calls.pop(threading.get_ident(), None)
 
     def output_of(self, layer: nn.Module, x: Tensor) -> Tensor | None:
+        """Return the layer's fused output for `x`, or None if the layer has to compute it separately."""
         thread = threading.get_ident()
         if thread not in self._calls:
             return None
@@ -121,6 +140,8 @@ class _SharedInput:
 
 
 class _Linear(FusedForward):
+    """The replacement `forward` of a LoRA linear layer."""
+
     def __init__(self, module: nn.Module, group: _SharedInput | None) -> None:
         self.module, self._group = module, group
 
@@ -134,6 +155,8 @@ class _Linear(FusedForward):
 
 
 class _MLP(FusedForward):
+    """The replacement `forward` of a gated MLP."""
+
     def __init__(self, module: nn.Module, names: tuple[str, str, str], activation: str) -> None:
         self.module, self._names, self._activation = module, names, activation
 
@@ -141,11 +164,10 @@ class _MLP(FusedForward):
         if _is_simple_call(args, kwargs) and all(map(is_plain, self.module.children())):
             projections = _projections([getattr(self.module, name) for name in self._names])
             if projections and accepts(projections[0], args[0]):
-                gate, up, down = projections
-                return gated_mlp(args[0], gate, up, down, self._activation)
+                return gated_mlp(args[0], projections, self._activation)
         return type(self.module).forward(self.module, *args, **kwargs)
 
 
 def _is_simple_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """The compiler fuses for itself."""
+    """Return whether a call has one tensor argument and is outside `torch.compile`, which fuses by itself."""
     return not torch.compiler.is_compiling() and len(args) == 1 and not kwargs and isinstance(args[0], Tensor)

@@ -1,4 +1,4 @@
-"""Reading a projection's tensors out of peft's wrapper."""
+"""Reading the weights of a layer and its LoRA adapters from peft's wrapper."""
 
 from typing import Any
 
@@ -10,18 +10,26 @@ from ..private_api import is_lora_variant
 
 
 def get_lora_parameters(proj: Any) -> tuple[Tensor, Tensor | None, Any, Tensor | None, Tensor | None, float | None]:
-    """`(W, bias, quant_state, A, B, scaling)`, where the adapter adds `scaling * x @ A.T @ B.T`.
+    """Return a linear layer's base weight and LoRA factors, where the adapter adds `scaling * x @ A.T @ B.T`.
 
-    `quant_state` is the layer's `weight_scale_inv` for an FP8 weight, bitsandbytes' state for one of its weights,
-    and otherwise None. The last three are None if no adapter is active. Several active ones come as one of their
-    joint rank. An adapter that these six cannot express, such as DoRA, raises.
+    Args:
+        proj: A peft LoRA layer, or a linear layer without an adapter.
+
+    Returns:
+        `(W, bias, quant_state, A, B, scaling)`. `W` is the base weight, `A` is [rank, in_features] and `B` is
+        [out_features, rank]. `quant_state` is `weight_scale_inv` for an FP8 weight, the quantization state for a
+        bitsandbytes weight, and otherwise None. The last three are None if adapters are absent, disabled or merged.
+        Several active adapters are concatenated into one, whose rank is the sum of theirs.
+
+    Raises:
+        ValueError: If an FP8 weight has no scales, or an active adapter has a bias or is a variant such as DoRA.
     """
     base = getattr(proj, "base_layer", proj)
     weight = base.weight
     if is_fp8(weight):
         quant_state = getattr(base, "weight_scale_inv", None)
         if quant_state is None:
-            raise ValueError(f"{type(base).__name__} has an FP8 `weight`, and its `weight_scale_inv` is missing.")
+            raise ValueError(f"{type(base).__name__} has an FP8 `weight`, but its `weight_scale_inv` is missing.")
     else:
         quant_state = getattr(weight, "quant_state", None)
     frozen = weight, getattr(base, "bias", None), quant_state
@@ -39,7 +47,7 @@ def get_lora_parameters(proj: Any) -> tuple[Tensor, Tensor | None, Any, Tensor |
 
 
 def active_adapters(proj: Any) -> list[str]:
-    """Those that add to this layer's output."""
+    """Return the names of the adapters that currently add to the layer's output."""
     if getattr(proj, "disable_adapters", False) or getattr(proj, "merged", False) or not hasattr(proj, "lora_A"):
         return []
     return [name for name in proj.active_adapters if name in proj.lora_A]

@@ -1,1 +1,1 @@
-"""Whole models: which layers go to FP8, and what transformers is told."""
+"""Whole models: selecting layers, quantizing them in place, and saving them through transformers."""

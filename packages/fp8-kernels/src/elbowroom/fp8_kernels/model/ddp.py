@@ -1,4 +1,4 @@
-"""DistributedDataParallel sends every weight from the first rank as it starts, and gloo cannot send FP8."""
+"""Support for DistributedDataParallel, which broadcasts all weights at its start. gloo cannot send FP8 tensors."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -14,21 +14,21 @@ logger = logging.getLogger(__name__)
 
 
 class _IgnoredUnderGloo:
-    """DDP reads it once, as it wraps the model or a PeftModel around it."""
+    """The names that DDP must not broadcast. They depend on the backend in use when DDP wraps the model."""
 
-    def __init__(self, names: list[str], given: Iterable[str]) -> None:
-        self.names, self.given = names, list(given)
+    def __init__(self, names: list[str], user_names: Iterable[str]) -> None:
+        self.names, self.user_names = names, list(user_names)
 
     def __iter__(self) -> Iterator[str]:
-        yield from self.given
+        yield from self.user_names
         if dist.is_available() and dist.is_initialized() and dist.get_backend() != "nccl":
-            logger.warning("gloo cannot send FP8 weights, so every rank has to hold the same ones already.")
+            logger.warning("gloo cannot send FP8 weights, so every rank must already hold the same ones.")
             yield from self.names
 
 
 def prepare_for_ddp(model: nn.Module) -> None:
-    """Call it whenever the model's FP8 weights have changed."""
-    # peft may wrap the model later, and a stack of experts once for each of its weights.
+    """Tell DDP to skip the model's FP8 weights under gloo. Call this whenever the set of FP8 weights changes."""
+    # peft may wrap the model later. It wraps an experts module once per adapted weight, so up to twice.
     names = [
         f"{prefix}{path.removesuffix(name)}{'base_layer.' * depth}{name}{suffix}"
         for path, _, name in fp8_weights(model)
@@ -36,7 +36,7 @@ def prepare_for_ddp(model: nn.Module) -> None:
         for depth in range(3)
         for suffix in ("", SCALE_SUFFIX)
     ]
-    earlier = vars(model).pop(DDP_IGNORE_ATTRIBUTE, ())
-    given = earlier.given if isinstance(earlier, _IgnoredUnderGloo) else earlier
-    if names or given:
-        vars(model)[DDP_IGNORE_ATTRIBUTE] = _IgnoredUnderGloo(names, given) if names else given
+    previous = vars(model).pop(DDP_IGNORE_ATTRIBUTE, ())
+    user_names = previous.user_names if isinstance(previous, _IgnoredUnderGloo) else previous
+    if names or user_names:
+        vars(model)[DDP_IGNORE_ATTRIBUTE] = _IgnoredUnderGloo(names, user_names) if names else user_names

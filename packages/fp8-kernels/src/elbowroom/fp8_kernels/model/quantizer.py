@@ -1,4 +1,4 @@
-"""Telling transformers that a model is FP8, so that it saves, trains and refuses the right things."""
+"""Registering a model as FP8 with transformers, so that `save_pretrained` and `Trainer` handle it correctly."""
 
 import copy
 from functools import partial
@@ -15,52 +15,60 @@ from ..layers.storage import dequantize_weights, fp8_weights
 from ..layout import Block, is_fp8
 from ..private_api import CONVERSIONS_ATTRIBUTE, QUANTIZED_CONFIG_ATTRIBUTE, saves_only_adapter
 from .ddp import prepare_for_ddp
-from .saving import block_layout_config, stored_form, warn_of_stacks
+from .saving import block_layout_config, checkpoint_tensors, warn_about_stacked_experts
 from .selection import is_matrix_module
 
-_SAFE_CASTS = ("float", "half")  # transformers refuses these for any quantized model, and FP8 layers bear them
+_SAFE_CASTS = ("float", "half")  # transformers refuses these on quantized models, but FP8 layers support them.
 
 
 class FP8Quantizer(HfQuantizer):
+    """The `hf_quantizer` of a model that this package quantized or loaded.
+
+    Attributes:
+        block: The preferred block size for saving.
+        conversions: The conversions from checkpoint tensors to model tensors, or None for the default ones.
+        state_dict_to_save: The `state_dict` argument of a running `save_pretrained` call.
+    """
+
     is_trainable = True
 
     def __init__(self, block: Block, conversions: list[Any] | None) -> None:
         super().__init__(FineGrainedFP8Config(weight_block_size=block))
         self.block = block
-        self.conversions = conversions  # between the checkpoint's tensors and the model's. None: the usual ones
-        self.given_tensors: dict[str, Tensor] | None = None  # during a save
+        self.conversions = conversions
+        self.state_dict_to_save: dict[str, Tensor] | None = None
 
     def is_serializable(self) -> bool:
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
-        """`save_pretrained` calls this before it writes the config."""
-        if not any(fp8_weights(model)):  # merging has widened them all
+        """Return the tensors to save, and update the config. `save_pretrained` calls this before writing that."""
+        if not any(fp8_weights(model)):  # Merging LoRA has dequantized every layer.
             unmark_fp8(model)
         elif not saves_only_adapter(model):
-            tensors, block = stored_form(model, self.block, self.conversions, self.given_tensors)
-            warn_of_stacks(filter(is_fp8, tensors.values()))
-            _describe(model, block)
+            tensors, block = checkpoint_tensors(model, self.block, self.conversions, self.state_dict_to_save)
+            warn_about_stacked_experts(filter(is_fp8, tensors.values()))
+            _update_config(model, block)
             return tensors, {}
-        return self.given_tensors, {}
+        return self.state_dict_to_save, {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        """Dequantize the model in place. `PreTrainedModel.dequantize` calls this."""
         dequantize_weights(model, dtype)
         unmark_fp8(model)
         prepare_for_ddp(model)
         return model
 
 
-def check_not_foreign(model: Any) -> None:
+def check_no_other_quantizer(model: Any) -> None:
+    """Raise if another library has quantized the model."""
     quantizer = getattr(model, "hf_quantizer", None)
     if quantizer is not None and not isinstance(quantizer, FP8Quantizer):
-        raise ValueError(
-            f"The model is quantized already, by {type(quantizer).__name__}. Read an FP8 checkpoint with "
-            "`load_fp8_model`."
-        )
+        raise ValueError(f"{type(quantizer).__name__} has quantized the model already. For FP8, use `load_fp8_model`.")
 
 
 def mark_fp8(model: Any, block: Block) -> None:
+    """Attach an `FP8Quantizer` to a transformers model, and record the quantization in its config."""
     unmark_fp8(model)
     model.hf_quantizer = FP8Quantizer(block, getattr(model, CONVERSIONS_ATTRIBUTE, None))
     setattr(model, CONVERSIONS_ATTRIBUTE, [])  # The quantizer applies them instead, because they ignore scales.
@@ -71,10 +79,11 @@ def mark_fp8(model: Any, block: Block) -> None:
     _unshare_configs(model)
     for config in _configs(model):
         setattr(config, QUANTIZED_CONFIG_ATTRIBUTE, True)
-    _describe(model, block)
+    _update_config(model, block)
 
 
 def unmark_fp8(model: Any) -> None:
+    """Undo `mark_fp8`, if it was applied to the model."""
     if not isinstance(getattr(model, "hf_quantizer", None), FP8Quantizer):
         return
     setattr(model, CONVERSIONS_ATTRIBUTE, model.hf_quantizer.conversions)
@@ -85,22 +94,22 @@ def unmark_fp8(model: Any) -> None:
         vars(config).pop("quantization_config", None)
 
 
-def wide_module_names(model: nn.Module, fp8_names: set[str]) -> list[str]:
-    """The modules that another loader would take for FP8 unless told."""
+def unquantized_module_names(model: nn.Module, fp8_names: set[str]) -> list[str]:
+    """List the modules that are not FP8, but that another loader would assume to be."""
     owners = {name.rpartition(".")[0] for name in fp8_names}
     return [path for path, module in model.named_modules() if is_matrix_module(module) and path not in owners]
 
 
 def _save_pretrained(model: Any, save_directory: Any, *args: Any, **options: Any) -> Any:
-    """transformers drops a caller's `state_dict` once there is a quantizer, so that is handed over here."""
+    """Call `save_pretrained`, passing `state_dict` through the quantizer because transformers would drop it."""
     quantizer = model.hf_quantizer
-    quantizer.given_tensors = args[1] if len(args) > 1 else options.get("state_dict")
+    quantizer.state_dict_to_save = args[1] if len(args) > 1 else options.get("state_dict")
     index = Path(save_directory, SAFE_WEIGHTS_INDEX_NAME)
     index_time = _modified_time(index)
     try:
         result = type(model).save_pretrained(model, save_directory, *args, **options)
     finally:
-        quantizer.given_tensors = None
+        quantizer.state_dict_to_save = None
     if _modified_time(index) != index_time:
         # This save wrote shards. A single file from an earlier save would be loaded instead of them.
         index.with_name(SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
@@ -112,7 +121,7 @@ def _modified_time(path: Path) -> int | None:
 
 
 def _unshare_configs(model: Any) -> None:
-    """Another model may have been built from the same config object."""
+    """Give the model a private copy of its config, which another model may share."""
     copies: dict[int, Any] = {}
     copy.deepcopy(model.config, copies)
     for module in model.modules():
@@ -120,11 +129,14 @@ def _unshare_configs(model: Any) -> None:
             module.config = copies.get(id(config), config)
 
 
-def _describe(model: Any, block: Block) -> None:
+def _update_config(model: Any, block: Block) -> None:
+    """Write the model's `quantization_config`."""
     weights = {path: module.quantized(name) for path, module, name in fp8_weights(model)}
     exponents = all(weight.grid.dtype == torch.uint8 for weight in weights.values())
-    model.config.quantization_config = block_layout_config(block, wide_module_names(model, set(weights)), exponents)
+    skipped = unquantized_module_names(model, set(weights))
+    model.config.quantization_config = block_layout_config(block, skipped, exponents)
 
 
 def _configs(model: nn.Module) -> list[Any]:
+    """Return the configs of the model and of its nested transformers models."""
     return [module.config for module in model.modules() if hasattr(type(module), "base_model_prefix")]

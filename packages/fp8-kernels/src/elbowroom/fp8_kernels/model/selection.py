@@ -1,4 +1,4 @@
-"""Which of a model's weights go to FP8."""
+"""Selecting the weights of a model that are quantized to FP8."""
 
 import dis
 import inspect
@@ -16,62 +16,64 @@ from ..layers.storage import FP8Module, fp8_class
 from ..private_api import CONV1D, FALCON_LINEAR, float32_module_names
 from ..quantized import Quantized
 
-_ROUTERS = ("gate", "shared_expert_gate")  # beside `experts`. A small error there picks another expert
-_SET_UP_WORDS = ("init", "tie", "resize", "reset")  # in the names of methods that do not run in a forward pass
+# Siblings of `experts` with these names are routers. A small error in a router selects a different expert.
+_ROUTERS = ("gate", "shared_expert_gate")
+_SETUP_WORDS = ("init", "tie", "resize", "reset")  # Methods with these words do not run in a forward pass.
 _HARMLESS_READS = ("shape", "size", "device")
 _MIXINS = {FALCON_LINEAR: FP8Linear, CONV1D: FP8Conv1D}  # The forward of these classes is a plain linear layer.
 
 
 class Slot(NamedTuple):
-    """Where a wide weight is, and the class that would hold it in FP8."""
+    """The location of an unquantized weight, and the class that its module gets when the weight becomes FP8."""
 
     module: nn.Module
     name: str
-    holder: type[FP8Module]
+    fp8_type: type[FP8Module]
 
     def fill(self, weight: Quantized) -> None:
-        self.holder.hold(self.module, self.name, weight)
+        """Replace the slot's weight with an FP8 one."""
+        self.fp8_type.hold(self.module, self.name, weight)
 
 
 def pretrained_model(model: nn.Module) -> Any:
-    """The outermost transformers model, inside any wrappers. None if there is none."""
+    """Return the outermost transformers model inside any wrappers, or None if there is none."""
     return next((m for m in model.modules() if hasattr(type(m), "base_model_prefix") and hasattr(m, "config")), None)
 
 
-def possible_slots(model: nn.Module) -> dict[str, Slot]:
-    """By full name, the wide weights that would compute the right thing in FP8."""
+def quantizable_slots(model: nn.Module) -> dict[str, Slot]:
+    """Return, by full name, every unquantized weight whose layer would still be correct in FP8."""
     uses = Counter(id(weight) for module in model.modules() for weight in _direct_weights(module).values())
     return {
-        f"{path}.{name}".lstrip("."): Slot(module, name, holder)
+        f"{path}.{name}".lstrip("."): Slot(module, name, fp8_type)
         for path, module in _called_modules(model, "", frozenset(), set())
-        for name, holder in _holders(module)
+        for name, fp8_type in _fp8_classes(module)
         if uses[id(getattr(module, name))] == 1 and name not in getattr(module, "block_sizes", ())
     }
 
 
-def chosen_slots(model: nn.Module, skip: Sequence[str]) -> dict[str, Slot]:
-    """Those, less heads, routers, what the model keeps in float32, and what `skip` names."""
+def select_slots(model: nn.Module, skip: Sequence[str]) -> dict[str, Slot]:
+    """Return the quantizable slots, except for heads, routers, float32 modules and matches of `skip`."""
     patterns = [skip] if isinstance(skip, str) else list(skip)
     for pattern in patterns:
         if not any(_matches(name, pattern) for name, _ in model.named_parameters(remove_duplicate=False)):
             raise ValueError(f"`skip` has {pattern!r}, which names no part of the model.")
     patterns.append("router")
-    kept = {
-        getattr(m, name, None) for m in model.modules() if "experts" in dict(m.named_children()) for name in _ROUTERS
-    }
+    moe_blocks = [module for module in model.modules() if "experts" in dict(module.named_children())]
+    excluded = {getattr(block, name, None) for block in moe_blocks for name in _ROUTERS}
     if (pretrained := pretrained_model(model)) is not None:
         patterns += float32_module_names(pretrained)
-        kept |= set(model.modules()) - set(pretrained.base_model.modules())
-        kept.add(pretrained.get_output_embeddings())
-    kept = {part for module in kept if isinstance(module, nn.Module) for part in _with_base_layers(module)}
+        excluded |= set(model.modules()) - set(pretrained.base_model.modules())
+        excluded.add(pretrained.get_output_embeddings())
+    excluded = {part for module in excluded if isinstance(module, nn.Module) for part in _with_base_layers(module)}
     return {
         name: slot
-        for name, slot in possible_slots(model).items()
-        if slot.module not in kept and not any(_matches(name, pattern) for pattern in patterns)
+        for name, slot in quantizable_slots(model).items()
+        if slot.module not in excluded and not any(_matches(name, pattern) for pattern in patterns)
     }
 
 
 def is_matrix_module(module: nn.Module) -> bool:
+    """Return whether the module is a linear layer, a `Conv1D` or a stack of experts."""
     return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D" or bool(expert_weight_names(module))
 
 
@@ -80,35 +82,40 @@ def _direct_weights(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _with_base_layers(module: nn.Module) -> list[nn.Module]:
+    """Return the module and the layers that peft has wrapped inside it."""
     inner = dict(module.named_children()).get("base_layer")
     return [module] if inner is None else [module, *_with_base_layers(inner)]
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """By whole parts of the path, so `layers.1` does not take `layers.10`."""
+    """Match a pattern against whole parts of a path, so that `layers.1` does not match `layers.10`."""
     return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
 
 
-def _holders(module: nn.Module) -> list[tuple[str, type[FP8Module]]]:
-    kind: Any = type(module)
-    if "forward" in vars(module):  # another tool has bound the wide class's
+def _fp8_classes(module: nn.Module) -> list[tuple[str, type[FP8Module]]]:
+    """Return the name of each weight of the module that can be FP8, with the class that would hold it."""
+    cls: Any = type(module)
+    if "forward" in vars(module):  # Another tool has bound the original class's forward.
         return []
     if names := expert_weight_names(module):
-        holder = kind if issubclass(kind, FP8Experts) else fp8_class(FP8Experts, kind)
-        return [(name, holder) for name in names]
+        fp8_type = cls if issubclass(cls, FP8Experts) else fp8_class(FP8Experts, cls)
+        return [(name, fp8_type) for name in names]
     if "weight" not in _direct_weights(module):
         return []
-    if kind is nn.Linear:  # a subclass has a forward of its own
+    if cls is nn.Linear:  # A subclass may have a different forward.
         return [("weight", FP8Linear)]
-    if mixin := _MIXINS.get(f"{kind.__module__}.{kind.__name__}"):
-        return [("weight", fp8_class(mixin, kind))]
+    if mixin := _MIXINS.get(f"{cls.__module__}.{cls.__name__}"):
+        return [("weight", fp8_class(mixin, cls))]
     return []
 
 
 def _called_modules(
     module: nn.Module, path: str, read_directly: frozenset[str], seen: set[nn.Module]
 ) -> Iterator[tuple[str, nn.Module]]:
-    """All but peft's own parts, and those whose `weight` a module above them reads: it would get bare codes."""
+    """Yield the modules that are used only by calling them, apart from peft's adapter modules.
+
+    A module whose `weight` an ancestor reads directly is left out, because the ancestor would get raw FP8 codes.
+    """
     children = dict(module.named_children())
     if module in seen or "original_module" in children:
         return
@@ -124,14 +131,14 @@ def _called_modules(
 
 
 @cache
-def _weights_read_by(kind: type) -> frozenset[str]:
-    """Each `x` for which the class's methods have `.x.weight`, as Mamba's and T5's do."""
-    if kind.__module__.startswith(("peft.", "transformers.modeling_utils", "transformers.generation")):
+def _weights_read_by(cls: type) -> frozenset[str]:
+    """Find every `x` for which the bytecode of the class's methods reads `.x.weight`, as in Mamba and T5."""
+    if cls.__module__.startswith(("peft.", "transformers.modeling_utils", "transformers.generation")):
         return frozenset()
     names = set()
-    for method_name, method in vars(kind).items():
+    for method_name, method in vars(cls).items():
         function = inspect.unwrap(method.fget if isinstance(method, property) and method.fget else method)
-        if not inspect.isfunction(function) or set(method_name.split("_")) & set(_SET_UP_WORDS):
+        if not inspect.isfunction(function) or set(method_name.split("_")) & set(_SETUP_WORDS):
             continue
         steps = [step for step in dis.get_instructions(function) if step.opname != "EXTENDED_ARG"]
         reads = [step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None for step in steps]

@@ -1,4 +1,4 @@
-"""Choosing a CPU kernel and preparing its operands. What no kernel covers goes to the reference."""
+"""The CPU back end's entry points. They choose a kernel, or fall back to `reference` if none supports the input."""
 
 import platform
 from functools import cache
@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ...layout import Block, float_scales, is_power_of_two, pieces
+from ...layout import Block, ceil_div, float_scales, is_power_of_two
 from .. import reference
 from . import kernels
 from .lanes import LANES
@@ -14,43 +14,43 @@ from .threads import run_tasks
 
 quantize, gated, gated_backward = reference.quantize, reference.gated, reference.gated_backward
 
-# Measured on a 4096 x 4096 weight, on two Zen 3 cores.
-_MOST_DOT_ROWS = 3  # past this, one pass of 16 rows costs less than decoding for each row
-_MOST_PACKED_ROWS = 512  # at a time, so that their sums stay in the L2 cache
-_WORK_WORTH_A_THREAD = 2**16  # weights
-_PANEL = 2**19  # weights that are dequantized at a time on the way to a narrower dtype
+# These were measured on a 4096 x 4096 weight, on two Zen 3 cores.
+_MAX_DOT_ROWS = 3  # With more rows, one 16-row product is faster than decoding once per row.
+_MAX_PACKED_ROWS = 512  # The sums of this many rows fit in the L2 cache.
+_WEIGHTS_PER_THREAD = 2**16  # Fewer weights do not pay for another thread.
 
 
 def dequantize(codes: Tensor, grid: Tensor, block: Block, out: Tensor) -> None:
-    if not _is_covered(codes, block):
+    if not _is_supported(codes, block):
         reference.dequantize(codes, grid, block, out)
         return
-    codes, grid = _readable(codes, grid)
-    kernel, rows_worth_a_thread = kernels.compiled(kernels.dequantize_rows), _WORK_WORTH_A_THREAD // codes.shape[1] + 1
+    codes, grid = _kernel_operands(codes, grid)
+    kernel, weight = kernels.compiled(kernels.dequantize_rows), _describe(codes, grid, block)
+    grain_size = _WEIGHTS_PER_THREAD // weight.columns + 1
     if out.dtype == torch.float32:
-        run_tasks(kernel, len(codes), rows_worth_a_thread, *_described(codes, grid, block), out.data_ptr(), 0)
+        run_tasks(kernel, weight.rows, grain_size, *weight, out.data_ptr(), 0)
         return
-    step = min(_PANEL // codes.shape[1] + 1, len(codes))
-    panel = out.new_empty((step, codes.shape[1]), dtype=torch.float32)
-    for start in range(0, len(codes), step):
-        count = min(step, len(codes) - start)
-        run_tasks(kernel, count, rows_worth_a_thread, *_described(codes, grid, block), panel.data_ptr(), start)
+    step = min(reference.PANEL_SIZE // weight.columns + 1, weight.rows)
+    panel = out.new_empty((step, weight.columns), dtype=torch.float32)
+    for start in range(0, weight.rows, step):
+        count = min(step, weight.rows - start)
+        run_tasks(kernel, count, grain_size, *weight, panel.data_ptr(), start)
         out[start : start + count] = panel[:count]
 
 
 def matmul(x: Tensor, codes: Tensor, grid: Tensor, bias: Tensor | None, block: Block, transpose: bool) -> Tensor:
-    if x.dtype == torch.float64 or not _is_covered(codes, block):
+    if x.dtype == torch.float64 or not _is_supported(codes, block):
         return reference.matmul(x, codes, grid, bias, block, transpose)
-    codes, grid = _readable(codes, grid)  # these names keep the memory alive that `weight` points to
-    weight = _described(codes, grid, block)
+    codes, grid = _kernel_operands(codes, grid)  # These variables keep alive the memory that `weight` points to.
+    weight = _describe(codes, grid, block)
     out = x.new_empty((x.shape[0], codes.shape[0 if transpose else 1]), dtype=torch.float32)
-    if transpose and x.shape[0] <= _MOST_DOT_ROWS and not (weight.columns | block[1]) % kernels.DOT_STEP:
+    if transpose and x.shape[0] <= _MAX_DOT_ROWS and not (weight.columns | block[1]) % kernels.DOT_STEP:
         _dot_products(x, weight, out)
-    elif x.shape[0] <= _MOST_PACKED_ROWS:
+    elif x.shape[0] <= _MAX_PACKED_ROWS:
         _panel_products(x, weight, out, transpose)
     else:
-        for rows, own in zip(x.split(_MOST_PACKED_ROWS), out.split(_MOST_PACKED_ROWS), strict=True):
-            _panel_products(rows, weight, own, transpose)
+        for rows, out_rows in zip(x.split(_MAX_PACKED_ROWS), out.split(_MAX_PACKED_ROWS), strict=True):
+            _panel_products(rows, weight, out_rows, transpose)
     return (out if bias is None else out.add_(bias)).to(x.dtype)
 
 
@@ -59,21 +59,23 @@ def fp8_matmul(x: Tensor, codes: Tensor, grid: Tensor, bias: Tensor | None, bloc
 
 
 def _dot_products(x: Tensor, weight: kernels.Weight, out: Tensor) -> None:
+    """Compute `x @ weight.T` into `out` with the kernel for very few rows."""
     x = x.float().contiguous()
-    kernel, rows_worth_a_thread = kernels.compiled(kernels.dot_products), pieces(_WORK_WORTH_A_THREAD, weight.columns)
-    run_tasks(kernel, weight.rows, rows_worth_a_thread, *weight, x.data_ptr(), x.shape[0], out.data_ptr())
+    kernel, grain_size = kernels.compiled(kernels.dot_products), ceil_div(_WEIGHTS_PER_THREAD, weight.columns)
+    run_tasks(kernel, weight.rows, grain_size, *weight, x.data_ptr(), x.shape[0], out.data_ptr())
 
 
 def _panel_products(x: Tensor, weight: kernels.Weight, out: Tensor, transpose: bool) -> None:
-    packed = _packed(x)
-    # A multiple of the lanes and of a strip. A wider panel reads `x` less often, if there are enough to share out.
+    """Choose the panel size, allocate scratch memory, and compute the product into `out`."""
+    packed = _pack(x)
+    # The width is a multiple of LANES and STRIP. Wider panels read `x` less often, but every thread needs several.
     width = 192 if out.shape[1] >= 1024 * torch.get_num_threads() and x.shape[0] > 2 * LANES else 96
     step = kernels.PANEL_COLUMNS if transpose else 128
     if transpose and x.shape[0] <= 2 * LANES:
-        width = 2 * kernels.STRIP  # the panel then stays in the L1 cache
-    threads = min(torch.get_num_threads(), pieces(out.shape[1], width))
+        width = 2 * kernels.STRIP  # The panel then stays in the L1 cache.
+    threads = min(torch.get_num_threads(), ceil_div(out.shape[1], width))
     floats = (width if transpose else step) * kernels.PANEL_STRIDE // kernels.FLOAT + packed.shape[0] * width * LANES
-    # Zeros, for the counter in its first cache line, and as stale subnormals would slow a last strip.
+    # The first cache line holds the counter. The rest is zeroed because stale subnormals would slow the last strip.
     scratch = out.new_zeros(LANES + threads * floats)
     run_tasks(
         kernels.compiled(kernels.panel_products),
@@ -84,31 +86,33 @@ def _panel_products(x: Tensor, weight: kernels.Weight, out: Tensor, transpose: b
     )
 
 
-def _packed(x: Tensor) -> Tensor:
-    """[packs, depth, 16 rows] in float32, with zeros for the rows that the last pack lacks."""
+def _pack(x: Tensor) -> Tensor:
+    """Rearrange `x` to float32 [packs, depth, 16 rows], padding the last pack with zeros."""
     if x.shape[0] % LANES:
         x = torch.nn.functional.pad(x, (0, 0, 0, -x.shape[0] % LANES))
     by_pack = x.reshape(-1, LANES, x.shape[1]).mT
     return x.new_empty(by_pack.shape, dtype=torch.float32).copy_(by_pack)
 
 
-def _is_covered(codes: Tensor, block: Block) -> bool:
+def _is_supported(codes: Tensor, block: Block) -> bool:
+    """Return whether the kernels support this weight and block size on this CPU."""
     columns = codes.shape[1]
     whole_vectors = block[1] == columns or (block[1] >= LANES and is_power_of_two(block[1]))
-    return whole_vectors and columns % LANES == 0 and _converts_float16()
+    return whole_vectors and columns % LANES == 0 and _has_float16_conversion()
 
 
 @cache
-def _converts_float16() -> bool:
+def _has_float16_conversion() -> bool:
     arm = platform.machine().lower() in ("arm64", "aarch64")
     return arm or bool(torch.cpu.get_capabilities().get("f16c"))
 
 
-def _readable(codes: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
+def _kernel_operands(codes: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
+    """Return codes with contiguous rows, and contiguous float32 scales."""
     return codes if codes.stride(1) == 1 else codes.contiguous(), float_scales(grid).contiguous()
 
 
-def _described(codes: Tensor, grid: Tensor, block: Block) -> kernels.Weight:
+def _describe(codes: Tensor, grid: Tensor, block: Block) -> kernels.Weight:
     return kernels.Weight(
         codes.data_ptr(),
         codes.stride(0),

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .codes import decode, encode, tile_place, tile_scales
+from .codes import decode, encode, locate_tile, tile_scales
 
 
 @triton.jit
@@ -18,12 +18,10 @@ def run_maxima(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """The largest magnitude in each `RUN` neighbours of a row."""
-    rows, left = tile_place(column_count, HEIGHT, WIDTH)
-    columns = left + tl.arange(0, WIDTH)
-    inside = (rows < row_count)[:, None] & (columns < column_count)[None, :]
+    """Store the largest magnitude of every `RUN` adjacent values in a row."""
+    rows, left, columns, inside = locate_tile(row_count, column_count, HEIGHT, WIDTH)
     values = tl.load(weight + rows[:, None] * row_stride + columns[None, :] * column_stride, inside, other=0.0)
-    # Compared as integers, where NaN is the largest. As floats it would be passed over.
+    # Compare as integers, where NaN is the largest value. A float maximum would ignore NaN.
     magnitudes = values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
     largest = tl.max(tl.reshape(magnitudes, (HEIGHT, WIDTH // RUN, RUN)), 2).to(tl.float32, bitcast=True)
     runs, run_count = left // RUN + tl.arange(0, WIDTH // RUN), tl.cdiv(column_count, RUN)
@@ -46,12 +44,11 @@ def quantize(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    rows, left = tile_place(column_count, HEIGHT, WIDTH)
-    columns = left + tl.arange(0, WIDTH)
-    inside = (rows < row_count)[:, None] & (columns < column_count)[None, :]
+    """Divide a tile of the weight by its scales, and store it as e4m3 bytes."""
+    rows, left, columns, inside = locate_tile(row_count, column_count, HEIGHT, WIDTH)
     values = tl.load(weight + rows[:, None] * row_stride + columns[None, :] * column_stride, inside, other=0.0)
     scales = tile_scales(grid, rows, left, row_count, column_count, BLOCK_ROWS, BLOCK_COLUMNS, RUN, WIDTH)
-    scaled = tl.div_rn(values.to(tl.float32), scales)  # `/` is approximate
+    scaled = tl.div_rn(values.to(tl.float32), scales)  # Triton's `/` is only approximate.
     tl.store(codes + rows[:, None] * column_count + columns[None, :], encode(scaled), inside)
 
 
@@ -72,9 +69,8 @@ def dequantize(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    rows, left = tile_place(column_count, HEIGHT, WIDTH)
-    columns = left + tl.arange(0, WIDTH)
-    inside = (rows < row_count)[:, None] & (columns < column_count)[None, :]
+    """Decode a tile of codes, multiply it by its scales, and store it in the dtype of `out`."""
+    rows, left, columns, inside = locate_tile(row_count, column_count, HEIGHT, WIDTH)
     stored = tl.load(codes + rows[:, None] * row_stride + columns[None, :] * column_stride, inside, other=0)
     scales = tile_scales(grid, rows, left, row_count, column_count, BLOCK_ROWS, BLOCK_COLUMNS, RUN, WIDTH)
     values = decode(stored, E4M3, NATIVE).to(tl.float32) * scales

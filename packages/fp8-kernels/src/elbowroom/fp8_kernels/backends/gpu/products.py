@@ -28,9 +28,9 @@ def few_rows(
     STEP: tl.constexpr,
     SLICES: tl.constexpr,
 ) -> None:
-    """Weights are dequantized in registers, to the very values that `dequantize` gives. `x` fits in one tile.
+    """Multiply an `x` that fits in one tile. Weights are dequantized in registers, exactly as `dequantize` does.
 
-    Each warp sums its own slice of the depth, so tiles are [slices, rows, step].
+    Each warp sums one slice of the depth, so tiles have the shape [slices, rows, step].
     """
     m = tl.arange(0, TILE_ROWS).to(tl.int64)
     n = tl.program_id(0).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
@@ -67,7 +67,10 @@ def one_row(
     TILE_OUTPUTS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """With no tensor cores, so programs can be small and many. A thread sums a run in float32, then scales it."""
+    """Multiply a single row without tensor cores, which allows many small programs.
+
+    A thread sums `RUN` products in float32, and then applies their scale.
+    """
     n = tl.program_id(0).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     grid += (n // BLOCK_ROWS)[:, None] * tl.cdiv(DEPTH, BLOCK_COLUMNS)
     sums = tl.zeros((TILE_OUTPUTS, STEP // RUN), tl.float32)
@@ -103,8 +106,8 @@ def both_fp8(
     TILE_OUTPUTS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """A step lies within one block of both operands, so their scales apply to its sums."""
-    down = tl.cdiv(x_rows, TILE_ROWS)  # neighbouring programs read the same weights
+    """Multiply FP8 input by FP8 weights. A step lies inside one block of each, so scales apply to its sums."""
+    down = tl.cdiv(x_rows, TILE_ROWS)  # Neighbouring programs read the same weights.
     m = (tl.program_id(0) % down).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     n = (tl.program_id(0) // down).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     x_grid += m * tl.cdiv(DEPTH, X_BLOCK)
@@ -122,7 +125,7 @@ def both_fp8(
 
 @triton.jit
 def _operand(codes: tl.tensor, E4M3: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    """With no FP8 tensor cores, the same values go through the float16 ones."""
+    """Convert bytes to an operand of `tl.dot`: FP8 if the chip has FP8 tensor cores, else float16."""
     if not NATIVE:
         operand = decode(codes, E4M3, False)
     elif E4M3:
@@ -150,6 +153,7 @@ def _finish(
     x_rows: tl.tensor,
     outputs: tl.tensor,
 ) -> None:
+    """Add the bias to a tile of sums, and store it."""
     if bias is not None:
         sums += tl.load(bias + n, n < outputs, other=0.0).to(tl.float32)[None, :]
     inside = (m < x_rows)[:, None] & (n < outputs)[None, :]
