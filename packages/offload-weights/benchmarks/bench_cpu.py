@@ -29,26 +29,26 @@ def forward(model, ids):
 def lora_step(model, ids):
     model.zero_grad()
     model(ids, labels=ids, use_cache=False).loss.backward()
-    return torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.requires_grad])
 
 
-def compare(title, work, models, tokens, rounds, vocabulary):
+def compare(title, run, models, tokens, rounds, vocabulary):
     ids, seconds = torch.randint(vocabulary, (1, tokens)), {name: [] for name in models}
-    expected = work(models["resident"], ids)
-    for name, model in models.items():  # also warms them up
-        assert torch.equal(work(model, ids), expected), f"{name} gives other values"
+    expected = run(models["resident"], ids)
+    for name, model in models.items():  # This also warms them up.
+        assert torch.equal(run(model, ids), expected), f"{name} gives other values"
     for _ in range(rounds):
         for name, model in models.items():
             started = time.perf_counter()
-            work(model, ids)
+            run(model, ids)
             seconds[name].append(time.perf_counter() - started)
 
     def ratio(name, other):
         return statistics.median(a / b for a, b in zip(seconds[name], seconds[other], strict=True))
 
     print(title)
-    for name, own in seconds.items():
-        line = f"  {name:22} {statistics.median(own) * 1e3:8.1f} ms, {ratio(name, 'resident'):.2f} times resident"
+    for name, times in seconds.items():
+        line = f"  {name:22} {statistics.median(times) * 1e3:8.1f} ms, {ratio(name, 'resident'):.2f} times resident"
         print(
             line + (f", {ratio('accelerate', name):.2f} times as fast as accelerate" if "accelerate" in models else "")
         )
@@ -69,7 +69,7 @@ def main():
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         resident.save_pretrained(Path(folder, "bf16"))
         resident = LlamaForCausalLM.from_pretrained(Path(folder, "bf16"), dtype=torch.float32)
-        budget = int(sum(each.nbytes for each in resident.parameters()) * options.share)
+        budget = int(sum(parameter.nbytes for parameter in resident.parameters()) * options.share)
         models = {"resident": resident, "streamed": copy.deepcopy(resident)}
         stream_weights(models["streamed"], budget=budget, offload_dir=folder)
         models["cast from bf16 shards"] = load_streamed(Path(folder, "bf16"), budget=budget, dtype=torch.float32)

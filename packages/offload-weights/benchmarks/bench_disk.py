@@ -29,11 +29,11 @@ def write_checkpoint(folder, layers, vocabulary):
     config = LlamaConfig(vocab_size=vocabulary, num_hidden_layers=layers, tie_word_embeddings=True, **SMOLLM2)
     config.save_pretrained(folder)
     with torch.device("meta"):
-        shapes = {name: each.shape for name, each in LlamaForCausalLM(config).named_parameters()}
+        shapes = {name: tensor.shape for name, tensor in LlamaForCausalLM(config).named_parameters()}
     places, shard = {}, {}
     for number, (name, shape) in enumerate(shapes.items(), 1):
         shard[name] = torch.empty(shape).uniform_(-0.03, 0.03)
-        if number == len(shapes) or sum(each.nbytes for each in shard.values()) > SHARD_BYTES:
+        if number == len(shapes) or sum(tensor.nbytes for tensor in shard.values()) > SHARD_BYTES:
             save_file(shard, folder / f"{number}.safetensors")
             places, shard = places | dict.fromkeys(shard, f"{number}.safetensors"), {}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
@@ -73,8 +73,8 @@ def run_empty(folder):
     config = LlamaConfig.from_pretrained(folder, vocab_size=8, bos_token_id=1, eos_token_id=1)
     with torch.device("meta"):
         model = LlamaForCausalLM(config)
-    shared = torch.zeros(max(each.numel() for each in model.parameters()))
-    tensors = {name: shared[: each.numel()].view(each.shape) for name, each in model.named_parameters()}
+    shared = torch.zeros(max(tensor.numel() for tensor in model.parameters()))
+    tensors = {name: shared[: tensor.numel()].view(tensor.shape) for name, tensor in model.named_parameters()}
     model = LlamaForCausalLM.from_pretrained(None, config=config, state_dict=tensors)
     with torch.no_grad():
         model(torch.zeros(1, 1, dtype=torch.long))
@@ -113,7 +113,7 @@ def main():
     options = parser.parse_args()
     for size in options.sizes:
         with tempfile.TemporaryDirectory(dir=options.folder) as name:
-            folder, layers = Path(name), max(round(38 * size) - 8, 1)  # its table is as large as 8 layers
+            folder, layers = Path(name), max(round(38 * size) - 8, 1)  # The embedding is as large as 8 layers.
             total = write_checkpoint(folder, layers, options.vocabulary)
             forget(folder)
             disk = [disk_rate(folder) for _ in range(options.rounds)]

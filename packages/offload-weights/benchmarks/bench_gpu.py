@@ -15,17 +15,17 @@ from transformers import LlamaConfig, LlamaModel
 from elbowroom.offload_weights import stream_weights
 
 
-def seconds(work, device, rounds):
-    """The median for each of `work`, which take turns."""
-    times = {name: [] for name in work}
+def seconds(runs, device, rounds):
+    """The median for each of `runs`, which take turns."""
+    times = {name: [] for name in runs}
     for _ in range(rounds + 2):
-        for name, run in work.items():
+        for name, run in runs.items():
             started = time.perf_counter()
             run()
             if device.type == "cuda":
                 torch.cuda.synchronize()
             times[name].append(time.perf_counter() - started)
-    return {name: statistics.median(own[2:]) for name, own in times.items()}
+    return {name: statistics.median(measured[2:]) for name, measured in times.items()}
 
 
 @torch.no_grad()
@@ -48,7 +48,9 @@ def main():
     with device:
         resident = LlamaModel._from_config(config, dtype=torch.bfloat16 if on_gpu else torch.float32).eval()
     models = {"resident": resident, "streamed": copy.deepcopy(resident)}
-    stats = stream_weights(models["streamed"], budget=sum(each.nbytes for each in resident.parameters()) // 4).stats
+    stats = stream_weights(
+        models["streamed"], budget=sum(parameter.nbytes for parameter in resident.parameters()) // 4
+    ).stats
     if importlib.util.find_spec("accelerate"):
         from accelerate import cpu_offload
 
@@ -62,11 +64,11 @@ def main():
     print(f"{torch.cuda.get_device_name(device) if on_gpu else 'CPU'}: host to device {rate / 1e9:.1f} GB/s")
     for tokens in options.tokens:
         ids = torch.randint(1024, (-(-tokens // 4096), min(tokens, 4096)), device=device)
-        work = {name: lambda model=model, ids=ids: model(ids, use_cache=False)[0] for name, model in models.items()}
-        assert torch.equal(work["streamed"](), work["resident"]()), "the values differ"
-        times = seconds(work, device, options.rounds)
+        runs = {name: lambda model=model, ids=ids: model(ids, use_cache=False)[0] for name, model in models.items()}
+        assert torch.equal(runs["streamed"](), runs["resident"]()), "the values differ"
+        times = seconds(runs, device, options.rounds)
         print(
-            f"{tokens} tokens: {', '.join(f'{name} {own * 1e3:.1f} ms' for name, own in times.items())}. Streamed is "
+            f"{tokens} tokens: {', '.join(f'{name} {t * 1e3:.1f} ms' for name, t in times.items())}. Streamed is "
             f"{times['streamed'] / times['resident']:.2f} times resident, at "
             f"{stats.streamed_bytes / times['streamed'] / rate:.0%} of that rate"
         )

@@ -54,13 +54,13 @@ def stream(smallest):
 
 @pytest.fixture
 def make_model():
-    def make(kind="llama", **options):
+    def make(architecture="llama", **options):
         import transformers
 
         torch.manual_seed(0)
         shape = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
         shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 1}
-        config = transformers.AutoConfig.for_model(kind, pad_token_id=0, **shape | options)
+        config = transformers.AutoConfig.for_model(architecture, pad_token_id=0, **shape | options)
         return transformers.AutoModelForCausalLM.from_config(config).eval()
 
     return make

@@ -224,7 +224,7 @@ def test_the_loader_joins_its_three_places(tmp_path, same, device, monkeypatch):
     loader = OffloadedWeightsLoader({"both": (kept := torch.ones(1))}, tmp_path, index, device)
     assert loader["both"] is kept
     expected = {"disk": stored + 2, "cast": stored.half(), "plain": stored + 1}
-    same(dict(loader), {"both": kept} | {name: each.to(device) for name, each in expected.items()})
+    same(dict(loader), {"both": kept} | {name: tensor.to(device) for name, tensor in expected.items()})
     monkeypatch.setattr(mappings, "load_offloaded_weight", None)
     assert (len(loader), "disk" in loader, "absent" in loader, loader.get("absent")) == (4, True, False, None)
     with pytest.raises(ValueError, match="Give a"):
@@ -233,13 +233,13 @@ def test_the_loader_joins_its_three_places(tmp_path, same, device, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_damaged_safetensors_header_is_an_error_or_harmless(tmp_path, seed):
-    chance, path = random.Random(seed), tmp_path / "s.safetensors"
+    rng, path = random.Random(seed), tmp_path / "s.safetensors"
     save_file({"a": torch.ones(2, 3), "b": torch.zeros(5, dtype=torch.int16)}, path)
     whole, refused = path.read_bytes(), 0
     for _ in range(100):
-        at = chance.randrange(len(whole) - 34)
+        at = rng.randrange(len(whole) - 34)
         path.write_bytes(
-            chance.choice([whole[:at], whole[:at] + chance.choice([b"9", b"-", b"[", b"\xff"]) + whole[at + 1 :]])
+            rng.choice([whole[:at], whole[:at] + rng.choice([b"9", b"-", b"[", b"\xff"]) + whole[at + 1 :]])
         )
         try:
             found = OffloadedWeightsLoader(index={"a": {"safetensors_file": str(path)}})["a"]

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from elbowroom.offload_weights import stream_weights
 from elbowroom.offload_weights.stream import handle
-from elbowroom.offload_weights.stream.plan import Item, make_plan, room_to_read_ahead, smallest_room
+from elbowroom.offload_weights.stream.plan import PlanItem, make_plan, min_budget, min_prefetch_budget
 from elbowroom.offload_weights.tiers import cpu, gpu
 from elbowroom.offload_weights.tiers.backing import Backing
 from elbowroom.offload_weights.tiers.source import Run, Source
@@ -24,19 +24,19 @@ POISON = 255
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_plan_fits_and_leaves_room_for_every_module(seed):
-    chance = random.Random(seed)
-    items = [Item(int(2 ** chance.uniform(3, 24)), chance.randrange(12), chance.random() < 0.1) for _ in range(25)]
-    least, total = smallest_room(items), sum(item.size for item in items)
-    for room in (least, room_to_read_ahead(items), chance.randint(least, total), total):
-        kept, window = make_plan(items, room)
-        assert sum(items[index].size for index in kept) + window <= room
-        assert window >= smallest_room([item for index, item in enumerate(items) if index not in kept])
+    rng = random.Random(seed)
+    items = [PlanItem(int(2 ** rng.uniform(3, 24)), rng.randrange(12), rng.random() < 0.1) for _ in range(25)]
+    least, total = min_budget(items), sum(item.size for item in items)
+    for budget in (least, min_prefetch_budget(items), rng.randint(least, total), total):
+        kept, window = make_plan(items, budget)
+        assert sum(items[index].size for index in kept) + window <= budget
+        assert window >= min_budget([item for index, item in enumerate(items) if index not in kept])
     assert len(kept) == len(items)
 
 
 def test_a_huge_head_stays_and_the_rest_is_spread():
-    layers = [Item(2**20, number, False) for number in range(100)]
-    kept, window = make_plan([*layers, Item(50 * 2**20, 100, False), Item(2**30, 101, True)], 74 * 2**20)
+    layers = [PlanItem(2**20, number, False) for number in range(100)]
+    kept, window = make_plan([*layers, PlanItem(50 * 2**20, 100, False), PlanItem(2**30, 101, True)], 74 * 2**20)
     assert (window, kept) == (4 * 2**20, {*range(4, 100, 5), 100})
 
 
@@ -48,8 +48,8 @@ class Shuffled(nn.ModuleList):
 
 
 def test_the_order_of_use_is_learned(monkeypatch):
-    monkeypatch.setattr(cpu, "_COLD_FOR", 10**6)
-    monkeypatch.setattr(cpu, "_AHEAD", 0)
+    monkeypatch.setattr(cpu, "_COLD_OPERATIONS", 10**6)
+    monkeypatch.setattr(cpu, "_PREFETCH_BYTES", 0)
     read, readers = cpu._read_ahead, set()
     monkeypatch.setattr(cpu, "_read_ahead", lambda chunk: readers.add(threading.current_thread()) or read(chunk))
     model, x = Shuffled(nn.Linear(256, 256, bias=False) for _ in range(8)), torch.randn(256, requires_grad=True)
@@ -65,7 +65,7 @@ class Event:
     def __init__(self, stream):
         self.stream, self.count = stream, stream.queued
 
-    def reach(self):
+    def span_numel(self):
         while self.stream.done < self.count:
             self.stream.done += 1
             self.stream.queue.popleft()()
@@ -75,15 +75,15 @@ class Event:
 
     def synchronize(self):
         if self.stream.gpu.heeds():
-            self.reach()
+            self.span_numel()
 
 
 class Stream:
     def __init__(self, gpu):
         self.gpu, self.queue, self.queued, self.done = gpu, deque(), 0, 0
 
-    def run(self, work):
-        self.queue.append(work)
+    def run(self, kernel):
+        self.queue.append(kernel)
         self.queued += 1
 
     def record_event(self):
@@ -91,15 +91,15 @@ class Stream:
 
     def wait_event(self, event):
         if self.gpu.heeds():
-            self.run(event.reach)
+            self.run(event.span_numel)
 
     def wait_stream(self, stream):
         if self.gpu.heeds():
-            self.run(Event(stream).reach)
+            self.run(Event(stream).span_numel)
 
     def synchronize(self):
         if self.gpu.heeds():
-            Event(self).reach()
+            Event(self).span_numel()
 
 
 class SimulatedGpu:
@@ -151,34 +151,34 @@ class AtOnce:
 
 
 def is_right(seed, ignored=None):
-    chance, device, loads, seen = random.Random(seed), SimulatedGpu(ignored), [], []
+    rng, device, loads, seen = random.Random(seed), SimulatedGpu(ignored), [], []
     tier = gpu.GpuTier(device, 2**14)
     tier.workers = AtOnce()
     for step in range(40):
-        device.current, action = chance.choice(device.compute), chance.random()
+        device.current, action = rng.choice(device.compute), rng.random()
         if action < 0.4:
-            size = chance.randint(1, 6000)
-            backing = Backing(torch.full((size,), step, dtype=torch.uint8), is_pinned=chance.random() < 0.6)
+            size = rng.randint(1, 6000)
+            backing = Backing(torch.full((size,), step, dtype=torch.uint8), is_pinned=rng.random() < 0.6)
             if load := tier.start(Source([Run(backing, 0, size, torch.uint8)], torch.uint8), 0, size):
                 loads.append((load, step))
         elif action < 0.7 and loads:
-            load, value = chance.choice(loads)
+            load, value = rng.choice(loads)
             device.current.run(lambda values=load.finish(), value=value: seen.append(values.eq(value).all()))  # noqa: B008
         elif action < 0.92 and loads:
-            loads.pop(chance.randrange(len(loads)))[0].release()
+            loads.pop(rng.randrange(len(loads)))[0].release()
         else:
-            Event(chance.choice(device.streams)).reach()
+            Event(rng.choice(device.streams)).span_numel()
     for load, _ in loads:
         load.release()
     tier.close()
     tier.buffer.fill_(POISON)  # its next owner's work
     for stream in device.streams:
-        Event(stream).reach()
+        Event(stream).span_numel()
     return all(seen) and tier.buffer.eq(POISON).all(), device.waits
 
 
 def test_no_order_of_work_breaks_the_gpu_tier_and_every_wait_is_needed(monkeypatch):
-    monkeypatch.setattr(gpu, "_STAGE", 2048)
+    monkeypatch.setattr(gpu, "_STAGING_BYTES", 2048)
     results = [is_right(seed) for seed in range(60)]
     assert all(right for right, _ in results)
     waits = set().union(*(waits for _, waits in results))
@@ -191,7 +191,7 @@ def test_a_model_runs_through_the_gpu_tier_and_its_threads(same, monkeypatch):
     device = SimulatedGpu()
     device.copy = lambda target, source, _: target.data.copy_(source)
     device.device_memory = lambda size: torch.zeros(size, dtype=torch.uint8)
-    monkeypatch.setattr(handle, "_tier", lambda _, room, __: gpu.GpuTier(device, room))
+    monkeypatch.setattr(handle, "_make_tier", lambda _, budget, __: gpu.GpuTier(device, budget))
     widths = [64, 300, 90, 256, 256, 70, 310, 128, 256, 64]
     model = nn.Sequential(*map(nn.Linear, widths, widths[1:])).requires_grad_(False)
     x = torch.randn(3, 64, requires_grad=True)

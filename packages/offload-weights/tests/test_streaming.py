@@ -17,7 +17,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from elbowroom.offload_weights import cpu_offload, disk_offload, offload_state_dict, stream_weights, streaming_handle
-from elbowroom.offload_weights.stream.tensor import StreamedTensor
 from elbowroom.offload_weights.tiers import stores
 
 MODES = {"grad": torch.enable_grad, "no_grad": torch.no_grad, "inference": torch.inference_mode}
@@ -90,27 +89,27 @@ USES = [
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.filterwarnings("ignore:An operation takes")
 def test_random_views_uses_and_edits(stream, same, device, seed, mode):
-    chance, dtype = random.Random(seed), [torch.float32, torch.bfloat16][seed % 2]
-    shapes = [[chance.randint(1, 14) for _ in range(chance.randint(1, 3))] for _ in range(3)] + [[9, 10, 13]] * 3
+    rng, dtype = random.Random(seed), [torch.float32, torch.bfloat16][seed % 2]
+    shapes = [[rng.randint(1, 14) for _ in range(rng.randint(1, 3))] for _ in range(3)] + [[9, 10, 13]] * 3
     values = [
-        torch.randn(shape, dtype=dtype, device=device).transpose(0, chance.randrange(len(shape))) for shape in shapes
+        torch.randn(shape, dtype=dtype, device=device).transpose(0, rng.randrange(len(shape))) for shape in shapes
     ]
-    model = nn.ModuleList(nn.ParameterList([each.clone()]) for each in values)
+    model = nn.ModuleList(nn.ParameterList([tensor.clone()]) for tensor in values)
     stream(model)
     results = []
     for _ in range(60):
-        index, steps, use = chance.randrange(6), chance.choices(VIEWS, k=chance.randrange(4)), chance.choice(USES)
-        way, is_edit = chance.random(), chance.random() < 0.3
+        index, steps, use = rng.randrange(6), rng.choices(VIEWS, k=rng.randrange(4)), rng.choice(USES)
+        way, is_edit = rng.random(), rng.random() < 0.3
         for weight in (model[index][0], values[index]):
-            own = random.Random(way)
+            view_rng = random.Random(way)
             with MODES[mode]():
                 for step in steps:
-                    weight = step(weight, own)
+                    weight = step(weight, view_rng)
                 if is_edit and 0 not in weight.stride():
                     assert weight.add_(1) is weight
                 results.append((use(weight).clone(), weight.shape))
     same(results[::2], results[1::2])
-    same([each[0] for each in model], values)
+    same([tensor[0] for tensor in model], values)
 
 
 @pytest.mark.parametrize("how", ["plain", "checkpoint", "reentrant", "autocast", "cast"])
@@ -120,7 +119,9 @@ def test_backward_holds_no_weight_and_brings_them_again(same, device, how):
     def gradient():
         saved = []
         with (
-            torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each),
+            torch.autograd.graph.saved_tensors_hooks(
+                lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor
+            ),
             torch.autocast(device, torch.bfloat16, enabled=how == "autocast"),
         ):
             hidden = x
@@ -133,7 +134,7 @@ def test_backward_holds_no_weight_and_brings_them_again(same, device, how):
                     hidden = block(hidden)
         x.grad = None
         hidden.sum().backward()
-        return x.grad, sum(each.nbytes for each in saved if not isinstance(each, StreamedTensor))
+        return x.grad, sum(tensor.nbytes for tensor in saved if not hasattr(tensor, "is_streamed"))
 
     model.requires_grad_(False)
     expected, _ = gradient()
@@ -185,7 +186,7 @@ def test_trainable_parameters_stay_and_weights_stay_frozen_beside_later_ones(str
 
     with stream(model := stack()):
         model.append(nn.Linear(32, 1))
-    assert [name for name, each in model.named_parameters() if each.requires_grad] == ["5.weight", "5.bias"]
+    assert [name for name, tensor in model.named_parameters() if tensor.requires_grad] == ["5.weight", "5.bias"]
 
 
 def test_state_moves_in_and_out(stream, same, device):
@@ -197,7 +198,7 @@ def test_state_moves_in_and_out(stream, same, device):
     same(model.to(device).float()(x), other(x))
     file.seek(0)
     # A whole state dict would not fit on the device, so it is pickled from the host.
-    same(torch.load(file, weights_only=True), {name: each.cpu() for name, each in old.state_dict().items()})
+    same(torch.load(file, weights_only=True), {name: tensor.cpu() for name, tensor in old.state_dict().items()})
     model[0][0].weight.data = other[0][0].weight.data = torch.eye(32, device=device)
     model[1][0].weight.data += 1
     other[1][0].weight.data += 1
@@ -214,7 +215,7 @@ def test_a_cast_of_the_model_is_streamed_too(stream, same):
     expected = copy.deepcopy(model).double()(x)
     stream(model)
     same(model.double()(x), expected)
-    assert isinstance(model[0][0].weight, StreamedTensor)
+    assert model[0][0].weight.is_streamed
 
 
 def test_edits_use_their_space_again(stream):
@@ -299,7 +300,7 @@ def test_a_full_disk_changes_nothing(stream, same, monkeypatch):
         patch.setattr(stores, "write_all", full)
         with pytest.raises(OSError, match="could not be stored: No space"):
             stream(model)
-    assert all(type(each) is nn.Parameter and each.requires_grad for each in model.parameters())
+    assert all(type(tensor) is nn.Parameter and tensor.requires_grad for tensor in model.parameters())
     stream(model)
     monkeypatch.setattr(stores, "write_all", full)
     with pytest.raises(OSError, match="No space"):
@@ -368,7 +369,7 @@ def test_two_models_in_one_folder_each_run_their_own(same, tmp_path, device):
 @pytest.mark.parametrize("place", ["folder", "state_dict"])
 def test_a_meta_model_takes_stored_weights(same, smallest, tmp_path, place):
     resident, inputs = Mixed().requires_grad_(False), (torch.randint(40, (3, 5)), 0.0)
-    state = {name: each for name, each in resident.state_dict().items() if name != "table.weight"}
+    state = {name: tensor for name, tensor in resident.state_dict().items() if name != "table.weight"}
 
     def load(tensors, folder, budget=None):
         with torch.device("meta"):
@@ -401,7 +402,7 @@ def test_a_host_model_streams_to_a_gpu_within_its_budget(same, tmp_path, on_disk
     with stream_weights(model, budget="70MiB", device="cuda", offload_dir=tmp_path if on_disk else None):
         same([model(x) for _ in range(3)], [expected] * 3)
         assert torch.cuda.max_memory_allocated() - before < 80 * 2**20
-    assert {each.device.type for each in model.parameters()} == {"cpu"}
+    assert {tensor.device.type for tensor in model.parameters()} == {"cpu"}
 
 
 @pytest.mark.filterwarnings("error:Dynamo does not know")
@@ -425,7 +426,7 @@ def test_the_handle_outlives_a_wrapper(stream):
     stream(nn.Sequential(model := stack()))
     gc.collect()
     streaming_handle(model).remove()
-    assert all(type(each) is nn.Parameter for each in model.parameters())
+    assert all(type(tensor) is nn.Parameter for tensor in model.parameters())
 
 
 def test_statistics_that_are_parameters_update(stream, same):

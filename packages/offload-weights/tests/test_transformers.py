@@ -13,12 +13,12 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from elbowroom.offload_weights import load_streamed, stream_weights, streaming_handle
-from elbowroom.offload_weights.checkpoint.unread import Unread
+from elbowroom.offload_weights.checkpoint.lazy import LazyTensor
 from elbowroom.offload_weights.tiers import cpu
 from elbowroom.offload_weights.tiers.stores import DiskStore
 
 IDS = torch.arange(2, 20).view(2, 9)
-KINDS = {
+ARCHITECTURES = {
     "llama": {"tie_word_embeddings": True},
     "gpt2": {"n_positions": 32},
     "gpt_neox": {},
@@ -35,13 +35,13 @@ def adapted(model, **options):
 
 def train(model, device):
     torch.manual_seed(2)
-    trainable, ids = [each for each in model.train().parameters() if each.requires_grad], IDS.to(device)
+    trainable, ids = [tensor for tensor in model.train().parameters() if tensor.requires_grad], IDS.to(device)
     optimiser, seen = torch.optim.SGD(trainable, 0.1), []
     for _ in range(2):
         optimiser.zero_grad()
         (loss := model(ids, labels=ids, use_cache=False).loss).backward()
         optimiser.step()
-        seen.append([loss, *(each.grad for each in trainable)])
+        seen.append([loss, *(tensor.grad for tensor in trainable)])
     return seen
 
 
@@ -55,19 +55,23 @@ def test_lora_trains_as_when_resident(make_model, stream, same, device, order, w
         enable({"use_reentrant": way == "reentrant"})
         model.enable_input_require_grads()
     handle = stream(models[0]) if order == "after" else None
-    model, resident = (adapted(each, **options) for each in models)
+    model, resident = (adapted(llm, **options) for llm in models)
     handle = handle or stream(model)
     same(train(model, device), train(resident, device))
     model, resident = model.eval().merge_and_unload(), resident.eval().merge_and_unload()
     same(model(IDS.to(device)).logits, resident(IDS.to(device)).logits)
     handle.remove()
-    assert [each.requires_grad for each in model.parameters()] == [each.requires_grad for each in resident.parameters()]
+    assert [p.requires_grad for p in model.parameters()] == [p.requires_grad for p in resident.parameters()]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_loaded_model_runs_and_saves_as_a_resident_one(make_model, smallest, same, tmp_path, device, kind, dtype):
-    make_model(kind, **KINDS[kind]).to(dtype).save_pretrained(folder := tmp_path / "model", max_shard_size="60KB")
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_a_loaded_model_runs_and_saves_as_a_resident_one(
+    make_model, smallest, same, tmp_path, device, architecture, dtype
+):
+    make_model(architecture, **ARCHITECTURES[architecture]).to(dtype).save_pretrained(
+        folder := tmp_path / "model", max_shard_size="60KB"
+    )
     resident = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
     options = {"dtype": "float32", "device": device, "offload_dir": tmp_path / "edits"}
     model = load_streamed(folder, budget=smallest(load_streamed, folder, **options), **options)
@@ -76,22 +80,22 @@ def test_a_loaded_model_runs_and_saves_as_a_resident_one(make_model, smallest, s
     same(model(ids).logits, resident(ids).logits)
     same(
         *(
-            each.generate(ids, max_new_tokens=4, output_logits=True, return_dict_in_generate=True).logits
-            for each in (model, resident)
+            llm.generate(ids, max_new_tokens=4, output_logits=True, return_dict_in_generate=True).logits
+            for llm in (model, resident)
         )
     )
     stats = streaming_handle(model).stats
     assert stats.peak_bytes <= stats.budget_bytes < stats.streamed_bytes
     assert not (tmp_path / "edits").exists()  # nothing was copied
 
-    for name, each in (("ours", model), ("resident", resident)):
-        each.save_pretrained(tmp_path / name)
+    for name, llm in (("ours", model), ("resident", resident)):
+        llm.save_pretrained(tmp_path / name)
     same(*(load_file(tmp_path / name / "model.safetensors") for name in ("ours", "resident")))
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
 def test_experts_are_used_in_any_order(make_model, stream, same, monkeypatch, implementation):
-    monkeypatch.setattr(cpu, "_COLD_FOR", 0)  # so that only what is used is counted
+    monkeypatch.setattr(cpu, "_COLD_OPERATIONS", 0)  # so that only what is used is counted
     model = make_model("mixtral", num_local_experts=8, experts_implementation=implementation)
     resident = copy.deepcopy(model).requires_grad_(False)
     stats = stream(model).stats
@@ -103,7 +107,7 @@ def test_experts_are_used_in_any_order(make_model, stream, same, monkeypatch, im
 def test_weights_keep_the_alignment_that_decides_their_rounding(make_model, smallest, stream, same, tmp_path):
     make_model(hidden_size=256).save_pretrained(tmp_path)
     for padding in range(0, 32, 8):
-        tensors = {name: each.clone() for name, each in load_file(tmp_path / "model.safetensors").items()}
+        tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
         save_file(tensors, tmp_path / "model.safetensors", {"format": "pt", "padding": "x" * padding})
         resident, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), IDS[:1, :1]
         expected = resident(ids).logits
@@ -116,8 +120,8 @@ def test_edits_and_a_save_over_its_own_folder_leave_it_whole(make_model, smalles
     make_model().save_pretrained(tmp_path)
     stored = (tmp_path / "model.safetensors").read_bytes()
     model, other = load_streamed(tmp_path, budget=smallest(load_streamed, tmp_path)), make_model()
-    for each in (model, other):
-        each.model.layers[0].mlp.up_proj.weight.data.mul_(2)
+    for llm in (model, other):
+        llm.model.layers[0].mlp.up_proj.weight.data.mul_(2)
     assert (tmp_path / "model.safetensors").read_bytes() == stored
     model.save_pretrained(tmp_path)
     same(model.state_dict(), other.state_dict())
@@ -143,7 +147,7 @@ def test_options_reach_transformers(make_model, tmp_path):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("tensor", r"lacks 1 of the model's tensors, such as model\.norm\.weight"),
+        ("tensor", r"is missing 1 of the model's tensors, such as model\.norm\.weight"),
         ("cut", r"in .*model\.safetensors: it ends at byte"),
         ("pointer", "a Git LFS pointer"),
         ("pickle", "Other formats cannot be read in place"),
@@ -155,7 +159,7 @@ def test_a_faulty_checkpoint_is_named(make_model, tmp_path, fault, message):
     (model := make_model()).save_pretrained(tmp_path)
     path = tmp_path / "model.safetensors"
     if fault == "tensor":
-        save_file({name: each for name, each in model.state_dict().items() if name != "model.norm.weight"}, path)
+        save_file({name: tensor for name, tensor in model.state_dict().items() if name != "model.norm.weight"}, path)
     elif fault in ("cut", "pointer"):
         path.write_bytes(path.read_bytes()[:-9] if fault == "cut" else b"version https://git-lfs.github.com/spec/v1\n")
     elif fault == "quantized":
@@ -179,10 +183,10 @@ def test_a_faulty_checkpoint_is_named(make_model, tmp_path, fault, message):
         lambda a, b: a.bfloat16().double(),
     ],
 )
-def test_conversions_of_unread_tensors(same, tmp_path, convert):
+def test_conversions_of_lazy_tensors(same, tmp_path, convert):
     store, tensors = DiskStore(tmp_path), torch.randn(2, 24, 48)
-    result = convert(*(Unread.of(store.put(each.flatten()), each.shape, store) for each in tensors))
-    same(result.read() if isinstance(result, Unread) else result, convert(*tensors))
+    result = convert(*(LazyTensor.of(store.put(tensor.flatten()), tensor.shape, store) for tensor in tensors))
+    same(result.read() if isinstance(result, LazyTensor) else result, convert(*tensors))
 
 
 @pytest.mark.hub
@@ -207,7 +211,7 @@ def test_lora_on_stacked_experts(make_model, stream, same):
     model, resident = (make_model("mixtral", num_local_experts=4) for _ in range(2))
     stream(model)
     options = {"target_modules": [], "target_parameters": ["experts.down_proj"], "lora_dropout": 0}
-    same(*(train(adapted(each, **options), "cpu") for each in (model, resident)))
+    same(*(train(adapted(llm, **options), "cpu") for llm in (model, resident)))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -253,7 +257,7 @@ def test_the_text_model_of_a_multimodal_checkpoint_loads_alone(with_vision, same
 def test_scales_are_never_dropped(make_model, tmp_path):
     make_model().save_pretrained(tmp_path)
     tensors = load_file(path := tmp_path / "model.safetensors") | {"lm_head.weight_scale": torch.ones(())}
-    save_file({name: each.clone() for name, each in tensors.items()}, path, {"format": "pt"})
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
     with pytest.raises(ValueError, match=r"lm_head\.weight_scale, which its layer would not apply"):
         load_streamed(tmp_path, budget="1MiB")
     (tmp_path / "hf_quant_config.json").write_text("{}")

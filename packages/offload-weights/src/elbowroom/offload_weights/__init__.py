@@ -1,4 +1,4 @@
-"""Run and train models whose weights do not fit."""
+"""Run and train models whose weights do not fit in memory, by streaming the weights from host memory or disk."""
 
 from .checkpoint.loading import load_streamed
 from .folder.checksums import verify_offload_folder

@@ -1,1 +1,1 @@
-"""A transformers model whose weights stay in its safetensors shards."""
+"""Loading a transformers model whose weights stay in its safetensors shards."""

@@ -1,4 +1,4 @@
-"""`load_streamed`."""
+"""`load_streamed`, which builds a streamed transformers model without first loading its weights."""
 
 import copy
 import logging
@@ -10,13 +10,12 @@ from typing import Any
 import torch
 
 from ..files import StrPath, read_json
-from ..sizes import byte_count
-from ..stream.handle import Device, Handle, execution_device
-from ..stream.survey import survey
+from ..sizes import parse_bytes
+from ..stream.handle import Device, Handle, resolve_device
+from ..stream.inventory import take_inventory
 from ..tiers.stores import DiskStore
-from .report import check_report
-from .shards import local_folder, mapped_tensors
-from .unread import Unread
+from .lazy import LazyTensor
+from .shards import lazy_tensors, local_folder
 
 logger = logging.getLogger("elbowroom.offload_weights")
 
@@ -40,98 +39,139 @@ def load_streamed(
     idle: Sequence[str] = (),
     **options: Any,
 ) -> Any:
-    """A transformers model in eval mode that keeps at most `budget` on `device`, and reads the rest from its shards.
+    """Load a transformers model that keeps at most `budget` on a device, and streams the rest from its shards.
 
-    `dtype` is by default the checkpoint's, or float32 on a CPU with no instructions for that. `model_class` is by
-    default the one that the config names. `offload_dir` takes weights that get edited. `idle` is as in
-    `stream_weights`. Other options are those of `from_pretrained`. Kernels from the Hub are fetched only with
-    `use_kernels=True`.
+    Args:
+        name_or_path: A folder with an unquantized safetensors checkpoint, or a model's name on the Hugging Face Hub.
+        budget: The most memory for parameters and buffers on `device`, in bytes or as text such as "2GiB".
+        device: The CPU or CUDA device to compute on. The default is the CPU.
+        dtype: The dtype to compute in. The default is the checkpoint's, or float32 on a CPU without instructions for
+            that dtype. "auto" always means the checkpoint's.
+        offload_dir: The folder for weights that are edited or converted. The default is a temporary folder.
+        model_class: A transformers model class or Auto class. The default is the class that the config names.
+        subfolder: The folder within `name_or_path` that holds the checkpoint.
+        idle: The names of modules that are not expected to run. See `stream_weights`.
+        **options: Other arguments of `from_pretrained`. Hub kernels are fetched only with `use_kernels=True`.
+
+    Returns:
+        The model, frozen and in eval mode. `streaming_handle(model)` returns its handle.
+
+    Raises:
+        ImportError: If transformers is not installed.
+        TypeError: If an option would place or supply the weights, such as `device_map` or `quantization_config`.
+        ValueError: If an argument is invalid, the budget is too small, or the checkpoint is quantized, damaged or does
+            not match its config.
+        FileNotFoundError: If the folder, its config or its safetensors files are missing.
+        OSError: If the download from the Hub fails.
     """
-    budget, place = byte_count("budget", budget), execution_device(None, device)
+    budget, device = parse_bytes("budget", budget), resolve_device(None, device)
     for name in ("device_map", "max_memory", "offload_folder", "quantization_config", "state_dict", "variant"):
         if name in options:
             raise TypeError(f"`load_streamed` places and reads the weights itself, so it takes no `{name}`.")
     dtype = options.pop("torch_dtype", dtype)
-    folder = local_folder(
-        name_or_path, subfolder, {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
-    )
-    trusts, use_kernels = options.get("trust_remote_code"), options.pop("use_kernels", "kernel_config" in options)
+    hub_options = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    folder = local_folder(name_or_path, subfolder, hub_options)
+    trust_remote_code = options.get("trust_remote_code")
+    use_kernels = options.pop("use_kernels", "kernel_config" in options)
     config, options = _config(folder, options)
-    store, model_class = DiskStore(offload_dir), _model_class(config, model_class, trusts)
+    store, model_class = DiskStore(offload_dir), _model_class(config, model_class, trust_remote_code)
     has_new_head = model_class.__name__ not in (config.architectures or [model_class.__name__])
-    if model_class.config_class is type(config.get_text_config()) is not type(config):  # The text model, alone.
-        config.get_text_config().dtype = config.get_text_config().dtype or config.dtype
-        config = config.get_text_config()
+    text_config = config.get_text_config()
+    if model_class.config_class is type(text_config) is not type(config):  # Only the text model is being loaded.
+        text_config.dtype = text_config.dtype or config.dtype
+        config = text_config
     with torch.inference_mode(False):
-        tensors = {name: Unread.of(source, shape, store) for name, (source, shape) in mapped_tensors(folder).items()}
-        stored = config.dtype or next((each.dtype for each in tensors.values() if each.dtype in _DTYPES), None)
-        model, report = model_class.from_pretrained(
-            None,
-            config=config,
-            state_dict=tensors,
-            dtype=_compute_dtype(dtype, stored, place),
-            output_loading_info=True,
-            use_kernels=use_kernels,
-            **options,
-        )
-    check_report(model, report, folder, has_new_head)
+        tensors = lazy_tensors(folder, store)
+        stored = config.dtype or next((tensor.dtype for tensor in tensors.values() if tensor.dtype in _DTYPES), None)
+        options.update(dtype=_compute_dtype(dtype, stored, device), use_kernels=use_kernels, output_loading_info=True)
+        model, report = model_class.from_pretrained(None, config=config, state_dict=tensors, **options)
+    _check_report(model, report, folder, has_new_head)
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_path)
-    unread = [each for each in (*model.parameters(), *model.buffers()) if isinstance(each, Unread)]
-    sources = {id(each): vars(each).pop("_unread")[0] for each in unread}
-    Handle(model, survey(model, sources, freeze_all=True, idle=idle), budget, place, store, sources)
-    if model.use_kernels:  # They were chosen for the CPU, where the model was assembled.
+    sources = {}
+    for tensor in (*model.parameters(), *model.buffers()):
+        if isinstance(tensor, LazyTensor):
+            sources[id(tensor)] = tensor.source
+            del tensor.source, tensor.store  # The same object becomes a streamed or plain tensor next.
+    Handle(model, take_inventory(model, sources, freeze_all=True, idle=idle), budget, device, store)
+    if model.use_kernels:  # The kernels were chosen for the CPU, where the model was built, so choose again.
         model.set_use_kernels(True)
     return model
 
 
 def _config(folder: Path, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """With the options that are not its own."""
+    """Load the config of an unquantized checkpoint. Return it with the options that are left for `from_pretrained`."""
     try:
         import transformers
     except ImportError:
         raise ImportError("`load_streamed` needs transformers: `pip install 'transformers>=5.17'`.") from None
 
     if not (folder / "config.json").exists():
-        advice = " Load its base model, then `PeftModel.from_pretrained`." * (folder / "adapter_config.json").exists()
-        raise FileNotFoundError(f"{folder} has no config.json, so it is not a whole model.{advice}")
-    read_json(folder / "config.json")  # for an error that names it
-    kept = {name: options.pop(name) for name in ("attn_implementation", "experts_implementation") if name in options}
+        is_adapter = (folder / "adapter_config.json").exists()
+        advice = " Load its base model, then call `PeftModel.from_pretrained`." if is_adapter else ""
+        raise FileNotFoundError(f"{folder} has no config.json, so it is not a complete model.{advice}")
+    read_json(folder / "config.json")  # If the file is damaged, this raises an error that names it.
+    model_options = {
+        name: options.pop(name) for name in ("attn_implementation", "experts_implementation") if name in options
+    }
     if (config := options.pop("config", None)) is None:
         config, options = transformers.AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **options)
         options.pop("name_or_path", None)
-    is_quantized = any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
+    is_quantized = any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
     if is_quantized or (folder / "hf_quant_config.json").exists():
         raise ValueError(
-            f"{folder} is quantized, and only plain checkpoints are read in place. Load it with its own loader, and "
-            "call `stream_weights`."
+            f"{folder} is quantized, so it cannot be read in place. Load it as usual, and call `stream_weights`."
         )
     if "generation_config" not in options and (folder / "generation_config.json").exists():
         options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
-    return config, options | kept
+    return config, options | model_options
 
 
-def _model_class(config: Any, wanted: Any, trust_remote_code: bool | None) -> Any:
+def _model_class(config: Any, requested: Any, trust_remote_code: bool | None) -> Any:
+    """Resolve the requested class, an Auto class or the config's architecture to a concrete model class."""
     import transformers
 
-    if wanted is None:
-        wanted = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM)
-    if not hasattr(wanted, "base_model_prefix"):  # an Auto class, which picks by the config
+    if requested is None:
+        requested = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModelForCausalLM)
+    if not hasattr(requested, "base_model_prefix"):  # This is an Auto class, which chooses by the config.
         with torch.device("meta"):
-            wanted = type(wanted.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code))
-    return wanted
+            requested = type(requested.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code))
+    return requested
 
 
-def _compute_dtype(wanted: torch.dtype | str | None, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
-    if wanted not in (None, "auto"):
-        dtype = getattr(torch, wanted, None) if isinstance(wanted, str) else wanted
+def _compute_dtype(
+    requested: torch.dtype | str | None, stored: torch.dtype | None, device: torch.device
+) -> torch.dtype:
+    """Choose the dtype to compute in. By default, avoid half precision on a CPU that would emulate it."""
+    if requested not in (None, "auto"):
+        dtype = getattr(torch, requested, None) if isinstance(requested, str) else requested
         if not isinstance(dtype, torch.dtype) or dtype not in _DTYPES:
-            raise ValueError(f"`dtype` must be float16, bfloat16, float32 or float64, not {wanted!r}.")
+            raise ValueError(f"`dtype` must be float16, bfloat16, float32 or float64, not {requested!r}.")
         return dtype
     if stored is None or stored not in _DTYPES:
         return torch.float32
-    if wanted is None and device.type == "cpu" and stored in _FAST_ON_CPU:
+    if requested is None and device.type == "cpu" and stored in _FAST_ON_CPU:
         features = torch.cpu.get_capabilities()
         if not any(features.get(name) for name in _FAST_ON_CPU[stored]):
             logger.info("This CPU has no instructions for %s, so the model computes in float32.", stored)
             return torch.float32
     return stored
+
+
+def _check_report(model: Any, report: dict[str, Any], folder: Path, has_new_head: bool) -> None:
+    """Raise if transformers' loading `report` shows a missing weight, or an unused tensor inside a layer.
+
+    With `has_new_head`, the checkpoint was saved from another class, so the head may be newly initialized.
+    """
+    body = f"{model.base_model_prefix}." if has_new_head and model.base_model is not model else ""
+    if missing := sorted(name for name in report["missing_keys"] if name.startswith(body)):
+        raise ValueError(f"{folder} is missing {len(missing)} of the model's tensors, such as {missing[0]}.")
+    unused = sorted(report["unexpected_keys"])
+    layers = tuple(f"{name}." for name, module in model.named_modules() if any(True for _ in module.parameters(False)))
+    if parts := [name for name in unused if name.startswith(layers) and name.startswith(body)]:
+        raise ValueError(
+            f"{folder} has {parts[0]}, which its layer would not apply. The checkpoint is quantized, or does not fit "
+            "its config."
+        )
+    if unused:
+        name = type(model).__name__
+        logger.warning("%s does not use %d tensors of %s, such as %s.", name, len(unused), folder, unused[0])

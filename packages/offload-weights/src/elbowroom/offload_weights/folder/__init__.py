@@ -1,1 +1,1 @@
-"""accelerate's offload folder: `index.json`, and a `.dat` file for each tensor."""
+"""Reading and writing accelerate's offload folder, which has an `index.json` and one `.dat` file per tensor."""

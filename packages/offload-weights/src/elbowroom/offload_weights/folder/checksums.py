@@ -1,4 +1,4 @@
-"""Checking a folder's files against what was written."""
+"""Verification of a folder's files against their checksums."""
 
 import zlib
 from pathlib import Path
@@ -9,42 +9,52 @@ from ..layout import Layout
 from . import journal
 from .entries import file_name, parse_entry
 from .index import read_index
-from .reading import opened
+from .reading import open_dat
 
 _CHUNK = 2**22
-_MOST_NAMED = 10
+_MAX_REPORTED = 10
 
 
 def verify_offload_folder(offload_folder: StrPath) -> list[str]:
-    """Read every `.dat` file in the index. Any that is missing or has changed is named in a `ValueError`.
+    """Read every `.dat` file in an offload folder's index, and compare it with the checksum from when it was written.
 
-    Returns the names that have no checksum: those that accelerate wrote, and safetensors entries.
+    Args:
+        offload_folder: The folder that contains `index.json`.
+
+    Returns:
+        The names of the tensors that have no checksum: those that accelerate wrote, and safetensors entries.
+
+    Raises:
+        ValueError: If files are missing or have changed, in which case the message names up to ten, or if the index is
+            damaged.
+        FileNotFoundError: If the folder has no `index.json`.
     """
     folder = Path(offload_folder)
-    index, (known, _) = read_index(folder), journal.read(folder)
+    index, (recorded, _) = read_index(folder), journal.read(folder)
     unchecked, faults = [], []
     for name, entry in index.items():
         listed = parse_entry(name, entry)
         try:
-            found = _record(folder, name, listed) if isinstance(listed, Layout) else None
+            actual = _checksum_record(folder, name, listed) if isinstance(listed, Layout) else None
         except (OSError, ValueError) as error:
             faults.append(str(error))
             continue
-        if found is None or name not in known:
+        if actual is None or name not in recorded:
             unchecked.append(name)
             continue
-        if found not in known[name] and len(faults) < _MOST_NAMED:
-            known, _ = journal.read(folder)  # it may have been written again meanwhile
-        if found not in known.get(name, ()):
+        if actual not in recorded[name] and len(faults) < _MAX_REPORTED:
+            recorded, _ = journal.read(folder)  # Another writer may have replaced the file meanwhile.
+        if actual not in recorded.get(name, ()):
             faults.append(f"{name} does not match its checksum: its file or its entry has changed.")
     if faults:
-        raise ValueError(f"{len(faults)} of the tensors in {folder} are damaged. " + " ".join(faults[:_MOST_NAMED]))
+        raise ValueError(f"{len(faults)} of the tensors in {folder} are damaged. " + " ".join(faults[:_MAX_REPORTED]))
     return unchecked
 
 
-def _record(folder: Path, name: str, listed: Layout) -> dict[str, Any]:
+def _checksum_record(folder: Path, name: str, listed: Layout) -> dict[str, Any]:
+    """Read a tensor's file, and return the journal record that describes its present contents."""
     crc32 = 0
-    with opened(folder / file_name(name), listed) as (file, layout):
+    with open_dat(folder / file_name(name), listed) as (file, layout):
         while layout.nbytes and (chunk := file.read(min(_CHUNK, layout.nbytes))):
             crc32 = zlib.crc32(chunk, crc32)
     return journal.record(name, layout, crc32)

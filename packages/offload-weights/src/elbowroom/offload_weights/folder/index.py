@@ -1,4 +1,4 @@
-"""`index.json`."""
+"""Reading and updating `index.json`."""
 
 import json
 import os
@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..files import LARGEST_JSON, StrPath, read_json
+from ..files import MAX_JSON_BYTES, StrPath, read_json
 from . import journal
-from .atomic import draft_in, locked, remove_abandoned_drafts
+from .atomic import draft_path, locked, remove_abandoned_drafts
 from .entries import parse_entry
 
 INDEX = "index.json"
 
 
 def read_index(folder: Path) -> dict[str, Any]:
+    """Read and validate a folder's index."""
     index = read_json(folder / INDEX)
     try:
         check_index(index)
@@ -24,22 +25,32 @@ def read_index(folder: Path) -> dict[str, Any]:
 
 
 def check_index(index: Mapping[str, Any]) -> None:
+    """Raise if any name or entry of an index is invalid."""
     for name, entry in index.items():
         parse_entry(name, entry)
 
 
 def save_offload_index(index: Mapping[str, Any] | None, offload_folder: StrPath) -> None:
-    """Add these entries to the folder's index. Those of other writers stay."""
+    """Merge entries into a folder's `index.json` atomically. Entries from other writers are kept.
+
+    Args:
+        index: Entries by tensor name, as `offload_weight` makes them. If it is None or empty, nothing is written.
+        offload_folder: The folder. It is created if necessary.
+
+    Raises:
+        ValueError: If a name, an entry or the existing index is invalid, or the index would exceed 100 MiB.
+        TypeError: If a name is not a string.
+    """
     if not index:
         return
     check_index(index)
     folder = Path(offload_folder)
     folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder), draft_in(folder) as draft:
+    with locked(folder), draft_path(folder) as draft:
         merged = (read_index(folder) if (folder / INDEX).exists() else {}) | dict(index)
         text = json.dumps(merged, indent=2, default=os.fspath).encode()
-        if len(text) > LARGEST_JSON:
-            raise ValueError(f"An index of {len(merged):,} entries would pass the limit of {LARGEST_JSON:,} bytes.")
+        if len(text) > MAX_JSON_BYTES:
+            raise ValueError(f"An index of {len(merged):,} entries would exceed the limit of {MAX_JSON_BYTES:,} bytes.")
         with draft.open("wb") as file:
             file.write(text)
             file.flush()

@@ -1,4 +1,4 @@
-"""`checksums.jsonl`: a line for each write, so that a write takes no longer as the folder grows."""
+"""The journal `checksums.jsonl`. Each write appends one line, so writes do not get slower as the folder grows."""
 
 import contextlib
 import json
@@ -12,22 +12,23 @@ from ..layout import Layout
 from .atomic import replace_text
 
 JOURNAL = "checksums.jsonl"
-_KEPT = 2  # a line is written before its file is put in place, so after a crash the one before it holds
+_KEPT = 2  # A line is written before its file is replaced, so after a crash the previous line may be the true one.
 
 
 def record(name: str, layout: Layout, crc32: int) -> dict[str, Any]:
+    """Build the journal line for one tensor."""
     return {"name": name, **layout.entry(), "crc32": crc32}
 
 
 def append(folder: Path, line: dict[str, Any]) -> None:
-    """With the folder locked. The break comes first, so that a torn line spoils no other."""
+    """Append a line while the folder is locked. The newline comes first, so a torn line cannot corrupt the next."""
     guards = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
     with FileIO(folder / JOURNAL, "a", opener=lambda name, flags: os.open(name, flags | guards, 0o666)) as file:
         write_all(file, memoryview(f"\n{json.dumps(line)}".encode()))
 
 
 def read(folder: Path) -> tuple[dict[str, list[dict[str, Any]]], int]:
-    """The latest lines for each name, and the count of all lines."""
+    """Return the latest valid lines for each tensor name, and the total number of lines."""
     lines: list[bytes] = []
     with contextlib.suppress(FileNotFoundError), open_regular(folder / JOURNAL) as file:
         lines = file.readall().splitlines()
@@ -40,7 +41,7 @@ def read(folder: Path) -> tuple[dict[str, list[dict[str, Any]]], int]:
 
 
 def compact(folder: Path) -> None:
-    """With the folder locked."""
+    """Drop outdated lines once they are the majority. The folder must be locked."""
     latest, count = read(folder)
     if count > 2 * _KEPT * len(latest):
-        replace_text(folder / JOURNAL, "\n".join(json.dumps(line) for own in latest.values() for line in own))
+        replace_text(folder / JOURNAL, "\n".join(json.dumps(line) for records in latest.values() for line in records))

@@ -1,4 +1,4 @@
-"""Mappings from names to tensors."""
+"""Read-only mappings from names to tensors, with accelerate's signatures."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate, chain
@@ -8,19 +8,31 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..files import Identity, StrPath, identity, open_regular, read_tensor
-from ..safetensors_header import Place, read_header
+from ..files import FileIdentity, StrPath, file_identity, open_regular, read_tensor
+from ..safetensors_header import TensorLocation, read_header
 from .entries import InSafetensors, file_name, parse_entry
 from .index import check_index, read_index
 from .reading import load_offloaded_weight
 
-_Value = TypeVar("_Value")
+_T = TypeVar("_T")
 
 
 class OffloadedWeightsLoader(Mapping[str, Tensor]):
-    """Tensors in memory, in `.dat` files and in safetensors files, each read when it is asked for. Memory wins.
+    """A lazy mapping from names to tensors that are in memory, in `.dat` files or in safetensors files.
 
-    `index` defaults to the one in `save_folder`. What is read from a file goes to `device`.
+    A file is read each time its tensor is looked up, and `in` reads nothing. A name in `state_dict` takes precedence
+    over the same name in the index.
+
+    Args:
+        state_dict: Tensors that are already in memory. They are returned as they are.
+        save_folder: The offload folder that contains the `.dat` files.
+        index: Entries by tensor name. The default is the `index.json` in `save_folder`.
+        device: The device for tensors that are read from a file. The default is the CPU.
+
+    Raises:
+        ValueError: If `state_dict`, `save_folder` and `index` are all None, or the index is damaged. A lookup raises it
+            if the tensor's file is damaged.
+        FileNotFoundError: If `index.json` is needed and missing. A lookup raises it if the tensor's file is missing.
     """
 
     def __init__(
@@ -39,7 +51,7 @@ class OffloadedWeightsLoader(Mapping[str, Tensor]):
         self.state_dict = {} if state_dict is None else state_dict
         self.save_folder, self.index, self.device = save_folder, {} if index is None else index, device
         self.all_keys = list(dict.fromkeys(chain(self.state_dict, self.index)))
-        self._headers: dict[Path, tuple[Identity, dict[str, Place]]] = {}
+        self._headers: dict[Path, tuple[FileIdentity, dict[str, TensorLocation]]] = {}
 
     def __getitem__(self, key: str) -> Tensor:
         if key in self.state_dict:
@@ -62,33 +74,40 @@ class OffloadedWeightsLoader(Mapping[str, Tensor]):
         return len(self.all_keys)
 
     def _read_safetensors(self, key: str, entry: InSafetensors) -> Tensor:
+        """Read a tensor from a safetensors file. The header is cached until the file changes."""
         path = safetensors_path(key, entry, self.save_folder)
         with open_regular(path) as file:
-            found, known = identity(file.fileno()), self._headers.get(path)
-            if known is None or known[0] != found:
-                known = self._headers[path] = found, read_header(file)
-            if entry.name not in known[1]:
+            identity, header = self._headers.get(path, (None, {}))
+            if identity != (current := file_identity(file.fileno())):
+                header = read_header(file)
+                self._headers[path] = current, header
+            if entry.name not in header:
                 raise ValueError(f"The index puts {key} in {path} as {entry.name}, but the file has no such tensor.")
-            layout, start = known[1][entry.name]
+            layout, start = header[entry.name]
             tensor = read_tensor(file, start, layout)
         return tensor if entry.dtype is None else tensor.to(entry.dtype)
 
 
 def safetensors_path(name: str, entry: InSafetensors, folder: StrPath | None) -> Path:
-    """A relative path starts from the working directory, as in accelerate, or else from the folder."""
+    """Find an entry's file. A relative path is tried from the working directory, as in accelerate, then `folder`."""
     for path in (Path(entry.file), Path(folder or "", entry.file)):
         if path.exists():
             return path
     raise FileNotFoundError(f"{name} is in the index, but its file {entry.file} is missing.")
 
 
-class PrefixedDataset(Mapping[str, _Value]):
-    """The part of `dataset` whose keys start with `prefix`, under the rest of those keys."""
+class PrefixedDataset(Mapping[str, _T]):
+    """A view of the items in a mapping whose keys start with a prefix. Its keys are without the prefix.
 
-    def __init__(self, dataset: Mapping[str, _Value], prefix: str) -> None:
+    Args:
+        dataset: The mapping, such as a state dict or an `OffloadedWeightsLoader`.
+        prefix: The start of the keys to include, with any trailing dot, such as "model.layers.0.".
+    """
+
+    def __init__(self, dataset: Mapping[str, _T], prefix: str) -> None:
         self.dataset, self.prefix = dataset, prefix
 
-    def __getitem__(self, key: str) -> _Value:
+    def __getitem__(self, key: str) -> _T:
         return self.dataset[f"{self.prefix}{key}"]
 
     def __contains__(self, key: object) -> bool:
@@ -101,10 +120,21 @@ class PrefixedDataset(Mapping[str, _Value]):
         return sum(1 for _ in self)
 
 
-def extract_submodules_state_dict(
-    state_dict: Mapping[str, _Value], submodule_names: Iterable[str]
-) -> dict[str, _Value]:
-    """What belongs to these modules, by whole parts of the path: `a.1` takes `a.1` and `a.1.a`, and not `a.10`."""
+def extract_submodules_state_dict(state_dict: Mapping[str, _T], submodule_names: Iterable[str]) -> dict[str, _T]:
+    """Select the items of a state dict that belong to the given submodules.
+
+    Names match whole path components: "a.1" selects "a.1" and "a.1.weight", but not "a.10".
+
+    Args:
+        state_dict: A mapping with dotted names as its keys.
+        submodule_names: The dotted names of the submodules.
+
+    Returns:
+        The selected items under their original keys, in the order of `submodule_names`.
+
+    Raises:
+        TypeError: If `submodule_names` is a single string.
+    """
     if isinstance(submodule_names, str):
         raise TypeError(f"`submodule_names` must be a list of names, such as [{submodule_names!r}].")
     members: dict[str, list[str]] = {name: [] for name in submodule_names}

@@ -1,1 +1,1 @@
-"""Streaming: which weights stay, when the others come, and how a model gets to use them."""
+"""Streaming: which weights stay resident, when the others are loaded, and how a model's operations use them."""

@@ -1,33 +1,33 @@
-"""A tensor with no memory, and where its elements lie in a streamed weight."""
+"""Tensors without memory that are bound to a view of a streamed weight."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
 
-from ..tiers.arena import PLACE_ALIGNMENT
+from ..private_api import NO_TORCH_FUNCTION, data_assignment_guard, make_wrapper_subclass
+from ..tiers.arena import SLOT_ALIGNMENT
 from .window import Weight
-
-_GUARD = "CustomRNGKeyId"  # a dispatch key that no tensor of PyTorch's has
 
 
 class Binding:
-    __slots__ = ("dtype", "first", "last", "offset", "shape", "strides", "weight")
+    """The dtype, shape, strides and offset with which a tensor views a streamed weight."""
+
+    __slots__ = ("dtype", "first", "offset", "shape", "stop", "strides", "weight")
 
     def __init__(
         self, weight: Weight, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int
     ) -> None:
         self.weight, self.dtype, self.shape, self.strides, self.offset = weight, dtype, shape, strides, offset
-        # The weight's elements that it needs. They are widened so that each is aligned as in the whole weight.
-        start, end, unit = offset * dtype.itemsize, (offset + reach(shape, strides)) * dtype.itemsize, PLACE_ALIGNMENT
+        # The view needs elements `first:stop`. The range is widened so that they keep their alignment when loaded.
+        start, end = offset * dtype.itemsize, (offset + span_numel(shape, strides)) * dtype.itemsize
         itemsize, numel = weight.dtype.itemsize, weight.source.numel
-        self.first = min(start // unit * unit // itemsize, numel)
-        self.last = min(-(-end // unit) * unit // itemsize, numel)
+        self.first = min(start // SLOT_ALIGNMENT * SLOT_ALIGNMENT // itemsize, numel)
+        self.stop = min(-(-end // SLOT_ALIGNMENT) * SLOT_ALIGNMENT // itemsize, numel)
 
     def view_of(self, values: Tensor, first: int) -> Tensor:
-        """`values` are the weight's flat elements from `first` on."""
+        """Apply this view to `values`, which are the weight's flat elements from index `first` on."""
         offset = self.offset - first * values.itemsize // self.dtype.itemsize
         if values.dtype != self.dtype:
             values = values.view(torch.uint8)
@@ -36,25 +36,27 @@ class Binding:
 
 
 class BoundTensor(Tensor):
+    """A tensor with no memory and a `Binding`. The subclass `StreamedTensor` makes operations on it work."""
+
     _binding: Binding
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @classmethod
     def of(cls, weight: Weight, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int) -> Self:
-        tensor: Self = Tensor._make_wrapper_subclass(
-            cls, shape, strides, offset, dtype=dtype, device=weight.window.device, _extra_dispatch_keys=_guard()[0]
-        )
+        """Make a tensor that views `weight` in the given way."""
+        guard, _ = data_assignment_guard(_refuse_use)
+        tensor = make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=weight.window.device, **guard)
         tensor._binding = Binding(weight, dtype, shape, strides, offset)
         return tensor
 
     def read(self) -> Tensor:
-        """Its values, in memory of their own."""
-        own = self._binding
-        return own.view_of(own.weight.read(own.first, own.last), own.first).detach()
+        """Return the values as a plain tensor in new memory."""
+        binding = self._binding
+        return binding.view_of(binding.weight.read(binding.first, binding.stop), binding.first).detach()
 
 
-def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Elements from the first to the last."""
+def span_numel(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Count the storage elements from a tensor's first element to its last, including gaps."""
     total = 1
     for size, step in zip(shape, strides, strict=True):
         if not size:
@@ -64,7 +66,7 @@ def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether its elements fill their span, in some order of the dimensions."""
+    """Tell whether a tensor's elements have no gaps or overlaps, in some order of its dimensions."""
     expected = 1
     for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and step != expected:
@@ -74,20 +76,9 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def flat(dense: Tensor) -> Tensor:
-    """Its elements in the order of memory."""
+    """View a dense tensor as one dimension, in memory order."""
     return dense.detach().as_strided((dense.numel(),), (1,))
 
 
-@cache
-def _guard() -> tuple[Any, torch.library.Library]:
-    """PyTorch lets `plain.data = streamed` through unseen, and the next use of `plain` would read from address 0.
-
-    That assignment also copies dispatch keys. So streamed tensors carry one that they never reach themselves.
-    """
-
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise RuntimeError("A streamed weight was assigned to this tensor's `data`. Assign `weight.clone()` instead.")
-
-    library = torch.library.Library("_", "IMPL")
-    library.fallback(refuse, _GUARD)
-    return torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_GUARD)), library
+def _refuse_use(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError("A streamed weight was assigned to this tensor's `data`. Assign `weight.clone()` instead.")

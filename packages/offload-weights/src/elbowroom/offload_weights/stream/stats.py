@@ -1,22 +1,35 @@
-"""What streaming holds, and what it has done."""
+"""The counters behind `Handle.stats`."""
 
 from dataclasses import dataclass
 
 
 @dataclass
 class Stats:
-    budget_bytes: int
-    resident_bytes: int  # parameters and buffers that stay on the device
-    streamed_bytes: int
-    window_bytes: int  # the room for streamed weights that are in use or on their way
+    """How a streamed model's budget is divided, and what has been loaded since the start or since `reset()`.
 
-    # Since the start, or since `reset()`:
+    Attributes:
+        budget_bytes: The budget.
+        resident_bytes: The size of the parameters and buffers that stay on the device.
+        streamed_bytes: The size of the weights that are streamed.
+        window_bytes: The part of the budget for streamed weights that are in use or being prefetched.
+        loaded_bytes: The bytes that were loaded.
+        loads: The number of loads.
+        prefetched: The number of loads that had started before an operation needed them.
+        peak_bytes: The most bytes that counted against the budget at a time.
+        wait_seconds: The time that the calling thread spent getting weights. It omits waits between GPU streams.
+    """
+
+    budget_bytes: int
+    resident_bytes: int
+    streamed_bytes: int
+    window_bytes: int
     loaded_bytes: int = 0
     loads: int = 0
-    prefetched: int = 0  # loads that had been started before they were asked for
-    peak_bytes: int = 0  # the most that counted against the budget at once
-    wait_seconds: float = 0.0  # that the calling thread spent on getting weights. A GPU's streams wait unseen
+    prefetched: int = 0
+    peak_bytes: int = 0
+    wait_seconds: float = 0.0
 
     def reset(self) -> None:
+        """Set the counters to zero. The four sizes that describe the budget do not change."""
         self.loaded_bytes = self.loads = self.prefetched = self.peak_bytes = 0
         self.wait_seconds = 0.0

@@ -1,8 +1,7 @@
-"""The tensor that stands in a streamed parameter's place.
+"""The tensor subclass that replaces a streamed parameter.
 
-Each operation on it, in any module and in backward too, gets the values for as long as it runs. So streaming needs
-no hook on a module or on saved tensors, and what autograd saves of a weight holds nothing. This file has the ways
-into a tensor that are not operations.
+Every operation on it, in any module and in backward, loads the values for as long as the operation runs. So streaming
+needs no module hooks or saved-tensor hooks, and a weight that autograd saves holds no memory.
 """
 
 import warnings
@@ -13,25 +12,30 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from . import operations
-from .addresses import StorageName, lasting_copy
+from ..private_api import PARAMETER_FLAG, skip_compilation, swap_tensor_impl
+from .addresses import StorageStub, addressable_copy
 from .binding import BoundTensor, flat, is_dense
+from .operations import handler
 from .window import Weight
 
-_BASE: Any = torch._C.TensorBase
 _being_pickled: weakref.WeakValueDictionary[Any, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
 
 class StreamedTensor(BoundTensor):
-    is_streamed = True  # tells code that shuns subclasses that this one computes as a plain tensor does
+    """A streamed weight, or a view of one.
+
+    Operators go to `operations.handler`. The methods here cover the ways to use a tensor that are not operators.
+    """
+
+    is_streamed = True  # Code that avoids subclasses checks this, because this one computes like a plain tensor.
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return operations.handler(func)(func, args, kwargs or {})
+        return handler(func)(func, args, kwargs or {})
 
     @property
     def data(self) -> Any:
-        return _BASE.data.__get__(self)
+        return super().data
 
     @data.setter
     def data(self, values: Tensor) -> None:
@@ -50,31 +54,33 @@ class StreamedTensor(BoundTensor):
                 values = values if is_dense(values) else values.contiguous()
                 weight, offset = Weight(old.window, old.window.store.put(flat(values)), old.name), 0
                 weight.is_frozen_by_user = old.is_frozen_by_user
-            become(self, self.of(weight, values.dtype, values.shape, values.stride(), offset))
+            swap_in(self, self.of(weight, values.dtype, values.shape, values.stride(), offset))
 
     @property
     def requires_grad(self) -> Any:
-        return _BASE.requires_grad.__get__(self)
+        return super().requires_grad
 
     @requires_grad.setter
-    def requires_grad(self, wanted: bool) -> None:
-        self.requires_grad_(wanted)
+    def requires_grad(self, requires_grad: bool) -> None:
+        self.requires_grad_(requires_grad)
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
-        if vars(self).get("_is_param"):
+        """Set `requires_grad`. A parameter that becomes trainable is made resident, with a warning."""
+        if isinstance(self, nn.Parameter):
             self._binding.weight.is_frozen_by_user = not requires_grad
             if requires_grad and self.is_floating_point():
                 message = "Streamed weights that are made trainable become resident, on top of the budget."
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
                 with torch.inference_mode(False):
-                    become(self, self.read())
+                    swap_in(self, self.read())
         return Tensor.requires_grad_(self, requires_grad)
 
     def data_ptr(self) -> int:
-        return self._binding.view_of(lasting_copy(self, self._binding.weight), 0).data_ptr()
+        """Return the address of a temporary copy. Writes to that address are lost."""
+        return self._binding.view_of(addressable_copy(self, self._binding.weight), 0).data_ptr()
 
     def untyped_storage(self) -> Any:
-        return StorageName(self._binding.weight)
+        return StorageStub(self._binding.weight)
 
     def storage(self) -> NoReturn:
         raise NotImplementedError(f"{self._binding.weight.name} is streamed, so it has no storage. Clone it first.")
@@ -87,7 +93,7 @@ class StreamedTensor(BoundTensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.read().numpy(force=force)
-        array.flags.writeable = False  # an edit would be lost
+        array.flags.writeable = False  # The array is a copy, so an edit would be lost.
         return array
 
     def tolist(self) -> Any:
@@ -100,12 +106,12 @@ class StreamedTensor(BoundTensor):
         return self.detach()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return self._resident_twin(memo.setdefault(id(StreamedTensor), {}), self.device)
+        return self._resident_clone(memo.setdefault(id(StreamedTensor), {}), self.device)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # A state dict is pickled from the host, as all of it is held at once.
-        device = self.device if vars(self).get("_is_param") else torch.device("cpu")
-        return self._resident_twin(_being_pickled, device).__reduce_ex__(protocol)
+        # A state dict is pickled from the CPU, because all of its tensors are in memory at once.
+        device = self.device if isinstance(self, nn.Parameter) else torch.device("cpu")
+        return self._resident_clone(_being_pickled, device).__reduce_ex__(protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"StreamedTensor({self._binding.weight.name}, size={tuple(self.shape)}, dtype={self.dtype})"
@@ -113,42 +119,38 @@ class StreamedTensor(BoundTensor):
     def __format__(self, spec: str) -> str:
         return format(self.read(), spec) if self.ndim == 0 else repr(self)
 
-    def _resident_twin(self, storages: MutableMapping[Any, torch.UntypedStorage], device: torch.device) -> Tensor:
-        """Tied tensors get one storage."""
-        own = self._binding
-        key = own.weight.source, own.weight.dtype, own.first, own.last, device
+    def _resident_clone(self, storages: MutableMapping[Any, torch.UntypedStorage], device: torch.device) -> Tensor:
+        """Copy the values into a plain tensor or parameter. Tied tensors share a storage through `storages`."""
+        binding = self._binding
+        key = binding.weight.source, binding.weight.dtype, binding.first, binding.stop, device
         if (storage := storages.get(key)) is None:
-            values = own.weight.source.read(device, own.first, own.last).to(own.weight.dtype)
+            values = binding.weight.source.read(device, binding.first, binding.stop).to(binding.weight.dtype)
             storage = storages[key] = values.untyped_storage()
-        values = torch.empty(0, dtype=own.weight.dtype, device=device).set_(storage)
-        twin = own.view_of(values[len(values) - (own.last - own.first) :], own.first).detach()
-        return nn.Parameter(twin, self.requires_grad) if vars(self).get("_is_param") else twin
+        values = torch.empty(0, dtype=binding.weight.dtype, device=device).set_(storage)
+        clone = binding.view_of(values[len(values) - (binding.stop - binding.first) :], binding.first).detach()
+        return nn.Parameter(clone, self.requires_grad) if isinstance(self, nn.Parameter) else clone
 
 
-# `torch.compile` runs what touches a streamed weight eagerly, and must not try to trace the scheduler. Its public
-# `disable` would import the compiler, and cost time in every call.
-_frames: Any = torch._C._dynamo.eval_frame
-_frames.set_code_exec_strategy(
-    StreamedTensor.__torch_dispatch__.__code__,
-    _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP),
-)
+# `torch.compile` must run operations on streamed weights eagerly, and not trace the scheduler.
+skip_compilation(StreamedTensor.__torch_dispatch__)
 
 
-def become(tensor: Tensor, other: Tensor) -> None:
-    """Make `tensor` what `other` is. It stays the same object, so ties, optimisers and other references hold.
+def swap_in(tensor: Tensor, other: Tensor) -> None:
+    """Give `tensor` the contents and class of `other`. It stays the same object, so ties and optimizers still work.
 
-    `torch.utils.swap_tensors` refuses a tensor that a graph refers to. Such a graph keeps the old one, as `other`.
+    Unlike `torch.utils.swap_tensors`, this accepts a tensor that a graph refers to. The graph keeps the old contents,
+    which `other` now holds.
     """
     is_parameter, grad = isinstance(tensor, nn.Parameter), tensor.grad if tensor.is_leaf else None
     old_class, old_binding = type(tensor), vars(tensor).pop("_binding", None)
     new_class, new_binding = type(other), vars(other).pop("_binding", None)
-    vars(tensor).pop("_is_param", None)
-    torch._C._swap_tensor_impl(tensor, other)
+    vars(tensor).pop(PARAMETER_FLAG, None)
+    swap_tensor_impl(tensor, other)
     tensor.__class__ = nn.Parameter if is_parameter and new_binding is None else new_class
     other.__class__ = old_class
     if old_binding is not None:
         vars(other).update(_binding=old_binding)
     if new_binding is not None:
-        vars(tensor).update(_binding=new_binding, _is_param=is_parameter)
+        vars(tensor).update({"_binding": new_binding, PARAMETER_FLAG: is_parameter})
     if grad is not None and (grad.shape, grad.dtype) == (tensor.shape, tensor.dtype):
         tensor.grad = grad.to(tensor.device)

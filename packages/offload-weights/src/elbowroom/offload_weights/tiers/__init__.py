@@ -1,1 +1,1 @@
-"""Where streamed weights wait, and how their bytes reach a device. Nothing here decides what moves."""
+"""Where streamed weights are stored, and how their bytes reach a device. Nothing here decides what moves."""

@@ -1,28 +1,30 @@
-"""Places in one buffer that is used again and again."""
+"""An allocator for slots in one reusable buffer."""
 
 import bisect
 
-PLACE_ALIGNMENT = 512  # as on a GPU, where it decides which kernels may run
+SLOT_ALIGNMENT = 512  # This is the CUDA allocator's alignment, and alignment decides which kernels run.
 
 
 def padded(size: int) -> int:
-    return -(-size // PLACE_ALIGNMENT) * PLACE_ALIGNMENT
+    return -(-size // SLOT_ALIGNMENT) * SLOT_ALIGNMENT
 
 
 class Arena:
+    """Tracks which byte ranges of a buffer are in use. It does not hold the buffer."""
+
     def __init__(self, size: int) -> None:
         self._size = size
-        self._taken: list[tuple[int, int]] = []  # starts and ends, in order
+        self._slots: list[tuple[int, int]] = []  # These are the starts and ends of allocated slots, sorted.
 
-    def take(self, size: int) -> int | None:
-        """The lowest place that is free, so that few pages are ever touched."""
+    def allocate(self, size: int) -> int | None:
+        """Return the start of a new slot, or None if no gap fits it. Using the lowest gap touches the fewest pages."""
         start, size = 0, padded(size)
-        for taken_start, taken_end in [*self._taken, (self._size, self._size)]:
-            if taken_start - start >= size:
-                bisect.insort(self._taken, (start, start + size))
+        for slot_start, slot_end in [*self._slots, (self._size, self._size)]:
+            if slot_start - start >= size:
+                bisect.insort(self._slots, (start, start + size))
                 return start
-            start = taken_end
+            start = slot_end
         return None
 
-    def give_back(self, start: int) -> None:
-        del self._taken[bisect.bisect_left(self._taken, (start, start))]
+    def free(self, start: int) -> None:
+        del self._slots[bisect.bisect_left(self._slots, (start, start))]

@@ -1,4 +1,4 @@
-"""Bytes that can be addressed from the host: plain memory, or a file that is mapped into it."""
+"""Bytes that the host can address: plain memory, or a memory-mapped file."""
 
 import ctypes
 import errno
@@ -12,68 +12,66 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..files import StrPath, identity
+from ..files import StrPath, file_identity
 
-HUGE_PAGE = 2**21  # a touch can map this much of a file around it
-_PAGE_OUT = 21  # Linux 5.4
-_POPULATE_READ = 22  # Linux 5.14
+HUGE_PAGE = 2**21  # One page fault can map this much of a file.
+_PAGE_OUT = 21  # `MADV_PAGEOUT` needs Linux 5.4.
+_POPULATE_READ = 22  # `MADV_POPULATE_READ` needs Linux 5.14.
 
 
 class Backing:
-    """Memory, which is always at hand."""
-
-    is_file = False
+    """Host memory that holds weights, as the flat uint8 tensor `data`. Plain memory needs no loading."""
 
     def __init__(self, data: Tensor, is_pinned: bool = False) -> None:
-        self.data, self.is_pinned = data, is_pinned  # flat bytes
+        self.data, self.is_pinned = data, is_pinned
 
     def check(self) -> None:
-        """Raise if the bytes are no longer those that were given."""
+        """Raise if the bytes have changed since this object was made."""
 
     def load(self, start: int, end: int) -> None:
-        """Bring these bytes into the process."""
+        """Page this byte range into the process."""
 
     def drop(self, start: int, end: int) -> None:
-        """Let them leave it. They come back if they are touched."""
+        """Remove this byte range from the process's RSS. It is paged in again if it is read."""
 
 
 class MappedFile(Backing):
-    """Read-only, and counted as the process's memory only between `load` and `drop`.
+    """A read-only mapping of a file. A range counts toward RSS only between `load` and `drop`.
 
-    It needs no descriptor, and keeps the file that it was given even if that is removed or another takes its name.
+    The mapping holds no descriptor, and keeps the original file even if its path is deleted or replaced.
     """
-
-    is_file = True
 
     def __init__(self, descriptor: int, path: StrPath | None, start: int = 0, size: int | None = None) -> None:
         if os.name != "posix":
             raise OSError(errno.ENOTSUP, "Streaming from disk needs Linux or macOS")
         self._path = None if path is None else os.path.realpath(path)
-        self._identity = identity(descriptor)
+        self._identity = file_identity(descriptor)
         self._size = max(self._identity[1] if size is None else size, 1)
         self._address = _libc().mmap(None, self._size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, start)
         if self._address == ctypes.c_void_p(-1).value:
-            raise OSError(ctypes.get_errno(), f"It cannot be mapped: {os.strerror(ctypes.get_errno())}", self._path)
-        if hasattr(mmap, "MADV_HUGEPAGE"):  # then it is read, cached and mapped in large units
+            raise OSError(
+                ctypes.get_errno(), f"The file cannot be mapped: {os.strerror(ctypes.get_errno())}", self._path
+            )
+        if hasattr(mmap, "MADV_HUGEPAGE"):  # The file is then read, cached and mapped in large units.
             _libc().madvise(self._address, self._size, mmap.MADV_HUGEPAGE)
-        memory = (ctypes.c_char * self._size).from_address(self._address)  # the tensor's storage holds it
+        memory = (ctypes.c_char * self._size).from_address(self._address)  # The tensor's storage keeps this alive.
         weakref.finalize(memory, _libc().munmap, self._address, self._size).atexit = False
         with torch.inference_mode(False):
             super().__init__(torch.frombuffer(memory, dtype=torch.uint8))
 
     def check(self) -> None:
         try:
-            found = self._identity if self._path is None else identity(self._path)
+            identity = self._identity if self._path is None else file_identity(self._path)
         except OSError:
             return
-        if found != self._identity and found[0] == self._identity[0]:
+        if identity != self._identity and identity[0] == self._identity[0]:
             raise RuntimeError(f"{self._path} was written to while a model streamed from it. Load the model again.")
 
     def load(self, start: int, end: int) -> None:
         start -= start % mmap.PAGESIZE
         if sys.platform == "linux" and not _libc().madvise(self._address + start, end - start, _POPULATE_READ):
             return
-        if sys.platform == "linux" and ctypes.get_errno() == errno.EFAULT:  # a touch would end the process
+        if sys.platform == "linux" and ctypes.get_errno() == errno.EFAULT:  # Reading these pages would raise SIGBUS.
             raise OSError(errno.EIO, "Streamed weights could not be read", self._path)
         _libc().madvise(self._address + start, end - start, mmap.MADV_WILLNEED)
 
@@ -83,15 +81,21 @@ class MappedFile(Backing):
         _libc().madvise(self._address + first, last - first, mmap.MADV_DONTNEED)
 
 
+def anonymous_memory(size: int) -> Tensor:
+    """Allocate a uint8 tensor outside the heap, so that freeing it returns its memory to the system."""
+    with torch.inference_mode(False):
+        return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+
+
 def page_out(tensor: Tensor) -> None:
-    """Pages of a file leave the process. The tensor's values stay as they are, whatever memory it is in."""
+    """Ask Linux to remove a tensor's pages from the process's RSS. The tensor's values do not change."""
     if sys.platform == "linux":
-        lead = tensor.data_ptr() % mmap.PAGESIZE
-        _libc().madvise(tensor.data_ptr() - lead, lead + tensor.nbytes, _PAGE_OUT)
+        page_offset = tensor.data_ptr() % mmap.PAGESIZE
+        _libc().madvise(tensor.data_ptr() - page_offset, page_offset + tensor.nbytes, _PAGE_OUT)
 
 
 def release_freed_memory() -> None:
-    """glibc keeps the memory of freed tensors until it is asked."""
+    """Ask glibc to return the memory of freed tensors to the system."""
     if os.name == "posix" and hasattr(_libc(), "malloc_trim"):
         _libc().malloc_trim(0)
 

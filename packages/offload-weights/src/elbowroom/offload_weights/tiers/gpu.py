@@ -1,6 +1,6 @@
-"""To a GPU, on a side stream: straight from pinned memory, or else through small pinned buffers on threads.
+"""The tier for a GPU. It copies on a side stream, directly from pinned memory or through pinned staging buffers.
 
-All copies share one stream. That keeps in order the loads that have the same place in the buffer.
+All copies share one stream, so loads that reuse a slot of the device buffer run in order.
 """
 
 import threading
@@ -11,21 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..private_api import empty_pinned_cache
 from .arena import Arena
 from .source import Source
 
 _THREADS = 3
-_STAGE = 2**24  # each thread has two, so that it reads into one while the other is copied
+_STAGING_BYTES = 2**24  # Each thread has two such buffers, and fills one while the other is copied.
 
 
 class Gpu:
-    """The few calls that the tier needs. Tests put a simulated device in its place."""
+    """The CUDA calls that the tier makes. Tests replace them with a simulated GPU."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
     def enter_thread(self) -> None:
-        """A new thread starts on GPU 0, and would open a context there as it leaves another GPU's stream."""
+        """Select this GPU in a new thread, which would otherwise create a CUDA context on GPU 0."""
         torch.cuda.set_device(self._device)
 
     def current_stream(self) -> Any:
@@ -35,15 +36,15 @@ class Gpu:
         return torch.cuda.Stream(self._device)
 
     def device_memory(self, size: int) -> Tensor:
-        """Work that is queued on the current stream may still be using it."""
+        """Allocate bytes on the device. Kernels queued on the current stream may still be using that memory."""
         return torch.empty(size, dtype=torch.uint8, device=self._device)
 
     def pinned_memory(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def release_pinned_memory(self) -> None:
-        """PyTorch would keep freed pinned memory for its own later use."""
-        torch._C._host_emptyCache()
+        """Return freed pinned memory to the system. PyTorch would otherwise keep it in its cache."""
+        empty_pinned_cache()
 
     def copy(self, target: Tensor, source: Tensor, stream: Any) -> None:
         with torch.cuda.stream(stream), torch.inference_mode():
@@ -51,27 +52,29 @@ class Gpu:
 
 
 class GpuTier:
-    def __init__(self, gpu: Gpu, room: int) -> None:
-        self.gpu, self.arena, self.side = gpu, Arena(room), gpu.new_stream()
+    """Loads weights into slots of one device buffer of `capacity` bytes."""
+
+    def __init__(self, gpu: Gpu, capacity: int) -> None:
+        self.gpu, self.arena, self.side_stream = gpu, Arena(capacity), gpu.new_stream()
         with torch.inference_mode(False):
-            self.buffer = gpu.device_memory(room)
-        self.side.wait_stream(gpu.current_stream())  # until that memory's last use is over
+            self.buffer = gpu.device_memory(capacity)
+        self.side_stream.wait_stream(gpu.current_stream())  # The new memory may still be in use.
         self.workers = ThreadPoolExecutor(_THREADS, "elbowroom-weights", gpu.enter_thread)
-        self._own = threading.local()
+        self._per_thread = threading.local()
         self._in_flight: deque[tuple[Any, Source]] = deque()
 
-    def room_ahead(self, free: int) -> int:
+    def prefetch_bytes(self, free: int) -> int:
         return free
 
-    def start(self, source: Source, first: int, last: int) -> "_GpuLoad | None":
-        size = (last - first) * source.dtype.itemsize
-        if (place := self.arena.take(size)) is None:
+    def start(self, source: Source, first: int, stop: int) -> "_GpuLoad | None":
+        size = (stop - first) * source.dtype.itemsize
+        if (slot := self.arena.allocate(size)) is None:
             return None
-        load = _GpuLoad(self, place, self.buffer[place : place + size].view(source.dtype))
+        load = _GpuLoad(self, slot, self.buffer[slot : slot + size].view(source.dtype))
         if source.is_usable_in_place and source.runs[0].backing.is_pinned:
             load.copied = self._copy_pinned(load.values, source, first)
         else:
-            step = _STAGE // source.dtype.itemsize
+            step = _STAGING_BYTES // source.dtype.itemsize
             load.jobs = [
                 self.workers.submit(self._copy_staged, part, source, first + index * step)
                 for index, part in enumerate(load.values.split(step))
@@ -80,44 +83,51 @@ class GpuTier:
 
     def close(self) -> None:
         self.workers.shutdown()
-        self.side.synchronize()  # before the buffer and the stages are freed
+        self.side_stream.synchronize()  # Copies must end before their buffers are freed.
         self.gpu.release_pinned_memory()
 
     def _copy_pinned(self, target: Tensor, source: Source, first: int) -> Any:
-        self.gpu.copy(target, source.runs[0].part(first, first + target.numel()).values(), self.side)
-        self._in_flight.append((copied := self.side.record_event(), source))  # an edit may let go of it meanwhile
+        """Queue a copy straight from pinned memory, and return its event."""
+        self.gpu.copy(target, source.runs[0].part(first, first + target.numel()).values(), self.side_stream)
+        # The source is kept alive until the copy ends, because an edit may replace it meanwhile.
+        self._in_flight.append((copied := self.side_stream.record_event(), source))
         while self._in_flight and self._in_flight[0][0].query():
             self._in_flight.popleft()
         return copied
 
     def _copy_staged(self, target: Tensor, source: Source, first: int) -> Any:
-        if not hasattr(self._own, "stages"):
-            self._own.stages = deque([self.gpu.pinned_memory(_STAGE), None] for _ in range(2))
-        self._own.stages.rotate()
-        stage, last_copied = own = self._own.stages[0]
-        if last_copied is not None:
-            last_copied.synchronize()  # before the stage is written to again
-        self.gpu.copy(target, source.copy_to(stage[: target.nbytes].view(target.dtype), first), self.side)
-        own[1] = self.side.record_event()
-        return own[1]
+        """On a worker, read into a staging buffer, queue a copy from there, and return its event."""
+        if not hasattr(self._per_thread, "buffers"):
+            self._per_thread.buffers = deque((self.gpu.pinned_memory(_STAGING_BYTES), None) for _ in range(2))
+        buffers = self._per_thread.buffers
+        buffers.rotate()
+        staging, copied = buffers[0]
+        if copied is not None:
+            copied.synchronize()  # The buffer's previous copy must end before it is overwritten.
+        self.gpu.copy(target, source.copy_to(staging[: target.nbytes].view(target.dtype), first), self.side_stream)
+        buffers[0] = staging, (copied := self.side_stream.record_event())
+        return copied
 
 
 class _GpuLoad:
-    def __init__(self, tier: GpuTier, place: int, values: Tensor) -> None:
-        self._tier, self._place, self.values = tier, place, values
+    """A `Load` into one slot of the device buffer."""
+
+    def __init__(self, tier: GpuTier, slot: int, values: Tensor) -> None:
+        self._tier, self._slot, self.values = tier, slot, values
         self.copied: Any = None
-        self.jobs: list[Any] = []  # each gives the event of its copy
-        self._users: list[Any] = []
+        self.jobs: list[Any] = []  # Each job returns the event of its copy.
+        self._streams: list[Any] = []
 
     def finish(self) -> Tensor:
-        if (stream := self._tier.gpu.current_stream()) not in self._users:
+        if (stream := self._tier.gpu.current_stream()) not in self._streams:
             for copied in [job.result() for job in self.jobs] or [self.copied]:
-                stream.wait_event(copied)  # before it is read
-            self._users.append(stream)
+                stream.wait_event(copied)  # The values must not be read before the copy ends.
+            self._streams.append(stream)
         return self.values
 
     def release(self) -> None:
-        wait([job for job in self.jobs if not job.cancel()])  # so that their copies are queued before the next load's
-        for stream in self._users:
-            self._tier.side.wait_stream(stream)  # before its place is written to again
-        self._tier.arena.give_back(self._place)
+        # Running jobs must queue their copies before the next load into this slot does.
+        wait([job for job in self.jobs if not job.cancel()])
+        for stream in self._streams:
+            self._tier.side_stream.wait_stream(stream)  # The slot must not be overwritten while it is read.
+        self._tier.arena.free(self._slot)

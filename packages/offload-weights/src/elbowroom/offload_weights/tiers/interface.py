@@ -1,4 +1,4 @@
-"""What a tier does: it brings elements of a source to a device, within the room that it was given."""
+"""The interface of a tier, which loads elements of a `Source` onto a device within a fixed number of bytes."""
 
 from typing import Protocol
 
@@ -8,19 +8,23 @@ from .source import Source
 
 
 class Load(Protocol):
+    """Elements that are on the device or on their way to it."""
+
     def finish(self) -> Tensor:
-        """The flat elements, ready for use on the current stream. It may be called again, until `release`."""
+        """Return the flat elements, ready for use on the current stream. It can be called again until `release`."""
 
     def release(self) -> None:
-        """Nothing more will be queued that uses them."""
+        """Free the load's space. No further operation may use its elements."""
 
 
 class Tier(Protocol):
-    def room_ahead(self, free: int) -> int:
-        """The bytes that are worth starting early, given the free room. Asked once for each operation."""
+    """Loads weights onto one device."""
 
-    def start(self, source: Source, first: int, last: int) -> Load | None:
-        """None if its free room is not in one piece."""
+    def prefetch_bytes(self, free: int) -> int:
+        """Return how many bytes are worth prefetching, given the `free` bytes. It is called once per operation."""
+
+    def start(self, source: Source, first: int, stop: int) -> Load | None:
+        """Start loading elements `first:stop`, or return None if there is no contiguous space for them."""
 
     def close(self) -> None:
-        """With every load released."""
+        """Free the tier's threads and memory. Every load must have been released."""

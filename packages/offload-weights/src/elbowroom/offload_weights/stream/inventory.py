@@ -1,4 +1,4 @@
-"""Which of a model's parameters may be streamed, and what must stay."""
+"""Sorting of a model's tensors into those that can be streamed and those that must stay resident."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,33 +9,45 @@ import torch
 from torch import Tensor, nn
 
 from ..tiers.source import Source
-from .binding import BoundTensor, is_dense, reach
-from .plan import Item
+from .binding import BoundTensor, is_dense, span_numel
+from .plan import PlanItem
 
 
 @dataclass
 class Candidate:
+    """A weight that can be streamed."""
+
     name: str
-    parameters: list[Tensor]  # several, if they were tied through their `data`
-    item: Item
-    source: Source | None  # if its values are not in the parameter
-    is_idle: bool  # It always leaves the device, and the window has no room for it.
+    parameters: list[Tensor]  # There are several if they were tied through their `data`.
+    item: PlanItem
+    source: Source | None  # This is set if the parameter does not hold the values itself.
+    is_idle: bool  # An idle weight is always streamed, and no window space is planned for it.
 
 
-class Survey(NamedTuple):
+class Inventory(NamedTuple):
+    """A model's tensors, sorted for streaming."""
+
     candidates: list[Candidate]
-    fixed: list[Tensor]  # parameters and buffers that stay in any case
+    fixed: list[Tensor]  # These parameters and buffers must stay resident.
     to_freeze: list[Tensor]
+    sources: Mapping[int, Source]
 
     @property
     def fixed_bytes(self) -> int:
         return sum(tensor.numel() * tensor.itemsize for tensor in self.fixed)
 
 
-def survey(
+def take_inventory(
     model: nn.Module, sources: Mapping[int, Source], freeze_all: bool = False, idle: Sequence[str] = ()
-) -> Survey:
-    """`sources` has, by `id`, the values of tensors that have none of their own. `idle` names modules."""
+) -> Inventory:
+    """Sort a model's tensors without changing the model.
+
+    Args:
+        model: The model.
+        sources: The stored values of tensors that hold none themselves, by the tensor's `id`.
+        freeze_all: Whether trainable parameters are streamed too. They also are if no parameter is frozen.
+        idle: The names of modules that are not expected to run.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"Only a `torch.nn.Module` can be streamed, not a {type(model).__name__}.")
     named = dict(model.named_parameters())
@@ -44,8 +56,8 @@ def survey(
             raise ValueError(f"{name} is streamed already. Call `streaming_handle(model).remove()` first.")
         if nn.parameter.is_lazy(tensor) or (tensor.is_meta and id(tensor) not in sources):
             raise ValueError(f"{name} has no values, as it is lazy or on the meta device. See `load_streamed`.")
-    # What cannot be trained in any case says nothing of what the user means to train.
-    freeze_all = freeze_all or all(each.requires_grad for each in named.values() if each.is_floating_point())
+    # Integer parameters can never be trained, so they do not show that the user froze anything.
+    freeze_all = freeze_all or all(weight.requires_grad for weight in named.values() if weight.is_floating_point())
     owners = defaultdict(list)
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
@@ -58,27 +70,28 @@ def survey(
         and (is_dense(parameter) if id(parameter) in sources else _is_plain(parameter))
         and parameter.numel()
         and not parameter.is_complex()
-        and not any(isinstance(owner, nn.RNNBase) for owner in owners[id(parameter)])  # cuDNN takes all of its at once
+        and not any(isinstance(owner, nn.RNNBase) for owner in owners[id(parameter)])  # cuDNN needs all RNN weights.
     }
-    others = [*(each for name, each in named.items() if name not in movable), *model.buffers()]
+    others = [*(weight for name, weight in named.items() if name not in movable), *model.buffers()]
     candidates, idle_modules = [], _modules_under(model, idle)
     for names in _groups(movable, others, sources):
-        own: list[Tensor] = [movable.pop(name) for name in names]
-        users = [owner for parameter in own for owner in owners[id(parameter)]]
-        is_table = all(isinstance(user, nn.Embedding) and user.max_norm is None for user in users)
-        item = Item(own[0].numel() * own[0].itemsize, id(users[-1]), is_table and own[0].is_contiguous())
-        candidates.append(Candidate(names[0], own, item, sources.get(id(own[0])), idle_modules.issuperset(users)))
-    to_freeze: list[Tensor] = [each for each in named.values() if each.requires_grad] if freeze_all else []
-    return Survey(candidates, [*others, *movable.values()], to_freeze)
+        tied: list[Tensor] = [movable.pop(name) for name in names]
+        users = [owner for parameter in tied for owner in owners[id(parameter)]]
+        is_embedding = all(isinstance(user, nn.Embedding) and user.max_norm is None for user in users)
+        item = PlanItem(tied[0].numel() * tied[0].itemsize, id(users[-1]), is_embedding and tied[0].is_contiguous())
+        candidates.append(Candidate(names[0], tied, item, sources.get(id(tied[0])), idle_modules.issuperset(users)))
+    to_freeze: list[Tensor] = [weight for weight in named.values() if weight.requires_grad] if freeze_all else []
+    return Inventory(candidates, [*others, *movable.values()], to_freeze, sources)
 
 
 def _modules_under(model: nn.Module, names: Sequence[str]) -> set[nn.Module]:
+    """Return the named modules and all of their descendants."""
     found: set[nn.Module] = set()
     for name in [names] if isinstance(names, str) else names:
         try:
             found.update(model.get_submodule(name).modules())
         except AttributeError:
-            raise ValueError(f"`idle` has {name!r}, which is no module of {type(model).__name__}.") from None
+            raise ValueError(f"`idle` has {name!r}, which is not a module of {type(model).__name__}.") from None
     return found
 
 
@@ -92,22 +105,23 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 def _groups(movable: Mapping[str, Tensor], others: list[Tensor], sources: Mapping[int, Source]) -> list[list[str]]:
-    """Names with the same memory, in the model's order. Any that overlap something else are left out, and so stay."""
+    """Group the names that share the same memory, in model order, and drop those that overlap any other tensor."""
     groups: dict[object, list[str]] = defaultdict(list)
     for name, tensor in movable.items():
         groups[name if id(tensor) in sources else (*_span(tensor), tensor.dtype)].append(name)
     spans = [(key[:3], key) for key in groups if isinstance(key, tuple)]
     spans += [(_span(tensor), ()) for tensor in others if id(tensor) not in sources and _has_memory(tensor)]
-    furthest, its_key = ("", 0), None
-    for (device, start, end), key in sorted(spans, key=lambda each: each[0]):
+    furthest, furthest_key = ("", 0), None
+    for (device, start, end), key in sorted(spans, key=lambda span: span[0]):
         if (device, start) < furthest:
             groups.pop(key, None)
-            groups.pop(its_key, None)
+            groups.pop(furthest_key, None)
         if (device, end) > furthest:
-            furthest, its_key = (device, end), key
+            furthest, furthest_key = (device, end), key
     return list(groups.values())
 
 
 def _span(tensor: Tensor) -> tuple[str, int, int]:
+    """Return a tensor's device and the range of addresses that it occupies."""
     start = tensor.data_ptr()
-    return str(tensor.device), start, start + reach(tensor.shape, tensor.stride()) * tensor.itemsize
+    return str(tensor.device), start, start + span_numel(tensor.shape, tensor.stride()) * tensor.itemsize
