@@ -75,18 +75,18 @@ def main():
 
 
 def report(steps):
-    assert len({step["fingerprint"] for own in steps.values() for step in own}) == 1, "the gradients differ"
-    for setting, own in steps.items():
-        timed = own[1:] or own  # the first warms up
+    assert len({step["fingerprint"] for records in steps.values() for step in records}) == 1, "the gradients differ"
+    for setting, records in steps.items():
+        timed = records[1:] or records  # The first step is a warm-up.
         line = f"{setting:12} {statistics.median(step['seconds'] for step in timed):6.2f} s"
         if "plain" in steps:
-            ratios = [ours["seconds"] / plain["seconds"] for ours, plain in zip(own, steps["plain"], strict=True)]
+            ratios = [ours["seconds"] / plain["seconds"] for ours, plain in zip(records, steps["plain"], strict=True)]
             line += f", {statistics.median(ratios[1:] or ratios):.3f} times plain"
-        print(f"{line}, peak RSS {own[0]['peak'] / 1e9:.2f} GB at first, {own[-1]['peak'] / 1e9:.2f} at last")
-        if "kept_bytes" in (last := own[-1]):
+        print(f"{line}, peak RSS {records[0]['peak'] / 1e9:.2f} GB at first, {records[-1]['peak'] / 1e9:.2f} at last")
+        if "kept_bytes" in (last := records[-1]):
             saved = last["offloaded_bytes"] + last["kept_bytes"]
             held, waited = (
-                max(s["peak_resident_bytes"] for s in own),
+                max(s["peak_resident_bytes"] for s in records),
                 statistics.median(s["wait_seconds"] for s in timed),
             )
             print(

@@ -26,7 +26,7 @@ class Bench:
             self.model = LlamaModel(LlamaConfig(vocab_size=1024, num_hidden_layers=options.layers, **shape)).train()
             self._ids = torch.randint(1024, (options.rows, options.tokens))
         self.model.to(torch.bfloat16 if self._on_gpu else torch.float32)
-        self._step(contextlib.nullcontext())  # gradients stay allocated from here on, and so out of the peak
+        self._step(contextlib.nullcontext())  # Gradients stay allocated from here on, so the peak leaves them out.
 
     def measure(self, manager, steps=None):
         """Seconds, their ratio to a plain step's just before, and the peak past weights and gradients.

@@ -58,13 +58,13 @@ def open_files(tmp_path):
 
 @pytest.fixture
 def make_model():
-    def make(kind="llama", **options):
+    def make(architecture="llama", **options):
         import transformers
 
         torch.manual_seed(0)
         shape = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3}
         shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 1}
-        config = transformers.AutoConfig.for_model(kind, **shape | options)
+        config = transformers.AutoConfig.for_model(architecture, **shape | options)
         return transformers.AutoModelForCausalLM.from_config(config).train()
 
     return make

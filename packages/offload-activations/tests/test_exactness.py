@@ -39,10 +39,10 @@ STEPS = [
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_graphs(device, same, tmp_path, seed):
-    chance = random.Random(seed)
-    options = {"device_budget": chance.choice([0, 0, 20_000, 60_000]), "host_budget": chance.choice([0, 2**17, None])}
-    options |= {"use_streams": chance.random() < 0.8, "use_pin_memory": chance.random() < 0.8}
-    manager = OffloadActivations(min_offload_size=chance.choice([0, 1024]), offload_dir=tmp_path, **options)
+    rng = random.Random(seed)
+    options = {"device_budget": rng.choice([0, 0, 20_000, 60_000]), "host_budget": rng.choice([0, 2**17, None])}
+    options |= {"use_streams": rng.random() < 0.8, "use_pin_memory": rng.random() < 0.8}
+    manager = OffloadActivations(min_offload_size=rng.choice([0, 1024]), offload_dir=tmp_path, **options)
     leaves = [torch.randn(SIDE, SIDE, device=device, requires_grad=True) for _ in range(3)]
 
     def forward():

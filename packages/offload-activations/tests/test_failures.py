@@ -45,7 +45,7 @@ def test_on_a_full_disk_the_rest_stays_in_memory(manager, chain, same, x, tmp_pa
         with manager:
             loss = chain(x, 12)
         same(torch.autograd.grad(loss, x), torch.autograd.grad(chain(x, 12), x))
-    (message,) = [str(each.message) for each in seen if "stay in memory" in str(each.message)]
+    (message,) = [str(warning.message) for warning in seen if "stay in memory" in str(warning.message)]
     assert f"No space left on device: '{tmp_path}'" in message
 
 
@@ -73,8 +73,8 @@ def test_a_file_that_was_cut_short(manager, chain, x):
 def test_short_reads_and_writes_are_carried_on(manager, chain, same, x):
     write, read = os.pwrite, os.preadv
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(os, "pwrite", lambda file, data, place: write(file, data[:4096], place))
-        patch.setattr(os, "preadv", lambda file, buffers, place: read(file, [buffers[0][:4096]], place))
+        patch.setattr(os, "pwrite", lambda file, data, offset: write(file, data[:4096], offset))
+        patch.setattr(os, "preadv", lambda file, buffers, offset: read(file, [buffers[0][:4096]], offset))
         with manager:
             loss = chain(x)
         same(torch.autograd.grad(loss, x), torch.autograd.grad(chain(x), x))
@@ -96,9 +96,9 @@ def test_an_exception_in_forward(manager, chain, x, error):
 def test_a_manager_pickles(manager, chain, x):
     with manager:
         chain(x)
-    with pickle.loads(pickle.dumps(manager)) as twin:
+    with pickle.loads(pickle.dumps(manager)) as clone:
         chain(x)
-    assert twin.stats.offloaded_tensors > manager.stats.offloaded_tensors
+    assert clone.stats.offloaded_tensors > manager.stats.offloaded_tensors
 
 
 @pytest.mark.parametrize(

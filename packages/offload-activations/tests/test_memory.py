@@ -18,6 +18,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from elbowroom.offload_activations import NoOpManager, OffloadActivations
+from elbowroom.offload_activations.private_api import empty_pinned_cache
 from elbowroom.offload_activations.saved import SavedStorage
 from elbowroom.offload_activations.tiers import file as scratch
 from elbowroom.offload_activations.tiers import place
@@ -29,7 +30,7 @@ def leaf(size=SIZE, device="cpu"):
     return torch.randn(size // 4, device=device, requires_grad=True)
 
 
-def watched_chain(x, length, after_each=lambda alive: None):
+def watched_chain(x, length, after_step=lambda alive: None):
     """Gives the loss, and a function that tells which of the saved storages still exist."""
     storages = []
 
@@ -40,7 +41,7 @@ def watched_chain(x, length, after_each=lambda alive: None):
         x = x * 1.25
         storages.append(StorageWeakRef(x.untyped_storage()))
         x = x.sin()
-        after_each(alive())
+        after_step(alive())
     return x.sum(), alive
 
 
@@ -82,8 +83,8 @@ def test_backward_reads_ahead_in_order_and_within_the_budget(monkeypatch):
             x = (x * 1.25).sin()
             x.grad_fn.register_hook(lambda *_, index=index: events.append(("used", index)))
     x.sum().backward()
-    assert [kind[0] for kind, _ in events] == list("ururururuuu")
-    places = [number for kind, number in events if kind == "read"]
+    assert [event[0] for event, _ in events] == list("ururururuuu")
+    places = [number for event, number in events if event == "read"]
     assert places == sorted(places, reverse=True)
 
 
@@ -249,8 +250,8 @@ def test_a_ram_backed_folder_is_named_and_not_chosen(chain, monkeypatch):
 
 
 def test_work_for_each_tensor_does_not_grow_with_the_graph(monkeypatch):
-    looks, is_alone = [], SavedStorage.is_alone
-    monkeypatch.setattr(SavedStorage, "is_alone", lambda storage: looks.append(1) or is_alone(storage))
+    looks, is_unshared = [], SavedStorage.is_unshared
+    monkeypatch.setattr(SavedStorage, "is_unshared", lambda storage: looks.append(1) or is_unshared(storage))
     outputs = [leaf(2048)]
     with OffloadActivations():
         for _ in range(1000):
@@ -267,7 +268,7 @@ def test_close_gives_pinned_memory_back_once_no_graph_needs_it(chain, same, tmp_
         return torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
 
     gc.collect()
-    torch._C._host_emptyCache()
+    empty_pinned_cache()
     x, before = leaf(2**20, "cuda"), pinned()
     with (manager := OffloadActivations(device_budget=0, host_budget=host_budget, offload_dir=tmp_path)):
         loss = chain(x, 4)

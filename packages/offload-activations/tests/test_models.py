@@ -45,10 +45,10 @@ def with_lora(model):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("kind", ["llama", "lora", "gpt2", "mixtral"])
-def test_a_step_is_bit_equal(make_model, device, same, kind, autocast):
-    options = {"experts_implementation": "eager"} if kind == "mixtral" else {}
-    model = (with_lora(make_model()) if kind == "lora" else make_model(kind, **options)).to(device)
+@pytest.mark.parametrize("architecture", ["llama", "lora", "gpt2", "mixtral"])
+def test_a_step_is_bit_equal(make_model, device, same, architecture, autocast):
+    options = {"experts_implementation": "eager"} if architecture == "mixtral" else {}
+    model = (with_lora(make_model()) if architecture == "lora" else make_model(architecture, **options)).to(device)
     expected, manager = (
         step(model, PLAIN, autocast=autocast),
         get_act_offloading_ctx_manager(model, device_budget=30_000),
@@ -134,11 +134,12 @@ def test_hooks_do_not_pile_up_and_the_model_still_pickles(make_model):
     model = make_model()
     managers = [get_act_offloading_ctx_manager(model) for _ in range(3)]
     torch.save(model, io.BytesIO())
-    twin = copy.deepcopy(model)
-    get_act_offloading_ctx_manager(twin)
-    assert [(len(each.lm_head._forward_pre_hooks), len(each.lm_head._forward_hooks)) for each in (model, twin)] == [
-        (1, 1)
-    ] * 2
+    clone = copy.deepcopy(model)
+    get_act_offloading_ctx_manager(clone)
+    assert [
+        (len(candidate.lm_head._forward_pre_hooks), len(candidate.lm_head._forward_hooks))
+        for candidate in (model, clone)
+    ] == [(1, 1)] * 2
     managers[0].close()
     assert model.lm_head._forward_pre_hooks
     managers[-1].close()

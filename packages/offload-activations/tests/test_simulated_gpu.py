@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 import torch
 
-from elbowroom.offload_activations.tiers import TierOptions, gpu_tier, staged
+from elbowroom.offload_activations.tiers import staged
 from elbowroom.offload_activations.tiers.disk import DiskTier
 from elbowroom.offload_activations.tiers.extents import Extents
 from elbowroom.offload_activations.tiers.pinned import PinnedTier
@@ -25,8 +25,8 @@ class Stream:
     def __init__(self, gpu):
         self.gpu, self.queue, self.queued, self.done = gpu, deque(), 0, 0
 
-    def run(self, work):
-        self.queue.append(work)
+    def run(self, kernel):
+        self.queue.append(kernel)
         self.queued += 1
 
     def record_event(self):
@@ -65,9 +65,6 @@ class SimulatedGpu:
         self.waits.add(line)
         return line != self.ignored
 
-    def enter_thread(self):
-        pass
-
     def current_stream(self):
         return self.current
 
@@ -98,48 +95,52 @@ class SimulatedGpu:
         for target, source in pairs:
             stream.run(partial(target.detach().copy_, source.detach()))
 
-    def note_use(self, tensor, stream):
+    def record_stream(self, tensor, stream):
         if self.heeds():
             self.users[tensor.data_ptr()].append(stream)
 
 
+def gpu_tier(gpu, folder, host_budget, background):
+    """The disk's jobs run in the caller's thread, so that the seed alone decides the order."""
+    return PinnedTier(gpu, host_budget, DiskTier(StagedRoute(gpu), folder, background=False), background)
+
+
 def is_right(seed, folder, ignored=None):
     """Store, fetch, use and drop tensors in a random order, on two streams. Also gives the device."""
-    chance, gpu = random.Random(seed), SimulatedGpu(ignored)
-    # The disk's jobs run in the caller's thread, so that the order of work is the seed's alone.
-    tier = PinnedTier(gpu, 2**15, DiskTier(StagedRoute(gpu), folder, False), in_background=seed % 5 > 0)
+    rng, gpu = random.Random(seed), SimulatedGpu(ignored)
+    tier = gpu_tier(gpu, folder, 2**15, background=seed % 5 > 0)
     stored, arriving, seen = [], [], []
 
     def check(memory, value):
         seen.append(memory.eq(value).all())
 
     for step in range(40):
-        gpu.current, action = chance.choice(gpu.compute), chance.random()
+        gpu.current, action = rng.choice(gpu.compute), rng.random()
         if action < 0.35:
-            payload = gpu.device_memory(chance.randint(1, 12_000))
+            payload = gpu.device_memory(rng.randint(1, 12_000))
             gpu.current.run(partial(payload.detach().fill_, step))
-            maker, gpu.current = gpu.current, chance.choice(gpu.compute)
+            maker, gpu.current = gpu.current, rng.choice(gpu.compute)
             stored.append((tier.store(payload, {maker}), step))
             del payload
         elif action < 0.65 and stored:
-            copy, value = stored.pop(chance.randrange(len(stored)))
+            copy, value = stored.pop(rng.randrange(len(stored)))
             copy.finish()
             arriving.append((copy, copy.fetch(), value))
             del copy
         elif action < 0.9 and arriving:
-            copy, arrival, value = arriving.pop(0)
-            if chance.random() < 0.7:
-                payload = arrival.finish()
+            copy, fetch, value = arriving.pop(0)
+            if rng.random() < 0.7:
+                payload = fetch.finish()
                 gpu.current.run(partial(check, payload.detach(), value))
                 del payload
             else:
-                arrival.abandon()
+                fetch.abandon()
             copy.discard()
-            del copy, arrival
+            del copy, fetch
         else:
-            stream = chance.choice(gpu.streams)
+            stream = rng.choice(gpu.streams)
             stream.advance(stream.queued)
-    for stream in chance.sample(gpu.streams, len(gpu.streams)):
+    for stream in rng.sample(gpu.streams, len(gpu.streams)):
         stream.advance(stream.queued)
     # Poison that is gone again is a copy into memory that had a new owner.
     return all(seen) and all(memory.eq(POISON).all() for memory in gpu.freed), gpu
@@ -147,7 +148,7 @@ def is_right(seed, folder, ignored=None):
 
 @pytest.fixture(autouse=True)
 def small_buffers(monkeypatch):
-    monkeypatch.setattr(staged, "_BUFFER", 3 * 4096)
+    monkeypatch.setattr(staged, "_STAGING_BYTES", 3 * 4096)
 
 
 def test_no_order_of_work_breaks_the_tiers_and_every_wait_is_needed(tmp_path):
@@ -155,7 +156,7 @@ def test_no_order_of_work_breaks_the_tiers_and_every_wait_is_needed(tmp_path):
     for seed in range(60):
         right, gpu = is_right(seed, tmp_path)
         assert right, seed
-        assert gpu.host_bytes <= 2**15 + staged._BUFFER
+        assert gpu.host_bytes <= 2**15 + staged._STAGING_BYTES
         waits |= gpu.waits
     assert len(waits) == 9
     for wait in waits:
@@ -171,16 +172,16 @@ def test_pinned_memory_that_runs_out_leads_to_disk(tmp_path, slabs):
 
     gpu, granted = SimulatedGpu(), iter(range(slabs))
     gpu.host_memory = host_memory
-    tier = gpu_tier(gpu, TierOptions(True, False, tmp_path, 2**15))
+    tier = gpu_tier(gpu, tmp_path, 2**15, background=False)
     copy = tier.store(torch.full((5000,), 7, dtype=torch.uint8), ())
     copy.finish()
     assert copy.fetch().finish().tolist() == [7] * 5000
-    assert tier.pool.take(512) == ([(0, 512)] if slabs else None)
+    assert tier.pool.allocate(512) == ([(0, 512)] if slabs else None)
 
 
 def test_joined_streams_see_each_others_work(tmp_path):
     gpu, order = SimulatedGpu(), []
-    tier, (current, other) = gpu_tier(gpu, TierOptions(True, True, tmp_path, 0)), gpu.compute
+    tier, (current, other) = gpu_tier(gpu, tmp_path, 0, background=True), gpu.compute
     for stream, name in ((other, "written"), (current, "gathered"), (other, "reused")):
         stream.run(partial(order.append, name))
         tier.join({other})
@@ -190,12 +191,12 @@ def test_joined_streams_see_each_others_work(tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_extents_never_overlap_and_grow_only_when_full(seed):
-    chance, extents, live, most = random.Random(seed), Extents(), [], 0
+    rng, extents, live, most = random.Random(seed), Extents(), [], 0
     for _ in range(300):
-        if live and chance.random() < 0.5:
-            extents.give_back(live.pop(chance.randrange(len(live))))
+        if live and rng.random() < 0.5:
+            extents.free(live.pop(rng.randrange(len(live))))
         else:
-            live.append(extents.take(size := chance.randint(1, 30)))
+            live.append(extents.allocate(size := rng.randint(1, 30)))
             assert sum(length for _, length in live[-1]) == size
         places = [place for taken in live for start, length in taken for place in range(start, start + length)]
         most = max(most, len(places))

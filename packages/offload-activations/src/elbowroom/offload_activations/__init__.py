@@ -1,4 +1,4 @@
-"""Exact gradients with activations off the device."""
+"""Offload the activations that autograd saves to host memory or disk, with bit-equal loss and gradients."""
 
 from .hooks import NoOpManager, OffloadActivations
 from .models import get_act_offloading_ctx_manager

@@ -1,6 +1,5 @@
-"""The places that bytes can go, and which of them serve a device."""
+"""Tiers hold offloaded bytes: pinned host memory for a GPU, and a file on disk for a CPU or a GPU."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,22 +12,10 @@ from .place import default_host_budget
 from .staged import StagedRoute
 
 
-@dataclass(frozen=True)
-class TierOptions:
-    pinned: bool
-    in_background: bool
-    folder: Path | None
-    host_budget: int | None
-
-
-def tier_for(device: torch.device, options: TierOptions) -> Tier:
+def make_tier(device: torch.device, pin: bool, background: bool, folder: Path | None, host_budget: int | None) -> Tier:
+    """Build the tier for a device: disk for a CPU, and host memory that overflows to disk for a GPU."""
     if device.type == "cpu":
-        return DiskTier(HostRoute(), options.folder, options.in_background)
-    return gpu_tier(Gpu(device, options.pinned), options)
-
-
-def gpu_tier(gpu: Gpu, options: TierOptions) -> Tier:
-    budget = default_host_budget() if options.host_budget is None else options.host_budget
-    return PinnedTier(
-        gpu, budget, DiskTier(StagedRoute(gpu), options.folder, options.in_background), options.in_background
-    )
+        return DiskTier(HostRoute(), folder, background)
+    gpu = Gpu(device, pin)
+    disk = DiskTier(StagedRoute(gpu), folder, background, gpu.enter_thread)
+    return PinnedTier(gpu, default_host_budget() if host_budget is None else host_budget, disk, background)

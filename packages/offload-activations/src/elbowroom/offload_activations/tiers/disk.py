@@ -1,4 +1,4 @@
-"""To disk and back, on background threads. A `Route` says how a device's bytes reach the file."""
+"""The disk tier, which writes and reads a scratch file on background threads."""
 
 import ctypes
 import threading
@@ -11,125 +11,135 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .extents import Extent, Extents, cut
+from .extents import Extent, Extents, split_extents
 from .file import PAGE, ScratchFile
 from .host_memory import HeapTrimmer, ReadBuffers, huge_page_buffer
 from .place import default_folder
 
-Job = Callable[[ScratchFile, list[Extent]], None]  # runs on a worker, and holds no tensor
+Job = Callable[[ScratchFile, list[Extent]], None]  # A job runs on a worker thread, and holds no tensor.
 
-_THREADS = 2  # so that the disk always has a request. Each that wakes takes a core from the model for a moment
-_LARGEST_REQUEST, _STAGE = 2**26, 2**23
+_THREADS = 2  # Two keep the disk busy. Every thread that wakes briefly takes a core from the model.
+_LARGEST_REQUEST, _STAGING_BYTES = 2**26, 2**23
 
 
 class Route(Protocol):
-    enter_thread: Callable[[], None] | None  # Each worker calls it as it starts.
+    """How one type of device moves its bytes to and from the scratch file."""
 
-    def lead(self, payload: Tensor) -> int:
-        """Bytes that go into the file before the payload's."""
+    def page_offset(self, payload: Tensor) -> int:
+        """Return the number of padding bytes that go into the file before the payload."""
 
-    def writing(self, payload: Tensor, streams: Collection[Any]) -> Job: ...
+    def write_job(self, payload: Tensor, streams: Collection[Any]) -> Job:
+        """Return the job that writes `payload` once `streams` have finished producing it."""
 
-    def reading(self, size: int, lead: int) -> tuple[Tensor, Job]:
-        """A new tensor, and the job that fills it."""
+    def read_job(self, size: int, page_offset: int) -> tuple[Tensor, Job]:
+        """Return a new tensor of `size` bytes, and the job that fills it."""
 
-    def hand_over(self, payload: Tensor) -> None:
-        """It is about to be used on the current stream."""
+    def prepare_use(self, payload: Tensor) -> None:
+        """Declare that a payload that was read back will be used on the current stream."""
 
 
 class HostRoute:
-    """A tensor comes back at the same place in a page. Its own pages are scattered, so it is written from a copy."""
+    """The route for a CPU. A tensor comes back at the same offset within a page, so it keeps its alignment.
+
+    Writes go through a staging buffer in huge pages, because a tensor's scattered small pages are slow for direct I/O.
+    """
 
     def __init__(self) -> None:
-        self.enter_thread: Callable[[], None] | None = None
         self._heap, self._buffers = HeapTrimmer(), ReadBuffers()
         self._workers = threading.local()
 
-    def lead(self, payload: Tensor) -> int:
+    def page_offset(self, payload: Tensor) -> int:
         return payload.data_ptr() % PAGE
 
-    def writing(self, payload: Tensor, streams: Collection[Any]) -> Job:
-        self._heap.note_moved(payload.numel())
-        address = payload.data_ptr() - self.lead(payload)
+    def write_job(self, payload: Tensor, streams: Collection[Any]) -> Job:
+        self._heap.add_moved_bytes(payload.numel())
+        address = payload.data_ptr() - self.page_offset(payload)
 
         def job(file: ScratchFile, extents: list[Extent]) -> None:
-            if not hasattr(self._workers, "stage"):
-                self._workers.stage = ctypes.c_char.from_buffer(huge_page_buffer(_STAGE))
-            stage = ctypes.addressof(self._workers.stage)
-            for place, start, length in cut(extents, _STAGE):
-                ctypes.memmove(stage, address + place, length)
-                file.write(stage, start, length)
+            if not hasattr(self._workers, "staging"):
+                self._workers.staging = ctypes.c_char.from_buffer(huge_page_buffer(_STAGING_BYTES))
+            staging = ctypes.addressof(self._workers.staging)
+            for offset, file_offset, length in split_extents(extents, _STAGING_BYTES):
+                ctypes.memmove(staging, address + offset, length)
+                file.write(staging, file_offset, length)
 
         return job
 
-    def reading(self, size: int, lead: int) -> tuple[Tensor, Job]:
-        self._heap.note_moved(size)
-        payload = torch.frombuffer(
-            self._buffers.take(_whole_pages(lead + size)), dtype=torch.uint8, count=size, offset=lead
-        )
-        address = payload.data_ptr() - lead
+    def read_job(self, size: int, page_offset: int) -> tuple[Tensor, Job]:
+        self._heap.add_moved_bytes(size)
+        buffer = self._buffers.allocate(_whole_pages(page_offset + size))
+        payload = torch.frombuffer(buffer, dtype=torch.uint8, count=size, offset=page_offset)
+        address = payload.data_ptr() - page_offset
 
         def job(file: ScratchFile, extents: list[Extent]) -> None:
-            for place, start, length in cut(extents, _LARGEST_REQUEST):
-                file.read(address + place, start, length)
+            for offset, file_offset, length in split_extents(extents, _LARGEST_REQUEST):
+                file.read(address + offset, file_offset, length)
 
         return payload, job
 
-    def hand_over(self, payload: Tensor) -> None:
-        """A CPU has no streams."""
+    def prepare_use(self, payload: Tensor) -> None:
+        """Do nothing, because a CPU has no streams."""
 
 
 class DiskTier:
-    """Space in the file is used again, so it grows to one step's need and no further."""
+    """A tier in a scratch file. Freed space is reused, so the file grows only to the size that one step needs."""
 
-    def __init__(self, route: Route, folder: Path | None, in_background: bool) -> None:
+    def __init__(self, route: Route, folder: Path | None, background: bool, enter_thread: Any = None) -> None:
         self.route, self.extents = route, Extents()
         self._folder = folder
-        self._workers = ThreadPoolExecutor(_THREADS, "elbowroom-offload", route.enter_thread) if in_background else None
+        self._workers = ThreadPoolExecutor(_THREADS, "elbowroom-offload", enter_thread) if background else None
 
     @cached_property
     def file(self) -> ScratchFile:
         return ScratchFile(self._folder or default_folder())
 
     def current_stream(self) -> None:
-        return None
+        """Return None, because a CPU has no streams."""
 
     def join(self, streams: Collection[Any], tensor: Tensor | None = None) -> None:
-        """As a tier of its own, it serves a CPU, which has no streams."""
+        """Do nothing. The scheduler uses this tier directly only for a CPU, which has no streams."""
 
     def store(self, payload: Tensor, streams: Collection[Any]) -> "_OnDisk":
         return _OnDisk(self, payload, streams)
 
-    def start(self, job: Job, extents: list[Extent], tensor: Tensor) -> "_Transfer":
+    def submit(self, job: Job, extents: list[Extent]) -> Future[OSError | None]:
+        """Run a job on a worker, or right away if there are none. The future's result is the job's error, if any."""
         file = self.file
 
         def run() -> OSError | None:
             try:
                 job(file, extents)
-            except OSError as error:  # not raised: its traceback would tie up the frames that wait for it
+            except OSError as error:  # If raised, its traceback would keep the waiting frames alive.
                 return OSError(error.errno, error.strerror or str(error), str(file.folder))
             return None
 
         if self._workers is not None:
-            return _Transfer(self._workers.submit(run), tensor)
+            return self._workers.submit(run)
         done: Future[OSError | None] = Future()
         done.set_result(run())
-        return _Transfer(done, tensor)
+        return done
 
 
 class _Transfer:
-    """Keeps a tensor alive for as long as a worker may touch its memory."""
+    """A running read or write. It keeps the tensor alive for as long as a worker may touch its memory."""
 
-    def __init__(self, future: Future[OSError | None], tensor: Tensor) -> None:
-        self.future = future
+    def __init__(self, future: Future[OSError | None], tensor: Tensor, route: Route) -> None:
+        self.future, self._route = future, route
+        # The callback shares these lists, so the future keeps the tensor alive even if this object is dropped.
         self._held = held = [tensor]
         self._is_dropped = dropped = [False]
         future.add_done_callback(lambda _: held.clear() if dropped[0] else None)
 
-    def finish(self) -> Tensor:
+    def wait(self) -> Tensor:
+        """Wait for the job and return the tensor, or raise the job's `OSError`."""
         if error := self.future.result():
             raise OSError(*error.args, error.filename)
         return self._held.pop()
+
+    def finish(self) -> Tensor:
+        payload = self.wait()
+        self._route.prepare_use(payload)
+        return payload
 
     def abandon(self) -> None:
         self._is_dropped[0] = True
@@ -138,37 +148,26 @@ class _Transfer:
 
 
 class _OnDisk:
+    """A `StoredCopy` in the scratch file."""
+
     def __init__(self, tier: DiskTier, payload: Tensor, streams: Collection[Any]) -> None:
-        self._tier, self._size, self._lead = tier, payload.numel(), tier.route.lead(payload)
-        _ = tier.file  # so that a failure to open it comes before any space is taken
-        self._extents = tier.extents.take(_whole_pages(self._lead + self._size)) or []
-        self._write = tier.start(tier.route.writing(payload, streams), self._extents, payload)
+        self._tier, self._size, self._page_offset = tier, payload.numel(), tier.route.page_offset(payload)
+        _ = tier.file  # If the file cannot be opened, that must fail before any space is allocated.
+        self._extents = tier.extents.allocate(_whole_pages(self._page_offset + self._size)) or []
+        self._write = _Transfer(tier.submit(tier.route.write_job(payload, streams), self._extents), payload, tier.route)
 
     def finish(self) -> None:
-        self._write.finish()
+        self._write.wait()
 
-    def fetch(self) -> "_FromDisk":
-        payload, job = self._tier.route.reading(self._size, self._lead)
-        return _FromDisk(self._tier.start(job, self._extents, payload), self._tier.route)
+    def fetch(self) -> _Transfer:
+        payload, job = self._tier.route.read_job(self._size, self._page_offset)
+        return _Transfer(self._tier.submit(job, self._extents), payload, self._tier.route)
 
     def discard(self) -> None:
-        # The space is free once the write is over. A read that is still under way is one that no one wants.
-        space, extents = self._tier.extents, self._extents
+        # The space is free once the write ends. A read that is still running has been abandoned.
+        allocator, extents = self._tier.extents, self._extents
         self._write.abandon()
-        self._write.future.add_done_callback(lambda _: space.give_back(extents))
-
-
-class _FromDisk:
-    def __init__(self, read: _Transfer, route: Route) -> None:
-        self._read, self._route = read, route
-
-    def finish(self) -> Tensor:
-        payload = self._read.finish()
-        self._route.hand_over(payload)
-        return payload
-
-    def abandon(self) -> None:
-        self._read.abandon()
+        self._write.future.add_done_callback(lambda _: allocator.free(extents))
 
 
 def _whole_pages(size: int) -> int:

@@ -1,4 +1,4 @@
-"""Where the file goes, and how much host memory there is."""
+"""Defaults that depend on the machine: the folder for the scratch file, and the host memory budget."""
 
 import os
 import tempfile
@@ -8,25 +8,26 @@ _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 
 
 def checked_folder(folder: str | os.PathLike[str]) -> Path:
+    """Create `offload_dir` and return its absolute path. Raise `ValueError` if it is not writable."""
     path = Path(folder).expanduser().absolute()
     try:
         path.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
-        raise ValueError(f"`offload_dir` must be a folder that can be written to, and {path} is not: {error}") from None
+        raise ValueError(f"`offload_dir` must be a writable folder, and {path} is not: {error}") from None
     return path
 
 
 def default_folder() -> Path:
-    """The temporary folder, unless that is memory and a usual other place is not."""
-    usual = Path(tempfile.gettempdir())
+    """Return the temporary folder, or `/var/tmp` or the user's cache folder if only those are on a disk."""
+    temporary = Path(tempfile.gettempdir())
     others = [Path("/var/tmp"), Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))]  # noqa: PTH111
-    writable = [path for path in (usual, *others) if path.is_dir() and os.access(path, os.W_OK | os.X_OK)]
-    return next((path for path in writable if not is_ram_backed(path)), usual)
+    writable = [path for path in (temporary, *others) if path.is_dir() and os.access(path, os.W_OK | os.X_OK)]
+    return next((path for path in writable if not is_ram_backed(path)), temporary)
 
 
 def is_ram_backed(folder: Path) -> bool:
-    """As far as Linux tells."""
+    """Tell whether a folder is on tmpfs or a RAM disk. Outside of Linux the answer is always False."""
     try:
         mounts, device = Path("/proc/self/mountinfo").read_text(errors="replace"), folder.stat().st_dev
     except OSError:
@@ -34,13 +35,13 @@ def is_ram_backed(folder: Path) -> bool:
     for line in mounts.splitlines():
         mount, _, file_system = line.partition(" - ")
         if mount.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-            kind, source = [*file_system.split(" "), ""][:2]
-            return kind in _IN_MEMORY or source.startswith(("/dev/zram", "/dev/ram"))
+            file_system_type, source = [*file_system.split(" "), ""][:2]
+            return file_system_type in _IN_MEMORY or source.startswith(("/dev/zram", "/dev/ram"))
     return False
 
 
 def default_host_budget() -> int:
-    """Half of the machine's or the container's memory, shared among the ranks on it."""
+    """Return half of the machine's or the container's memory, divided among the ranks on this machine."""
     sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**34]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         path = Path("/sys/fs/cgroup", name)

@@ -1,53 +1,58 @@
-"""Between a GPU and the disk, through a small host buffer for each worker."""
+"""The route between a GPU and the disk."""
 
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .disk import Job
-from .extents import Extent, cut
+from .extents import Extent, split_extents
 from .file import PAGE, ScratchFile
 from .gpu import Gpu
 
-_BUFFER = 2**24  # with room to align it
+_STAGING_BYTES = 2**24  # This includes one page for alignment.
 
 
 class StagedRoute:
-    """A job ends only when its copies have, so whoever waits for the job needs no wait on a stream."""
+    """Moves a GPU's bytes to and from the scratch file through a small host buffer per worker.
+
+    A job ends only after its copies have ended, so code that waits for a job need not also wait on a stream.
+    """
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self.enter_thread: Callable[[], None] | None = gpu.enter_thread
         self._workers = threading.local()
 
-    def lead(self, payload: Tensor) -> int:
+    def page_offset(self, payload: Tensor) -> int:
         return 0
 
-    def writing(self, payload: Tensor, streams: Collection[Any]) -> Job:
+    def write_job(self, payload: Tensor, streams: Collection[Any]) -> Job:
         return self._job(payload, [stream.record_event() for stream in streams], is_write=True)
 
-    def reading(self, size: int, lead: int) -> tuple[Tensor, Job]:
+    def read_job(self, size: int, page_offset: int) -> tuple[Tensor, Job]:
         payload = self._gpu.device_memory(size)
         return payload, self._job(payload, [self._gpu.current_stream().record_event()], is_write=False)
 
-    def hand_over(self, payload: Tensor) -> None:
-        self._gpu.note_use(payload, self._gpu.current_stream())
+    def prepare_use(self, payload: Tensor) -> None:
+        self._gpu.record_stream(payload, self._gpu.current_stream())
 
-    def _job(self, payload: Tensor, ready: list[Any], is_write: bool) -> Job:
-        reference = weakref.ref(payload)  # the transfer holds it until the job is over
+    def _job(self, payload: Tensor, ready_events: list[Any], is_write: bool) -> Job:
+        """Return a job that waits for `ready_events`, then writes or reads `payload` one buffer at a time."""
+        reference = weakref.ref(payload)  # The transfer keeps the payload alive until the job ends.
 
         def job(file: ScratchFile, extents: list[Extent]) -> None:
-            stream, buffer = self._own()
+            if not hasattr(self._workers, "buffer"):
+                self._start_worker()
+            stream, buffer = self._workers.stream, self._workers.buffer
             tensor = reference()
             assert tensor is not None
-            for event in ready:
-                stream.wait_event(event)  # until the tensor is written, or its memory's last use is over
-            for place, start, length in cut(extents, buffer.numel()):
-                part = tensor[place : place + length]
+            for event in ready_events:
+                stream.wait_event(event)  # Earlier kernels may still be using the tensor's memory.
+            for offset, start, length in split_extents(extents, buffer.numel()):
+                part = tensor[offset : offset + length]
                 staged = buffer[: part.numel()]
                 if not is_write:
                     file.read(buffer.data_ptr(), start, length)
@@ -58,12 +63,11 @@ class StagedRoute:
 
         return job
 
-    def _own(self) -> tuple[Any, Tensor]:
-        if not hasattr(self._workers, "own"):
-            try:
-                room = self._gpu.host_memory(_BUFFER)
-            except (MemoryError, RuntimeError):  # it cannot be pinned
-                room = torch.empty(_BUFFER, dtype=torch.uint8, device="cpu")
-            self._workers.own = self._gpu.new_stream(), room[-room.data_ptr() % PAGE :][: _BUFFER - PAGE]
-        own: tuple[Any, Tensor] = self._workers.own
-        return own
+    def _start_worker(self) -> None:
+        """Give the calling worker a stream and a page-aligned staging buffer."""
+        try:
+            memory = self._gpu.host_memory(_STAGING_BYTES)
+        except (MemoryError, RuntimeError):  # The buffer could not be pinned.
+            memory = torch.empty(_STAGING_BYTES, dtype=torch.uint8, device="cpu")
+        self._workers.stream = self._gpu.new_stream()
+        self._workers.buffer = memory[-memory.data_ptr() % PAGE :][: _STAGING_BYTES - PAGE]
