@@ -114,7 +114,7 @@ def rows(options, folder):
     for data_format, count in itertools.product(options.formats, options.rows):
         data = write_data(folder, data_format, count)
         first = start(data, "smallest", folder / "cache")
-        second = start(data, first["budget"], folder / "cache")
+        second = start(data, "1GiB", folder / "cache")
         if refusal := first["refusal"] or second["refusal"]:
             sys.exit(refusal)
         figures = first["budget"], f"{first['peak']:.0f}", f"{first['seconds']:.1f}", f"{second['seconds']:.1f}"

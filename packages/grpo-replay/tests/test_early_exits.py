@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import sys
 import time
 
 import psutil
@@ -165,3 +166,28 @@ def test_a_step_that_outlasts_the_grace_time_is_given_up(make_trainer, digit_rew
     with pytest.raises(SystemExit, match=f"^{128 + getattr(signal, name)}"):
         make_trainer(reward=reward).train()
     assert checkpoints(tmp_path) == ["checkpoint-1"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="signals")
+def test_a_signal_during_the_closing_plot_saves_the_run(make_trainer, tmp_path, monkeypatch, plot):
+    monkeypatch.setattr(RunFiles, "plot_reward", lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match=r"^143"):
+        make_trainer().train()
+    assert checkpoints(tmp_path) == ["checkpoint-2"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="signals")
+def test_a_child_that_a_reward_forks_can_be_terminated(make_trainer):
+    def reward(prompts, **_):
+        if not (child := os.fork()):
+            signal.raise_signal(signal.SIGTERM)
+            os._exit(0)
+        return [float(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))] * len(prompts)
+
+    (trainer := make_trainer(reward=reward, max_steps=1)).train()
+    assert trainer.state.log_history[0]["reward"] == -signal.SIGTERM
+
+
+def test_a_reward_that_exits_is_a_faulty_reward(make_trainer):
+    with pytest.raises(ValueError, match=r"raised SystemExit\(0\)"):
+        make_trainer(reward=lambda **_: sys.exit(0)).train()

@@ -161,3 +161,17 @@ def test_a_stray_quote_never_joins_rows_in_silence(tmp_path, caplog, rest):
     else:  # A spreadsheet writes a cell of three lines just so.
         assert len(rows_of(path)) == 2
         assert "line 2: a quote joins 3 lines" in caplog.text
+
+
+@pytest.mark.parametrize("between", ["two\t2\n\n", 'a ""word""\t2\n'])
+def test_a_stray_quote_is_seen_across_odd_lines(tmp_path, between):
+    (path := tmp_path / "rows.tsv").write_text(f'prompt\tanswer\n"To be\t1\n{between}a nail of 12"\t3\n')
+    with pytest.raises(ValueError, match="line 2: a quote joins"):
+        rows_of(path)
+
+
+def test_a_file_that_a_folder_leaves_out_is_named(tmp_path, caplog):
+    for name in ("train.csv", "algebra.csv"):
+        (tmp_path / name).write_text("prompt\na\n")
+    assert len(rows_of(tmp_path)) == 1
+    assert "algebra.csv" in caplog.text

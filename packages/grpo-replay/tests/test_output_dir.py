@@ -90,3 +90,34 @@ def test_an_earlier_runs_results_are_not_merged_in(make_trainer, tmp_path):
         trainer.save_metrics(name, {name: 1})
     assert json.loads((tmp_path / "run/all_results.json").read_text()) == {"second": 1}
     assert json.loads((tmp_path / "run/earlier-run/all_results.json").read_text()) == {"first": 1}
+
+
+def test_going_back_loses_no_metrics_and_later_pruning_spares_the_first_branch(make_trainer, tmp_path):
+    options = {"save_strategy": "steps", "save_steps": 2}
+    make_trainer(**options, max_steps=4).train()
+    metrics = (tmp_path / "run/metrics.jsonl").read_text()
+    make_trainer(**options | {"save_steps": 5}, max_steps=5).train(tmp_path / "run/checkpoint-2")
+    make_trainer(**options, max_steps=6, save_total_limit=1).train(True)
+    assert (tmp_path / "run/earlier-run/metrics.jsonl").read_text() == metrics
+    assert sorted(path.name[-1] for path in tmp_path.glob("run/checkpoint-*")) == ["2", "4", "6"]
+
+
+def test_a_start_that_fails_leaves_the_metrics_where_they_are(make_trainer, tmp_path):
+    make_trainer().train()
+    with pytest.raises(ValueError, match="ZeroDivision"):
+        make_trainer(reward=lambda **_: 1 / 0).train()
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["metrics.jsonl"]
+
+
+def test_a_run_does_not_move_its_own_base_model_aside(make_trainer, lora, tmp_path):
+    make_trainer(save_strategy="steps", save_steps=2).train()
+    with pytest.raises(ValueError, match="under the name of its base model"):
+        make_trainer(tmp_path / "run/checkpoint-2", peft_config=lora, save_strategy="steps").train()
+
+
+def test_an_earlier_models_chat_template_goes_with_it(make_trainer, tokenizer, tmp_path):
+    make_trainer().save_model()
+    template, tokenizer.chat_template = tokenizer.chat_template, None
+    make_trainer().save_model()
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run").chat_template is None
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run/earlier-model").chat_template == template

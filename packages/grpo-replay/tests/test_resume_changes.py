@@ -95,3 +95,9 @@ def test_the_same_whole_batch_may_be_split_another_way(make_trainer, weights_of,
     assert f"has {splits[1][1]} of {splits[1][0]} from here on" in caplog.text
     with pytest.raises(ValueError, match=r"a step's completions .* was 8 in the run .* and is 16 now"):
         make_trainer(**first | {names[1]: 2 * splits[0][1]}).train(True)
+
+
+def test_the_same_weights_under_another_config_are_refused(make_trainer, make_model):
+    make_trainer(**SAVING | {"max_steps": 1}).train()
+    with pytest.raises(ValueError, match="`hidden_act` was silu"):
+        make_trainer(make_model(hidden_act="gelu"), **SAVING).train(True)

@@ -24,3 +24,7 @@ class ServerError(ConnectionError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+class SignalExit(SystemExit):
+    """The exit after a signal. Its type tells it from a `sys.exit()` in a reward function."""

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import secrets
 import time
 import zlib
 from collections.abc import Callable
@@ -58,7 +59,7 @@ def folder_for(output_dir: Path, step: int) -> Path:
 
 
 def find_checkpoint(wanted: str | os.PathLike[str] | bool, output_dir: Path) -> tuple[Path, str]:
-    """One that is whole, and its run. True is the last that was saved in `output_dir`."""
+    """Return a complete checkpoint, and the run id to go on with. True means the last one saved in `output_dir`."""
     if isinstance(wanted, bool) or wanted == "true":
         if not (found := _by_age(output_dir)):
             raise InputError(f"`resume_from_checkpoint` found no checkpoint in {output_dir}.")
@@ -70,7 +71,10 @@ def find_checkpoint(wanted: str | os.PathLike[str] | bool, output_dir: Path) -> 
         earlier = (path for path in reversed(others) if _number(path) < _number(folder) and not _fault(path))
         advice = next((f" The one before it is whole: resume from {path}." for path in earlier), "")
         raise InputError(f"The checkpoint {folder} cannot be used: {fault}.{advice}")
-    return folder, _entry(folder, "run")
+    run_id = _entry(folder, "run")
+    # Going back to an earlier step starts a new run, whose `save_total_limit` must not delete the old one's work.
+    later = (path for path in _by_age(output_dir) if _number(path) > _entry(folder, "step"))
+    return folder, secrets.token_hex(8) if any(_entry(path, "run") == run_id for path in later) else run_id
 
 
 def _fault(folder: Path) -> str | None:

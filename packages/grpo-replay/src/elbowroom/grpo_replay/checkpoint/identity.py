@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ _ADAPTER_OPTIONS = (
     *("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "alpha", "scaling"),
     *("alora_invocation_tokens", "trainable_token_indices", "projection_prng_key", "random_loc_seed"),
 )
+_ARCHITECTURE = ("hidden_act", "hidden_activation", "rope_theta", "rope_type")
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,20 @@ class ModelIdentity:
     frozen_checksum: int  # of the base weights that do not train
     trainable_checksum: int  # of those that do, before the first step
     adapter: dict[str, Any]
+    architecture: dict[str, Any] = field(default_factory=dict)  # These settings change the model, and no weight.
 
     @classmethod
     def of(cls, model: Any) -> "ModelIdentity":
         """Call it before the model is trained or sharded. It reads each weight that text reaches once."""
         weights, config = base_weights(model).values(), adapter_config(model)
         options = {name: getattr(config, name) for name in _ADAPTER_OPTIONS if hasattr(config, name)}
+        settings = vars(model.config.get_text_config())
+        settings = settings | (settings.get("rope_parameters") or {})
         return cls(
             checksum(weight for weight in weights if not weight.requires_grad),
             checksum(weight for weight in weights if weight.requires_grad),
             json.loads(json.dumps(options, default=str)),
+            {name: value for name in _ARCHITECTURE if isinstance(value := settings.get(name), str | int | float)},
         )
 
     def check_adapter(self, stored: Mapping[str, Any], folder: Path) -> None:

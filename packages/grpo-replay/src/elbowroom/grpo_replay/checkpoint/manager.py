@@ -14,6 +14,7 @@ from transformers import TrainerState
 from ..distributed.ranks import Ranks
 from ..distributed.sharding import gathered
 from ..errors import CheckpointWriteError, InputError
+from ..model.architecture import adapter_names
 from ..model.policy import Policy
 from ..model.saving import ModelSaver, whole_state
 from ..model.weights import check_weights, load_weights, trainable
@@ -28,6 +29,7 @@ from .tensors import random_state, read_tensors, set_random_state, write_tensors
 logger = logging.getLogger(__name__)
 
 _PROGRESS, _STATE = "progress.json", "trainer_state.json"
+_NO_REFERENCE: dict[str, Any] = {"weights": {}, "is_adapter_off": False}
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,14 @@ class CheckpointManager:
         for change in self._changes if self._ranks.index == 0 else ():
             logger.warning(change)
 
+    def check_base_is_not_in_the_way(self, max_steps: int) -> None:
+        """Refuse an adapter whose base model is a `checkpoint-N` that this run may have to move aside."""
+        model, base = self._policy.model, Path(self._policy.model.name_or_path)
+        step = base.name.removeprefix("checkpoint-")
+        is_due = step.isdecimal() and self.first_step < int(step) <= max_steps
+        if adapter_names(model) and is_due and base.resolve().parent == self._output_dir.resolve():
+            raise InputError(f"This run may save under the name of its base model, {base}. Give another `output_dir`.")
+
     def snapshot(self, state: TrainerState, progress: dict[str, Any]) -> Snapshot:
         state = copy.copy(state)
         state.log_history = list(state.log_history)
@@ -120,7 +130,7 @@ class CheckpointManager:
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(folder)
         unsharded = whole_state(model, ranks)
-        reference = self._reference.state_dict() if self._reference else {"weights": {}, "is_adapter_off": False}
+        reference = self._reference.state_dict() if self._reference else _NO_REFERENCE
         tensors = {
             "weights": {name: unsharded[name] if unsharded else weight for name, weight in trainable(model).items()},
             "reference": gathered({name: weight.detach() for name, weight in reference["weights"].items()}, is_writer),
@@ -179,6 +189,9 @@ class CheckpointManager:
                 f"The run of {folder} began with other base weights than this `model` has. Give the model that it "
                 "began with, quantized in the same way, or pass that folder as `model` to start anew from its weights."
             )
+        for name, value in stored.architecture.items():
+            if (now := present.architecture.get(name, value)) != value:
+                raise InputError(f"The base model's `{name}` was {value} in the run of {folder}, and is {now} now.")
         self._identity = stored
 
 

@@ -13,6 +13,7 @@ _FIXED = (
 )
 _BATCH = ("generation_batch_size", "steps_per_generation", "gradient_accumulation_steps")
 _SCHEDULE = ("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
+_OBJECTIVE = ("loss_type", "beta", "reward_weights", "temperature", "max_completion_length")
 
 
 def options_to_store(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def changes_taken(stored: Mapping[str, Any], present: Mapping[str, Any]) -> list
     """Return a sentence for each option whose new value the run goes on with."""
     changes = [
         f"`{name}` was {stored[name]}, and is {present[name]} from here on."
-        for name in _SCHEDULE
+        for name in (*_SCHEDULE, *_OBJECTIVE)
         if stored.get(name, present[name]) != present[name]
     ]
     old = batch_size_in(stored), stored["gradient_accumulation_steps"]

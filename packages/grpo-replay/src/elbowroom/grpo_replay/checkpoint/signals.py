@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NoReturn, Self
 
+from ..errors import SignalExit
+
 _ECHO = 1.0  # seconds. A launcher may pass on a signal that the terminal has sent too.
 _GRACE = 10.0  # seconds for the step to end. torchrun, Slurm and Kubernetes kill a job 30 s after they signal it.
 # A closed terminal sends the first, and schedulers warn with the others. A handler of the user's own stays.
@@ -35,12 +37,13 @@ class StopRequests:
             usual = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) not in (signal.SIG_IGN, None)]
             others = [number for number in _IF_UNHANDLED if signal.getsignal(number) == signal.SIG_DFL]
             self._earlier = {number: signal.signal(number, self._note) for number in (*usual, *others)}
+            if hasattr(os, "register_at_fork"):  # A reward may fork, and must be able to terminate its child.
+                os.register_at_fork(after_in_child=self._restore_handlers)
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop_clock()
-        for number, handler in self._earlier.items():
-            signal.signal(number, handler)
+        self._restore_handlers()
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -57,6 +60,10 @@ class StopRequests:
             self._closed.set()
             if self._clock.is_alive():
                 self._clock.join()
+
+    def _restore_handlers(self) -> None:
+        while self._earlier:
+            signal.signal(*self._earlier.popitem())
 
     def _note(self, number: int, _: FrameType | None) -> None:
         is_by_hand = number == signal.SIGINT and not self._is_launched
@@ -78,4 +85,4 @@ class StopRequests:
 
 
 def leave(number: int) -> NoReturn:
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+    raise KeyboardInterrupt if number == signal.SIGINT else SignalExit(128 + number)

@@ -58,8 +58,10 @@ def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
     try:
         trainer.train()
     except Exception:
-        if trainer._checkpoints is not None and trainer._checkpoints.last_step and trainer.is_world_process_zero():
-            _link_as_interrupted(folder_for(output_dir, trainer._checkpoints.last_step))
+        step = trainer._checkpoints and trainer._checkpoints.last_step
+        is_base = Path(trainer.model.name_or_path).resolve() == (output_dir / "interrupted").resolve()
+        if step and not (is_base and hasattr(trainer.model, "peft_config")) and trainer.is_world_process_zero():
+            _link_as_interrupted(folder_for(output_dir, step))
         raise
     with StopRequests() as stop_requests, stop_requests.held():
         trainer.save_model()

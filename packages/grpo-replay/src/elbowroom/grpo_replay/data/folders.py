@@ -1,5 +1,6 @@
 """A folder or a hub name. `datasets` finds its splits. Tables and JSON in a folder are then read as files are."""
 
+import logging
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from .formats import DataFile
+from .formats import DataFile, is_data_file
 from .records import Record
+
+logger = logging.getLogger(__name__)
 
 _NOT_READING_OPTIONS = ("name", "version", "data_dir", "data_files", "description", "sep")
 
@@ -56,6 +59,7 @@ def text_files_in(folder: Path, split: str, config: str | None) -> SplitFiles | 
         if builder.name not in ("csv", "json") or builder.info.features or has_instructions:
             return None
         paths = {str(name): paths for name, paths in builder.config.data_files.items()}
+        _warn_of_unread_files(folder, {Path(path).resolve() for files in paths.values() for path in files})
         if split == "all":
             named = list(paths)
         if unknown := [name for name in named if name not in paths]:
@@ -81,6 +85,14 @@ def load_split(name: str, split: str, config: str | None) -> Any:
             return datasets.load_dataset(name, config, split=split)
         dataset = datasets.load_from_disk(name)
         return dataset[split] if isinstance(dataset, Mapping) else dataset
+
+
+def _warn_of_unread_files(folder: Path, in_splits: Collection[Path]) -> None:
+    unread = [path.name for path in folder.iterdir() if is_data_file(path.name) and path.resolve() not in in_splits]
+    if unread:
+        logger.warning(
+            "%s has files that are in no split, by their name or format, and are not read: %s", folder, unread
+        )
 
 
 def _is_saved_dataset(folder: Path) -> bool:

@@ -26,13 +26,17 @@ def parquet_records(path: Path, name: str, _: Collection[str]) -> Iterator[Recor
                     where, row = f"{name}, row {next(numbers)}", batch.slice(index, 1)
                     if batch.get_total_buffer_size() > MAX_ROW_SIZE and row.nbytes > MAX_ROW_SIZE:
                         raise InputError(f"{where}: {TOO_LARGE}.")
-                    yield json_record(where, row.to_pylist()[0]) if fits_json else Record(where, _arrow_stream(row))
+                    try:
+                        values = row.to_pylist()[0]
+                    except (OverflowError, ValueError) as error:
+                        raise InputError(f"{where}: a value cannot be read: {error}.") from None
+                    yield json_record(where, values) if fits_json else Record(where, _arrow_stream(row))
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{name}: this cannot be read as Parquet: {error}") from None
 
 
 def _batch_size(metadata: Any, name: str) -> int:
-    """From the mean size of a row in each row group, which the file states. So a huge row is never unpacked."""
+    """Choose how many rows to read at once, from each row group's mean row size. The file states no other size."""
     largest, first = 1, 1
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         if (largest := max(largest, group.total_byte_size // max(group.num_rows, 1))) > MAX_ROW_SIZE:

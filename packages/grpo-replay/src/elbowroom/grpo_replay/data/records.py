@@ -1,6 +1,7 @@
 """A file's row before it is checked, in the form in which it is kept on disk."""
 
 import json
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 _ARROW_STREAM = b"\xff\xff\xff\xff"  # Arrow's streams start with this, and UTF-8 never has it.
@@ -9,6 +10,7 @@ _ARROW_STREAM = b"\xff\xff\xff\xff"  # Arrow's streams start with this, and UTF-
 class TypedFloat(float):
     """A number from JSON that prints in another way than it was typed, such as 3.10. `text` has it as typed."""
 
+    __slots__ = ("text",)
     text: str
 
     def __new__(cls, text: str) -> Self:
@@ -33,6 +35,7 @@ def json_record(where: str, values: Any) -> Record:
     return Record(where, _ENCODER.encode(values).encode())
 
 
+@lru_cache(maxsize=4096)
 def _number(text: str) -> float:
     number = float(text)
     return number if repr(number) == text else TypedFloat(text)

@@ -56,7 +56,9 @@ def table_records(path: Path, name: str, prompt_columns: Collection[str]) -> Ite
                 raise InputError(f"{where}: {len(cells)} cells, where the header has {width}.{hint}")
             if (width > 1 or is_tsv) and _could_be_several_rows(row, delimiter):
                 doubt = f"{where}: a quote joins {len(row.lines)} lines, each of which could be a row."
-                if delimiter == "\t" and width > 1:  # A comma in a cell is common, and a tab is not.
+                # A comma in a cell is common. A tab is not, unless it indents a line.
+                is_indented = any(line[0] == delimiter for line in row.lines[1:])
+                if delimiter == "\t" and width > 1 and not is_indented:
                     raise InputError(f'{doubt} Write a cell such as "a as """a", or save the data as JSONL.')
                 if not has_warned:
                     logger.warning("%s They are read as one, and so are others like them.", doubt)
@@ -106,10 +108,9 @@ def _check_names(names: list[str], where: str) -> None:
 
 def _could_be_several_rows(row: _Row, delimiter: str) -> bool:
     """Whether it reads as well with its quotes as plain text. A writer that quotes cells doubles the quotes in them."""
-    return len(row.lines) > 1 and all(
-        line.count(delimiter) == len(row.cells) - 1 and line.strip() and line[0] != delimiter and '""' not in line
-        for line in row.lines
-    )
+    if len(row.lines) < 2 or '""' in row.lines[0] + row.lines[-1]:
+        return False
+    return all(line.count(delimiter) == len(row.cells) - 1 for line in row.lines if line.strip())
 
 
 def _as_name(cell: str) -> str:

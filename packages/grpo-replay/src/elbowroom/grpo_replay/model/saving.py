@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from transformers import GenerationConfig
 
 from ..data.cache import FileVersion, file_versions
@@ -28,6 +29,10 @@ _MODEL_FILES = (
 )
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "added_tokens.json", "special_tokens_map.json"),
+)
 
 
 def whole_state(model: Any, ranks: Ranks) -> dict[str, Any] | None:
@@ -81,7 +86,10 @@ class ModelSaver:
         """`state` is from `whole_state`. Weights that this saver did not write are set aside. Other files stay."""
         folder.mkdir(parents=True, exist_ok=True)
         with scratch_folder(folder, SAVING) as scratch:
-            self.write(scratch, state)
+            try:
+                self.write(scratch, state)
+            except SafetensorError as error:
+                raise OSError(f"The model could not be written to {folder}: {error}") from error
             names = sorted(path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file())
             if (folder / "README.md").exists():  # peft's blank model card must not replace a written one.
                 names = [name for name in names if name != Path("README.md")]
@@ -94,10 +102,12 @@ class ModelSaver:
         for stale in set(self._conflicting(folder)) - {folder / name for name in names}:
             stale.unlink()
 
+    def _is_base_folder(self, folder: Path) -> bool:
+        return Path(self._model.name_or_path or "/").resolve() == folder.resolve()
+
     def _conflicting(self, folder: Path) -> list[Path]:
         """The files that a loader would take in the place of a new save, or together with it."""
-        is_base_folder = Path(self._model.name_or_path or "/").resolve() == folder.resolve()
-        keeps_model = is_base_folder and adapter_names(self._model)
+        keeps_model = self._is_base_folder(folder) and adapter_names(self._model)
         patterns = _ADAPTER_FILES if keeps_model else (*_ADAPTER_FILES, *_MODEL_FILES)
         return [path for pattern in patterns for path in folder.glob(pattern)]
 
@@ -107,6 +117,8 @@ class ModelSaver:
         moved = {*self._conflicting(folder), *(path for path in replaced if path.suffix == ".safetensors")}
         if set(file_versions(moved)) <= self._written:
             return
+        if not self._is_base_folder(folder):  # A file that the new save lacks would be loaded with it.
+            moved |= {path for name in (*_TOKENIZER_FILES, *_PROCESSOR_FILES) for path in folder.glob(name)}
         what = "model" if folder / "config.json" in moved else "adapter"
         aside = place_for_earlier(folder, what)
         for path in sorted({*replaced, *moved}, key=moved.__contains__):

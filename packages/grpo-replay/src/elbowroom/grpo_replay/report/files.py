@@ -4,12 +4,14 @@ import contextlib
 import json
 import logging
 import math
+import os
+import shutil
 from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ..files.output_dir import place_for_earlier
+from ..files.output_dir import place_for_earlier, report_set_aside
 
 logger = logging.getLogger(__name__)
 
@@ -31,40 +33,52 @@ def _has_line(path: Path, record: Mapping[str, Any]) -> bool:
         return f"{_line(record)}\n" in file
 
 
-def _cut_after(path: Path, step: int) -> None:
-    with path.open("rb+") as file:
-        end = 0
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # a line that a crash tore
-            for line in file:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-                end += len(line)
-        file.truncate(end)
+def _size_up_to(path: Path, step: int) -> int:
+    """Return the number of bytes in a file's complete lines up to `step`."""
+    size = 0
+    with path.open("rb") as file, contextlib.suppress(ValueError, KeyError, TypeError):  # A crash may tear a line.
+        for line in file:
+            if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                break
+            size += len(line)
+    return size
 
 
 class RunFiles:
-    """Lines that an earlier run left are set aside. A run that is resumed keeps its own, up to its `last_line`."""
+    """The metrics, completions and plot of one run. What an earlier run left is moved aside at the first write.
+
+    A resumed run keeps its own lines, up to `last_line`. If the files go on past that, a copy is set aside.
+    """
 
     def __init__(self, folder: Path, last_line: Mapping[str, Any] | None = None) -> None:
-        self._folder = folder
-        folder.mkdir(parents=True, exist_ok=True)
-        earlier = [folder / name for name in (METRICS, EVAL_METRICS, COMPLETIONS, PLOT) if (folder / name).exists()]
-        own = folder / METRICS
-        if last_line and own.exists() and _has_line(own, last_line):
-            for file in (file for file in earlier if file.name != PLOT):
-                _cut_after(file, last_line["step"])
-        elif earlier:
-            (aside := place_for_earlier(folder, "run")).mkdir()
-            for file in [*earlier, *folder.glob("*_results.json"), *folder.glob("trainer_state.json")]:
-                file.replace(aside / file.name)
+        self._folder, self._last_line, self._is_ours = folder, last_line, False
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        if not self._is_ours:
+            self._take_over()
         with (self._folder / name).open("a", encoding="utf-8") as file:
             file.writelines(f"{_line(record)}\n" for record in records)
 
+    def _take_over(self) -> None:
+        folder, last_line, self._is_ours = self._folder, self._last_line, True
+        earlier = [folder / name for name in (METRICS, EVAL_METRICS, COMPLETIONS, PLOT) if (folder / name).exists()]
+        kept: dict[Path, int] = {}
+        if last_line and folder / METRICS in earlier and _has_line(folder / METRICS, last_line):
+            kept = {file: _size_up_to(file, last_line["step"]) for file in earlier if file.name != PLOT}
+        if all(kept.get(file) == file.stat().st_size for file in kept or earlier):
+            return
+        (aside := place_for_earlier(folder, "run")).mkdir()
+        for file in [*earlier, *folder.glob("*_results.json"), *folder.glob("trainer_state.json")]:
+            if file in kept:
+                shutil.copy2(file, aside)
+                os.truncate(file, kept[file])
+            else:
+                file.replace(aside / file.name)
+        report_set_aside("run", aside)
+
     def plot_reward(self) -> None:
         steps, rewards = self._series(METRICS, "reward")
-        if not steps:
+        if not steps or not self._is_ours:
             return
         if find_spec("matplotlib") is None:
             logger.warning("There is no reward plot, because matplotlib is not installed.")

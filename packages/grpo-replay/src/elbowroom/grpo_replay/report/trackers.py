@@ -22,14 +22,14 @@ class Trackers:
         names = tracker_names(args.report_to)
         if "tensorboard" in names:
             from torch.utils.tensorboard import SummaryWriter
-            from transformers.integrations import TensorBoardCallback
+            from transformers.integrations.integration_utils import TensorBoardCallback
 
             name = args.run_name or f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
             self._writer = SummaryWriter(str(Path(args.output_dir, "runs", name)))
             self._callbacks.append(TensorBoardCallback(self._writer))
         if "wandb" in names:
             import wandb
-            from transformers.integrations import WandbCallback
+            from transformers.integrations.integration_utils import WandbCallback
 
             # As in TRL, a run that the user has started is joined, and runs end with the process.
             if wandb.run is None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..background_loop import BackgroundLoop, TimeIsUp
 from ..data.prompts import excerpt
-from ..errors import RewardError
+from ..errors import RewardError, SignalExit
 
 # Given to every reward beside the data's columns: lists with an entry for each completion, then the rest.
 COMPLETION_ARGUMENTS = ("prompts", "completions", "completion_ids")
@@ -80,9 +80,9 @@ class RewardFunction:
         """`lists` has an entry for each completion, and `run` has the `RUN_ARGUMENTS`."""
         try:
             result = self._call(lists, run)
-        except (CancelledError, TimeIsUp):
+        except (CancelledError, TimeIsUp, SignalExit):
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             where = self._find_failure(lists, run, type(error))
             raise RewardError(f"The reward `{self.name}` raised {error!r} {where}.") from error
 
@@ -110,9 +110,9 @@ class RewardFunction:
         for index in range(len(lists["prompts"])):
             try:
                 self._call({name: values[index : index + 1] for name, values in lists.items()}, run)
-            except (CancelledError, TimeIsUp):
+            except (CancelledError, TimeIsUp, SignalExit):
                 raise
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 if type(error) is kind:
                     return _at(lists, index)
         return _in_batch(lists)

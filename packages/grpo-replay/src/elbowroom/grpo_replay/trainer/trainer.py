@@ -184,10 +184,11 @@ class GRPOTrainer(ScriptHelpers):
         with ExitStack() as resources:
             self._ranks.run_on_rank_0(lambda: resources.enter_context(claimed(self._output_dir)))
             with budget.enforced():
-                loop, resumed = self._make_loop(wanted, resources)
+                loop, resumed = self._make_loop(wanted, closers := resources.enter_context(ExitStack()))
             stop_requests = resources.enter_context(StopRequests(is_launched=self._ranks.count > 1))
             resources.enter_context(saving_on_exit(loop, stop_requests))
-            resources.enter_context(budget.enforced(self.model))  # It ends first, so it never refuses that save.
+            guard = resources.enter_context(ExitStack())  # It ends first, so it never refuses that save.
+            guard.enter_context(budget.enforced(self.model))
             if self._memory.plan is not None:
                 self._say(str(self._memory.plan))
             self._notify("on_train_begin")
@@ -210,6 +211,9 @@ class GRPOTrainer(ScriptHelpers):
             if peaks:
                 self._say("Peak memory: {} measured, {} predicted.".format(*map(size_text, peaks.values())))
             self._notify("on_train_end")
+            guard.close()
+            with stop_requests.held():  # A signal that comes during the plot must still save the run.
+                closers.close()
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
     def evaluate(
@@ -315,6 +319,8 @@ class GRPOTrainer(ScriptHelpers):
         reporter = Reporter(ReportSettings.of(args), self.state)
         loop = TrainingLoop(self, source, learner, reporter, checkpoints, LoopSettings.of(args))
         self.state.compute_steps(args, self.state.max_steps)
+        if args.save_strategy != "no":
+            checkpoints.check_base_is_not_in_the_way(self.state.max_steps)
         learner.optimizer.start(self.state.max_steps, self.state.global_step)
         self.callback_handler.lr_scheduler = self.lr_scheduler
         if resumed:
@@ -335,7 +341,7 @@ class GRPOTrainer(ScriptHelpers):
     def _follow_args(self) -> None:
         """Copy the options again that a script may schedule while it trains, such as `beta` or `reward_weights`."""
         for part in (self._learner, self._learner.optimizer, self._collector):
-            part.settings = part.settings.of(self.args)  # type: ignore[assignment]
+            part.settings = part.settings.of(self.args)
 
     def _say(self, text: str) -> None:
         if self.is_world_process_zero():
