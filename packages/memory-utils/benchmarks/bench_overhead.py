@@ -1,7 +1,8 @@
-"""What each wrapper adds to a step that fits: SmolLM2-135M's shape in float32, forward and backward.
+"""Measure the overhead of each wrapper on a step that fits: SmolLM2-135M's shape in float32, forward and backward.
 
-A step's own noise is over 1%. So beside the whole times, which are taken in turns, it gives the time that each wrapper
-spends outside the step's work. The budget works inside, so its cost is that of one allocation times their number.
+The time of a step varies by more than 1%. So besides the total times, which are measured in turns, this prints the time
+that each wrapper spends outside forward and backward. The budget acts inside them, so its cost is measured by repeating
+the step's allocations.
 """
 
 import argparse
@@ -21,7 +22,7 @@ SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads":
 
 class Step:
     def __init__(self, model, ids):
-        self.model, self.batch, self.work = model, {"input_ids": ids, "labels": ids}, 0.0
+        self.model, self.batch, self.seconds = model, {"input_ids": ids, "labels": ids}, 0.0
 
     @contextlib.contextmanager
     def timed(self):
@@ -29,11 +30,11 @@ class Step:
         yield
         if self.model.device.type == "cuda":
             torch.cuda.synchronize()
-        self.work += time.perf_counter() - started
+        self.seconds += time.perf_counter() - started
 
-    def loss(self, piece):
+    def loss(self, micro_batch):
         with self.timed():
-            return self.model(**piece).loss
+            return self.model(**micro_batch).loss
 
     def run(self, batch_size=None):
         self.loss(self.batch).backward()
@@ -73,23 +74,23 @@ def main():
             step.run
         )
 
-    whole, outside, backward = {name: [] for name in ways}, {name: [] for name in ways}, torch.Tensor.backward
+    total, outside, backward = {name: [] for name in ways}, {name: [] for name in ways}, torch.Tensor.backward
     torch.Tensor.backward = step.timed()(backward)
     try:
         for _ in range(options.rounds + 1):
             for name, way in ways.items():
                 model.zero_grad()
-                step.work, started = 0.0, time.perf_counter()
+                step.seconds, started = 0.0, time.perf_counter()
                 way()
-                whole[name].append(time.perf_counter() - started)
-                outside[name].append(whole[name][-1] - step.work)
+                total[name].append(time.perf_counter() - started)
+                outside[name].append(total[name][-1] - step.seconds)
     finally:
         torch.Tensor.backward = backward
-    plain = statistics.median(whole["plain"][1:])
+    plain = statistics.median(total["plain"][1:])
     for name in ways:
         added = statistics.median(outside[name][1:])
         print(
-            f"{name:28} {statistics.median(whole[name][1:]):.3f} s, of which {added * 1e3:.2f} ms ({added / plain:.2%})"
+            f"{name:28} {statistics.median(total[name][1:]):.3f} s, of which {added * 1e3:.2f} ms ({added / plain:.2%})"
         )
 
     if options.device == "cpu":
@@ -101,7 +102,6 @@ def main():
         with memory_budget("16GiB", "cpu"):
             added = allocation_seconds(sizes) - bare
         print(f"{'memory_budget':28} {len(sizes)} allocations take {added * 1e3:.2f} ms more ({added / plain:.2%})")
-    print("Target: each adds under 1%")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def test_it_raises_and_then_restores(device, room):
         block(150, device)
         with pytest.raises(RuntimeError) as failure, room(100):
             block(150, device)
-        with room(9999), pytest.raises(RuntimeError):  # the tighter holds
+        with room(9999), pytest.raises(RuntimeError):  # The smaller budget applies.
             block(250, device)
         block(150, device)
     block(250, device)
@@ -101,7 +101,7 @@ def test_peaks_of_a_block_and_its_phases(device, monkeypatch, is_sampled):
         monkeypatch.setattr(gauges.KernelGauge, "read", lambda _: {}["VmHWM"])
 
     def take(size):
-        """On the host not from malloc, which may keep what is freed."""
+        """Allocate `size` MiB. On the host this avoids malloc, which may keep freed memory."""
         if device == "cuda":
             return block(size, device)
         return torch.frombuffer(mmap.mmap(-1, size * MIB), dtype=torch.uint8).fill_(1)
@@ -116,17 +116,17 @@ def test_peaks_of_a_block_and_its_phases(device, monkeypatch, is_sampled):
         return pytest.approx([(usage.peak - usage.start) / MIB, (usage.current - usage.start) / MIB], abs=16)
 
     spike(400)
-    with track_memory(device) as whole:
-        with whole.phase("forward") as forward, forward.phase("inner"):
+    with track_memory(device) as total:
+        with total.phase("forward") as forward, forward.phase("inner"):
             spike(200)
-        assert sizes(whole) == [200, 0]
+        assert sizes(total) == [200, 0]
         for size in (100, 50):
-            with whole.phase("backward"), track_memory(device):
+            with total.phase("backward"), track_memory(device):
                 spike(size)
         kept = take(64)
     del kept
-    assert [sizes(whole), sizes(forward), sizes(whole.phases["backward"])] == [[200, 64], [200, 0], [100, 0]]
-    lines = str(whole).splitlines()
+    assert [sizes(total), sizes(forward), sizes(total.phases["backward"])] == [[200, 64], [200, 0], [100, 0]]
+    lines = str(total).splitlines()
     assert [line[:10].rstrip() for line in lines] == ["", "total", "  forward", "    inner", "  backward"]
     assert "host peak" in lines[0]
 
@@ -157,12 +157,12 @@ def test_container_limits(tmp_path, groups, mount, files, expected):
         path.write_text(f"{text}\n")
     (tmp_path / "cgroup").write_text(groups)
     (tmp_path / "mountinfo").write_text("30 20 0:25 " + mount.format(rf"{tmp_path}/a\040mount"))
-    assert list(cgroups.rooms(tmp_path)) == expected
+    assert list(cgroups.headrooms(tmp_path)) == expected
 
 
 def test_the_least_room_counts(monkeypatch):
     assert 0 < available_memory() <= psutil.virtual_memory().total
-    monkeypatch.setattr(cgroups, "rooms", lambda: [2**62, 12345])
+    monkeypatch.setattr(cgroups, "headrooms", lambda: [2**62, 12345])
     assert available_memory() == 12345
     with pytest.raises(ValueError, match="no device cuda:99"):
         available_memory("cuda:99")

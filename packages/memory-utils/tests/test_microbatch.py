@@ -1,4 +1,4 @@
-"""The pieces' gradient is the whole batch's."""
+"""The micro-batches add up to the gradient of the whole batch."""
 
 import copy
 import random
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from elbowroom.memory_utils import MicroBatcher, track_memory
+from elbowroom.memory_utils import MicroBatcher, clear_device_cache, track_memory
 
 
 def network():
@@ -23,7 +23,7 @@ def network():
 
 
 def gradients(model):
-    return [each.grad for each in model.parameters()]
+    return [weight.grad for weight in model.parameters()]
 
 
 def limited(model, limit, where="forward", sizes=None):
@@ -33,8 +33,8 @@ def limited(model, limit, where="forward", sizes=None):
         if rows > limit:
             raise torch.OutOfMemoryError
 
-    def loss(piece):
-        rows = len(piece["x"])
+    def loss(micro_batch):
+        rows = len(micro_batch["x"])
         sizes is None or sizes.append(rows)
         layers = getattr(model, "module", model)
         fail = {
@@ -42,7 +42,7 @@ def limited(model, limit, where="forward", sizes=None):
             "backward": lambda _, __, output: output.register_hook(lambda _: check(rows)) and None,
         }
         with layers[0].register_forward_hook(fail[where]):
-            return F.cross_entropy(model(piece["x"]).flatten(0, 1), piece["labels"].flatten())
+            return F.cross_entropy(model(micro_batch["x"]).flatten(0, 1), micro_batch["labels"].flatten())
 
     return loss
 
@@ -50,20 +50,20 @@ def limited(model, limit, where="forward", sizes=None):
 def tokens(rows, seed=0):
     source = torch.Generator().manual_seed(seed)
     labels = torch.randint(4, (rows, 6), generator=source)
-    labels[torch.arange(6) >= torch.randint(6, (rows, 1), generator=source)] = -100  # some rows wholly
+    labels[torch.arange(6) >= torch.randint(6, (rows, 1), generator=source)] = -100  # Some rows have no label at all.
     labels[:1, 0] = 1
     return {"x": torch.randn(rows, 6, 3, generator=source, dtype=torch.float64), "labels": labels}
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_batches_and_failures(quick, seed):
-    chance, model, plain = random.Random(seed), network(), network()
-    batcher = MicroBatcher(model, weight="tokens", grow_after=1, max_size=chance.choice([None, 7]))
-    for step in range(4):  # gradients add up over them
-        batch, where = tokens(chance.randint(1, 20), seed + step), chance.choice(["forward", "backward"])
+    rng, model, plain = random.Random(seed), network(), network()
+    batcher = MicroBatcher(model, weight="tokens", grow_after=1, max_size=rng.choice([None, 7]))
+    for step in range(4):  # Gradients accumulate over the steps.
+        batch, where = tokens(rng.randint(1, 20), seed + step), rng.choice(["forward", "backward"])
         (expected := limited(plain, 99)(batch)).backward()
         before = gradients(model)
-        assert_close(batcher.backward(batch, limited(model, chance.randint(1, 8), where)), expected)
+        assert_close(batcher.backward(batch, limited(model, rng.randint(1, 8), where)), expected)
         assert_close(gradients(model), gradients(plain))
         assert all(old is None or old is new for old, new in zip(before, gradients(model), strict=True))
 
@@ -73,12 +73,12 @@ def test_a_late_failure_in_backward_and_what_lies_outside_the_model(quick):
         model, encoder, scale = network(), network()[:1], torch.tensor(2.0, requires_grad=True)
         scale.grad, x, calls = torch.tensor(1.0), torch.randn(12, 3, dtype=torch.float64), iter(range(99))
 
-        def loss(piece):
+        def loss(micro_batch):
             def fail(_):
                 if next(calls) == 2:
                     raise MemoryError
 
-            hidden = model[0](piece[:, :3])
+            hidden = model[0](micro_batch[:, :3])
             hidden.register_hook(fail)
             return (model[1:](hidden) * scale).square().mean()
 
@@ -95,8 +95,8 @@ def test_an_error_leaves_the_gradients_as_they_were(quick, limit, error, message
     limited(model, 99)(tokens(3)).backward()
     before = copy.deepcopy(gradients(model))
 
-    def loss(piece):
-        return limited(model, limit, "backward")(piece) if limit == 0 or next(calls, False) else {}["bug"]
+    def loss(micro_batch):
+        return limited(model, limit, "backward")(micro_batch) if limit == 0 or next(calls, False) else {}["bug"]
 
     with pytest.raises(error, match=message):
         MicroBatcher(model, weight="tokens", max_size=2).backward(tokens(12), loss)
@@ -112,7 +112,7 @@ def test_the_size_is_remembered_and_grows_again(quick):
         return seen
 
     assert [sizes(4), sizes(4), sizes(4)] == [[16, 8, 4, 4, 4, 4], [4] * 4, [6, 4, 4, 4, 4]]
-    assert sum(sizes(4)[0] > 4 for _ in range(30)) == 3  # ever less often
+    assert sum(sizes(4)[0] > 4 for _ in range(30)) == 3  # Growing is tried less and less often.
     assert [sizes(16) for _ in range(40)][-1] == [16]
 
 
@@ -132,11 +132,13 @@ Pair = namedtuple("Pair", "x y")
         lambda x: UserDict(a={"b": (x, None)}, flag=True, name="text", positions=torch.ones(1, 9), t=torch.tensor(1)),
     ],
 )
-def test_pieces_have_the_batchs_structure(build):
-    model, x, pieces = nn.Linear(1, 1), torch.arange(10.0).view(5, 2), []
-    MicroBatcher(model, max_size=3).backward(build(x), lambda piece: pieces.append(piece) or model.bias)
-    assert repr(pieces) == repr([build(x[:3]), build(x[3:])])
-    assert type(pieces[0]) is type(build(x))
+def test_micro_batches_have_the_batchs_structure(build):
+    model, x, micro_batches = nn.Linear(1, 1), torch.arange(10.0).view(5, 2), []
+    MicroBatcher(model, max_size=3).backward(
+        build(x), lambda micro_batch: micro_batches.append(micro_batch) or model.bias
+    )
+    assert repr(micro_batches) == repr([build(x[:3]), build(x[3:])])
+    assert type(micro_batches[0]) is type(build(x))
     assert_close(model.bias.grad, torch.ones(1))
 
 
@@ -156,11 +158,12 @@ def test_pieces_have_the_batchs_structure(build):
 )
 def test_bad_input_is_named(batch, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        MicroBatcher(network(), **options).backward(batch, lambda piece: piece)
+        MicroBatcher(network(), **options).backward(batch, lambda micro_batch: micro_batch)
 
 
 def test_a_language_model_under_a_real_budget(device, room, held):
     transformers = pytest.importorskip("transformers")
+    clear_device_cache(garbage_collection=True)  # Otherwise the model pins large blocks that earlier tests left cached.
     config = transformers.LlamaConfig(
         vocab_size=16384, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2
     )
@@ -174,7 +177,7 @@ def test_a_language_model_under_a_real_budget(device, room, held):
         with pytest.raises(RuntimeError, match="memory"):
             model(**batch).loss.backward()
         model.zero_grad()
-        loss = batcher.backward(batch, lambda piece: model(**piece).loss)
+        loss = batcher.backward(batch, lambda micro_batch: model(**micro_batch).loss)
     assert_close([loss, gradients(model)], expected, rtol=1e-4, atol=1e-7)
     assert 1 < batcher.size < 24
     assert (report.device or report.host).peak < before + 136 * 2**20
@@ -190,15 +193,15 @@ def run_rank(rank, folder):
     def step(seed, counts, limits, where):
         batches = [tokens(count, seed + index) for index, count in enumerate(counts)]
         loss = batcher.backward(batches[rank], limited(model, limits[rank], where))
-        whole = {key: torch.cat([each[key] for each in batches]) for key in batches[0]}
+        whole = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
         (expected := limited(plain, 99)(whole)).backward()
         assert_close(loss, expected, check_dtype=False, rtol=1e-6, atol=0)
 
     def plain_step():
-        for each in (model, plain):
-            limited(each, 99)(tokens(4)).backward()
+        for module in (model, plain):
+            limited(module, 99)(tokens(4)).backward()
 
-    plain_step()  # after which DDP rebuilds its buckets in the next forward
+    plain_step()  # After this, DDP rebuilds its buckets in the next forward.
     inner.shared.fill_(rank + 5)
     step(0, (9, 5), (99, 2), "forward")
     assert inner.shared == 5
@@ -214,7 +217,7 @@ def run_rank(rank, folder):
     assert_close(gradients(model), gradients(plain))
 
     model.zero_grad()
-    batcher.backward(tokens(2), lambda _: inner[2 * rank].bias.sum())  # each rank leaves out what the other uses
+    batcher.backward(tokens(2), lambda _: inner[2 * rank].bias.sum())  # The ranks use different parameters.
     assert_close([inner[0].bias.grad.unique().item(), inner[2].bias.grad.unique().item()], [0.5, 0.5])
     assert inner[0].weight.grad is None
     with pytest.raises(ValueError, match="was not given"):

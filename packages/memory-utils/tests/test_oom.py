@@ -1,4 +1,4 @@
-"""Which errors are a lack of memory, and giving memory back."""
+"""Which errors are out-of-memory errors, and releasing memory."""
 
 import errno
 import gc
@@ -11,7 +11,7 @@ from torch import nn
 
 from elbowroom.memory_utils import clear_device_cache, release_memory, should_reduce_batch_size
 
-LACKS = [
+OOM_MESSAGES = [
     "CUDA out of memory. Tried to allocate 2.00 GiB.",
     "HIP out of memory.",
     "NPU out of memory.",
@@ -46,20 +46,20 @@ class UnprintableError(RuntimeError):
         raise ValueError
 
 
-@pytest.mark.parametrize("text", LACKS + OTHERS)
+@pytest.mark.parametrize("text", OOM_MESSAGES + OTHERS)
 def test_messages(text):
-    assert should_reduce_batch_size(RuntimeError(text)) == (text in LACKS)
+    assert should_reduce_batch_size(RuntimeError(text)) == (text in OOM_MESSAGES)
 
 
-def test_kinds_and_chains():
+def test_types_and_chains():
     with pytest.raises(RuntimeError) as real:
         torch.empty(2**60, dtype=torch.uint8)
-    lacks = [real.value, torch.OutOfMemoryError("any"), MemoryError(), OSError(errno.ENOMEM, "")]
-    lacks += [chained(KeyError(), MemoryError()), chained(KeyError(), MemoryError(), "__context__")]
-    assert all(map(should_reduce_batch_size, [*lacks, ExceptionGroup("", lacks)]))
+    ooms = [real.value, torch.OutOfMemoryError("any"), MemoryError(), OSError(errno.ENOMEM, "")]
+    ooms += [chained(KeyError(), MemoryError()), chained(KeyError(), MemoryError(), "__context__")]
+    assert all(map(should_reduce_batch_size, [*ooms, ExceptionGroup("", ooms)]))
 
     loop = KeyError()
-    others = [None, "CUDA out of memory.", ValueError(LACKS[0]), RuntimeError(1, 2), RuntimeError(None)]
+    others = [None, "CUDA out of memory.", ValueError(OOM_MESSAGES[0]), RuntimeError(1, 2), RuntimeError(None)]
     others += [UnprintableError(), chained(loop, loop), chained(KeyboardInterrupt(), MemoryError())]
     others += [chained(RuntimeError(OTHERS[0]), MemoryError()), chained(MemoryError(), RuntimeError(OTHERS[0]))]
     others += [chained(chained(KeyError(), MemoryError(), "__context__"), None)]  # `from None`

@@ -1,4 +1,4 @@
-"""Which device a call means."""
+"""Resolve the `device` argument of the public functions."""
 
 import torch
 
@@ -7,12 +7,12 @@ Device = torch.device | str | int
 HOST = torch.device("cpu")
 
 
-def resolve(device: Device | None) -> torch.device:
-    """With its index. None is the current accelerator, or the CPU if there is none."""
+def resolve_device(device: Device | None) -> torch.device:
+    """Return `device` with an explicit index. None means the current accelerator, or the CPU if there is none."""
     accelerator = torch.accelerator.current_accelerator(check_available=True) if device != "cpu" else None
-    place = (accelerator or HOST) if device is None else torch.device(device)
-    if place.type == "cpu":
+    device = (accelerator or HOST) if device is None else torch.device(device)
+    if device.type == "cpu":
         return HOST
-    if accelerator is None or place.type != accelerator.type or (place.index or 0) >= torch.accelerator.device_count():
-        raise ValueError(f"There is no device {place} on this machine.")
-    return torch.device(place.type, torch.accelerator.current_device_index() if place.index is None else place.index)
+    if not accelerator or device.type != accelerator.type or (device.index or 0) >= torch.accelerator.device_count():
+        raise ValueError(f"There is no device {device} on this machine.")
+    return torch.device(device.type, torch.accelerator.current_device_index()) if device.index is None else device

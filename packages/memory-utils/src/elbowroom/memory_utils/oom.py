@@ -1,4 +1,4 @@
-"""Telling a lack of memory from other errors."""
+"""Tell out-of-memory (OOM) errors from other errors."""
 
 import errno
 import re
@@ -7,21 +7,21 @@ from collections.abc import Iterator
 
 import torch
 
-_LACKS = re.compile(
+_OOM_MESSAGES = re.compile(
     r"""
-      \bout\ of\ memory\b(?!\ bounds)                      # the allocators of CUDA, HIP, XPU and MPS, and the drivers
+      \bout\ of\ memory\b(?!\ bounds)                      # CUDA, HIP, XPU and MPS allocators, and drivers
     | _OUT_OF_(DEVICE_|HOST_)?MEMORY | ErrorOutOfMemory | cudaErrorMemoryAllocation
     | (BLAS|FFT|SOLVER|SPARSE|DNN|RAND)\w*_ALLOC(ATION)?_FAILED | miopenStatusAllocFailed | rocblas_status_memory_error
     | DefaultCPUAllocator:\ (can't\ allocate|not\ enough)\ memory
     | std::bad_alloc | \b(cannot|could\ not)\ allocate\ memory
-    | ^Invalid\ buffer\ size:                              # MPS, past its largest buffer
+    | ^Invalid\ buffer\ size:                              # MPS, for a buffer over its size limit
     | PT_DEVMEM\ Allocation\ failed                        # HPU
-    | cuDNN\ error:\ CUDNN_STATUS_NOT_SUPPORTED\.          # cuDNN's answer to a tensor that is too large
+    | cuDNN\ error:\ CUDNN_STATUS_NOT_SUPPORTED\.          # cuDNN, for a tensor that is too large
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-# After these the device is unusable, and later calls fail with any message.
-_FAULTS = re.compile(
+# After one of these faults the device is unusable, and later calls fail with any message.
+_DEVICE_FAULTS = re.compile(
     r"illegal (memory access|instruction)|device-side assert triggered|misaligned address|unspecified launch failure"
     r"|uncorrectable ECC|DEVICE_LOST|Memory access fault",
     re.IGNORECASE,
@@ -29,43 +29,56 @@ _FAULTS = re.compile(
 
 
 def should_reduce_batch_size(exception: BaseException) -> bool:
-    """Whether it, or an error that led to it, is a lack of memory. It never raises."""
-    return is_lack_of_memory(exception, None)
+    """Return whether an exception means that memory ran out, so that a smaller batch may succeed.
+
+    Args:
+        exception: The exception to classify. The exceptions that are chained to it count too.
+
+    Returns:
+        True for an out-of-memory error on the host or on an accelerator. False for anything else, and whenever the
+        chain has a device fault, such as an illegal memory access. This function never raises.
+    """
+    return is_oom(exception, None)
 
 
-def is_lack_of_memory(error: BaseException, earlier: BaseException | None) -> bool:
-    """`earlier` was being handled when the work began. Python chains it to every error, but it caused none."""
+def is_oom(error: BaseException, outer_error: BaseException | None) -> bool:
+    """Return whether `error`, or an error that led to it, is an OOM error.
+
+    `outer_error` is the exception that was already being handled when the attempt began. Python chains it to every
+    new error, but it did not cause them, so it is skipped.
+    """
     try:
-        links = list(_chain(error, earlier))
-        if any(not isinstance(link, Exception) or _FAULTS.search(_text(link)) for link in links):
+        links = list(_chain(error, outer_error))
+        if any(not isinstance(link, Exception) or _DEVICE_FAULTS.search(_message(link)) for link in links):
             return False
-        return any(_is_lack(link, earlier) for link in links)
-    except Exception:  # not an exception at all, or one whose own methods raise
+        return any(_is_oom_itself(link, outer_error) for link in links)
+    except Exception:  # `error` is not an exception, or one of its methods raised.
         return False
 
 
-def drop_locals(error: BaseException, earlier: BaseException | None) -> None:
-    """Its traceback still prints, and no longer holds the failed work's tensors."""
-    for link in _chain(error, earlier):
+def clear_traceback_locals(error: BaseException, outer_error: BaseException | None) -> None:
+    """Free the tensors that the traceback of `error` keeps alive. The traceback can still be printed."""
+    for link in _chain(error, outer_error):
         traceback.clear_frames(link.__traceback__)
 
 
-def _is_lack(error: BaseException, earlier: BaseException | None) -> bool:
+def _is_oom_itself(error: BaseException, outer_error: BaseException | None) -> bool:
     if isinstance(error, BaseExceptionGroup):
-        return all(is_lack_of_memory(member, earlier) for member in error.exceptions)
+        return all(is_oom(member, outer_error) for member in error.exceptions)
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_LACKS.search(_text(error)))
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OOM_MESSAGES.search(_message(error)))
 
 
-def _text(error: BaseException) -> str:
-    """Devices speak through `RuntimeError`. Another error that quotes one is about something else."""
+def _message(error: BaseException) -> str:
+    """Return the message of a `RuntimeError`. Devices raise no other type, so other messages are ignored."""
     return str(error) if isinstance(error, RuntimeError) else ""
 
 
-def _chain(error: BaseException | None, earlier: BaseException | None) -> Iterator[BaseException]:
+def _chain(error: BaseException | None, outer_error: BaseException | None) -> Iterator[BaseException]:
+    """Yield `error` and its causes, stopping at `outer_error` or at a cycle."""
     seen = set()
     while error is not None and id(error) not in seen:
         yield error
-        seen |= {id(error), id(earlier)}
+        seen |= {id(error), id(outer_error)}
         error = error.__cause__ if error.__suppress_context__ else error.__context__

@@ -1,17 +1,23 @@
-"""Giving memory back."""
+"""Return unused memory to the device and to the operating system."""
 
 import ctypes
 import gc
 import sys
-from functools import cache
-from types import FrameType
 from typing import Any
 
 import torch
 
+from .private_api import clear_cublas_workspaces
+
 
 def clear_device_cache(garbage_collection: bool = False) -> None:
-    """Return what the device's allocator and the host's keep for later. It starts no device."""
+    """Release the unused memory that the accelerator's caching allocator and glibc's heap are holding.
+
+    An accelerator that has not been initialized yet stays uninitialized.
+
+    Args:
+        garbage_collection: Whether to run Python's garbage collector first, which frees tensors in reference cycles.
+    """
     if garbage_collection:
         gc.collect()
     if (accelerator := torch.accelerator.current_accelerator()) is not None:
@@ -22,23 +28,33 @@ def clear_device_cache(garbage_collection: bool = False) -> None:
 
 
 def release_memory(*objects: object) -> list[Any]:
-    """A None for each, to assign back: `model, optimizer = release_memory(model, optimizer)`."""
+    """Free the memory of objects that are no longer needed: `model, optimizer = release_memory(model, optimizer)`.
+
+    The caller's variables still refer to the objects during this call. So garbage is collected and caches are cleared
+    again at the thread's next function call, unless a profiler is active.
+
+    Args:
+        *objects: The objects to release.
+
+    Returns:
+        A list with one None per object. Assign it back to the variables that held the objects.
+    """
     nones = [None] * len(objects)
     del objects
     _release()
-    # The caller's names still hold the objects. So this runs again at the thread's next call, when they no longer do.
     if nones and sys.getprofile() is None:
-        sys.setprofile(_release_at_a_call)
+        sys.setprofile(_release_at_next_call)
     return nones
 
 
 def trim_heap() -> None:
-    """glibc keeps the memory of freed tensors until it is asked."""
-    if sys.platform == "linux" and hasattr(_libc(), "malloc_trim"):
-        _libc().malloc_trim(0)
+    """Return the memory of freed tensors, which glibc would otherwise keep, to the operating system."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
-def _release_at_a_call(_: FrameType, event: str, __: object) -> None:
+def _release_at_next_call(_: object, event: str, __: object) -> None:
+    """A profiler callback that releases memory at the first function call, and then removes itself."""
     if event in ("call", "c_call"):
         sys.setprofile(None)
         _release()
@@ -46,14 +62,7 @@ def _release_at_a_call(_: FrameType, event: str, __: object) -> None:
 
 def _release() -> None:
     gc.collect()
-    # cuBLAS's workspaces count as allocated. A captured graph may still point into them.
-    if torch.cuda.is_initialized() and not any(
-        issubclass(type(each), torch.cuda.CUDAGraph) for each in gc.get_objects()
-    ):
-        torch._C._cuda_clearCublasWorkspaces()
+    # A captured CUDA graph may still point into cuBLAS's workspaces.
+    if torch.cuda.is_initialized() and not any(issubclass(type(obj), torch.cuda.CUDAGraph) for obj in gc.get_objects()):
+        clear_cublas_workspaces()
     clear_device_cache()
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)

@@ -1,1 +1,1 @@
-"""A limit on memory that raises, where the kernel would kill."""
+"""A memory limit that raises an OOM error before the operating system would kill the process."""

@@ -1,1 +1,1 @@
-"""Forward and backward in pieces that fit."""
+"""Forward and backward in micro-batches that fit in memory."""

@@ -1,54 +1,45 @@
-"""Keeping one call's gradients apart from earlier ones, so that they can be thrown away."""
+"""Keep the gradients of one batch apart from earlier ones, so that they can be discarded after a failure."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..private_api import tensor_version
 
-class Gradients:
+
+class GradientStash:
+    """Holds the gradients that leaf tensors had before a batch, while the batch accumulates new ones in `.grad`."""
+
     def __init__(self) -> None:
-        self._earlier = WeakIdKeyDictionary()  # weak, as a piece may make large leaves of its own
+        # The keys are weak, because a micro-batch may create large leaf tensors that must be freed with it.
+        self.stashed: MutableMapping[Tensor, Tensor | None] = WeakIdKeyDictionary()
 
     def add(self, leaves: Iterable[Tensor]) -> None:
+        """Set aside the current gradient of every leaf that is not tracked yet."""
         for leaf in leaves:
-            if leaf not in self._earlier:
-                self._earlier[leaf], leaf.grad = leaf.grad, None
+            if leaf not in self.stashed:
+                self.stashed[leaf], leaf.grad = leaf.grad, None
 
-    def mark(self) -> list[tuple[int, int]]:
-        """It differs once backward has added to any."""
-        return [(id(grad), grad._version) for leaf in self._earlier if (grad := leaf.grad) is not None]
+    def fingerprint(self) -> list[tuple[int, int]]:
+        """Return a value that changes whenever backward adds to the gradient of a tracked leaf."""
+        return [(id(grad), tensor_version(grad)) for leaf in self.stashed if (grad := leaf.grad) is not None]
 
-    def earlier(self, leaf: Tensor) -> Tensor | None:
-        found: Tensor | None = self._earlier.get(leaf)
-        return found
-
-    def discard(self) -> None:
-        for leaf in self._earlier:
+    def discard_new(self) -> None:
+        """Drop the gradients that the batch has accumulated so far."""
+        for leaf in self.stashed:
             leaf.grad = None
 
     @torch.no_grad()
-    def join(self) -> None:
-        """In place, so that it needs no memory, and a gradient that is a view of a bucket stays one."""
-        for leaf, earlier in self._earlier.items():
-            if earlier is not None and (new := leaf.grad) is not None:
-                earlier = new.add_(earlier) if earlier.is_sparse else earlier.add_(new)
-            if earlier is not None:
-                leaf.grad = earlier
-        self._earlier.clear()
+    def merge(self) -> None:
+        """Add the new gradients to the stashed ones, and put the sums in `.grad`.
 
-
-def leaves_behind(outputs: Iterable[Tensor]) -> list[Tensor]:
-    """Without those inside a reentrant checkpoint, whose graph is not made yet."""
-    outputs = list(outputs)
-    found = [each for each in outputs if each.is_leaf]
-    waiting, seen = [each.grad_fn for each in outputs], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            if following := node.next_functions:
-                waiting += [each for each, _ in following]
-            elif (leaf := getattr(node, "variable", None)) is not None:
-                found.append(leaf)
-    return found
+        The addition is in place, so it needs no memory, and a gradient that is a view of a DDP bucket stays one.
+        """
+        for leaf, old in self.stashed.items():
+            if old is not None and (new := leaf.grad) is not None:
+                leaf.grad = new.add_(old) if old.is_sparse else old.add_(new)
+            elif old is not None:
+                leaf.grad = old
+        self.stashed.clear()

@@ -1,1 +1,1 @@
-"""How much memory is in use, and how much is left."""
+"""Measure how much memory is in use, and how much is left."""

@@ -1,41 +1,45 @@
-"""The room that Linux's control groups leave the process, as a container's limit does."""
+"""Read the memory limits of Linux control groups (cgroups), which is how containers are limited."""
 
 import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-# For each kind of mount: its files for the limit and the use, and the prefix of its statistics.
+# Each cgroup filesystem type has a file for the limit, a file for the usage, and a prefix for its statistics.
 _FILES = {
     "cgroup2": ("memory.max", "memory.current", ""),
     "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 
 
-def rooms(process: Path = Path("/proc/self")) -> Iterator[int]:
-    """For each limit on its group and on those above. Cached files count as free, since the kernel drops them."""
-    for kind, folder in _groups(process):
-        limit_file, usage_file, prefix = _FILES[kind]
-        with contextlib.suppress(OSError, ValueError):  # no such controller, or a limit of "max"
-            room = int((folder / limit_file).read_text()) - int((folder / usage_file).read_text())
+def headrooms(process: Path = Path("/proc/self")) -> Iterator[int]:
+    """Yield the bytes left under each limit on the process's cgroup and its ancestors.
+
+    The page cache counts as free, because the kernel drops it when memory is needed.
+    """
+    for fs_type, folder in _groups(process):
+        limit_file, usage_file, prefix = _FILES[fs_type]
+        with contextlib.suppress(OSError, ValueError):  # The controller may be absent, or the limit may be "max".
+            free = int((folder / limit_file).read_text()) - int((folder / usage_file).read_text())
             stats = dict(line.split() for line in _lines(folder / "memory.stat"))
-            yield max(room + sum(int(stats.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive")), 0)
+            yield max(free + sum(int(stats.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive")), 0)
 
 
 def _groups(process: Path) -> Iterator[tuple[str, Path]]:
-    own = {}
+    """Yield the filesystem type and folder of the process's memory cgroup and of its ancestors."""
+    paths = {}
     for line in _lines(process / "cgroup"):
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
-            own["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+            paths["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
     for line in _lines(process / "mountinfo"):
         mount, _, details = line.partition(" - ")
-        kind, options = details.split(" ")[0], details.split(" ")[-1]
-        if kind in own and (kind == "cgroup2" or "memory" in options.split(",")):
+        fs_type, options = details.split(" ")[0], details.split(" ")[-1]
+        if fs_type in paths and (fs_type == "cgroup2" or "memory" in options.split(",")):
             root, point = map(_unescape, mount.split(" ")[3:5])
-            # A container may see only its own part of the tree, mounted as the top.
-            inner = own[kind].relative_to(root) if own[kind].is_relative_to(root) else PurePosixPath()
-            yield from ((kind, Path(point, each)) for each in (inner, *inner.parents) if ".." not in each.parts)
+            # A container may see only its part of the tree, mounted as the root.
+            inner = paths[fs_type].relative_to(root) if paths[fs_type].is_relative_to(root) else PurePosixPath()
+            yield from ((fs_type, Path(point, path)) for path in (inner, *inner.parents) if ".." not in path.parts)
 
 
 def _lines(path: Path) -> list[str]:
@@ -46,4 +50,5 @@ def _lines(path: Path) -> list[str]:
 
 
 def _unescape(field: str) -> str:
+    """Decode the octal escapes in a field of `mountinfo`."""
     return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)

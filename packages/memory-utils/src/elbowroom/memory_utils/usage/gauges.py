@@ -1,51 +1,50 @@
-"""Reading how much is in use, and the most since the last reading."""
+"""Gauges that read the current and peak memory use of a device."""
 
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
 
 import psutil
 import torch
 
-_INTERVAL = 0.002  # seconds
+_SAMPLE_SECONDS = 0.002
 
 
-class Gauge(Protocol):
+class Gauge:
+    """A source of memory readings for one device."""
+
     def read(self) -> tuple[int, int]:
-        """Now, and the peak since it was last read."""
+        """Return the bytes in use now, and the peak since the previous reading."""
+        raise NotImplementedError
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop measuring."""
 
 
-class KernelGauge:
-    """Linux keeps the peak of resident memory, so no spike is missed."""
+class KernelGauge(Gauge):
+    """Reads resident memory from Linux, which records the peak, so that no spike is missed."""
 
     def read(self) -> tuple[int, int]:
         status = dict(line.split(b":", 1) for line in Path("/proc/self/status").read_bytes().splitlines())
-        Path("/proc/self/clear_refs").write_text("5")  # sets the peak to what is resident
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the peak to the current value.
         return int(status[b"VmRSS"].split()[0]) * 1024, int(status[b"VmHWM"].split()[0]) * 1024
 
-    def close(self) -> None:
-        pass
 
+class AllocatorGauge(Gauge):
+    """Reads the statistics of an accelerator's caching allocator."""
 
-class AllocatorGauge:
     def __init__(self, device: torch.device) -> None:
         self._device, self._module = device, torch.get_device_module(device)
         self._module.init()
 
     def read(self) -> tuple[int, int]:
-        found = self._module.memory_allocated(self._device), self._module.max_memory_allocated(self._device)
+        reading = self._module.memory_allocated(self._device), self._module.max_memory_allocated(self._device)
         self._module.reset_peak_memory_stats(self._device)
-        return found
-
-    def close(self) -> None:
-        pass
+        return reading
 
 
-class SampledGauge:
-    """Where nothing keeps a peak."""
+class SampledGauge(Gauge):
+    """Polls from a background thread, on systems that record no peak."""
 
     def __init__(self, current: Callable[[], int]) -> None:
         self._current, self._peak = current, 0
@@ -63,12 +62,13 @@ class SampledGauge:
         self._thread.join()
 
     def _sample(self) -> None:
-        while not self._closed.wait(_INTERVAL):
+        while not self._closed.wait(_SAMPLE_SECONDS):
             with self._lock:
                 self._peak = max(self._peak, self._current())
 
 
 def gauge_for(device: torch.device) -> Gauge:
+    """Return the most exact gauge that is available for `device`."""
     if device.type == "mps":
         return SampledGauge(torch.mps.current_allocated_memory)
     if device.type != "cpu":

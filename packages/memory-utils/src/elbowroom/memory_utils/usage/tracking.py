@@ -1,4 +1,4 @@
-"""`track_memory`."""
+"""`track_memory`, and the report that it produces."""
 
 import threading
 import time
@@ -7,17 +7,21 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from ..devices import HOST, Device, resolve
-from ..sizes import size_text
+from ..devices import HOST, Device, resolve_device
+from ..sizes import format_bytes
 from .gauges import Gauge, gauge_for
 
-# A device has one peak, which each reading resets. So every reading goes to all blocks that are open.
+# A device has one peak counter, which every reading resets. So a reading is passed to all open blocks.
 _lock = threading.RLock()
 _open: dict[torch.device, tuple[Gauge, list["Usage"]]] = {}
 
 
 class Usage:
-    """Bytes on one device: at the `start` of a block, at its `peak`, and `current`, which stays as the block ends."""
+    """The memory use of one tracked block on one device.
+
+    Attributes:
+        start: The bytes in use when the block was first entered.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._has_begun = device, False
@@ -25,11 +29,13 @@ class Usage:
 
     @property
     def current(self) -> int:
+        """The bytes in use now, or at the end of the block once it has ended."""
         self._update()
         return self._current
 
     @property
     def peak(self) -> int:
+        """The most bytes that were in use at any time in the block."""
         self._update()
         return self._peak
 
@@ -43,6 +49,7 @@ class Usage:
 
     @contextmanager
     def _watch(self) -> Iterator[None]:
+        """Receive the readings of the device until the context exits."""
         with _lock:
             if self._device not in _open:
                 _open[self._device] = gauge_for(self._device), []
@@ -63,6 +70,7 @@ class Usage:
 
 
 def _read(device: torch.device) -> int:
+    """Read the gauge of `device`, update all open blocks, and return the bytes in use."""
     gauge, watchers = _open[device]
     current, peak = gauge.read()
     for usage in watchers:
@@ -71,8 +79,13 @@ def _read(device: torch.device) -> int:
 
 
 class Report:
-    """`host` is the process's resident memory, and `device` that of an accelerator's tensors, or None. It prints as a
-    table.
+    """The time and memory that a tracked block and its phases used. Printing a report shows a table.
+
+    Attributes:
+        host: The resident memory of the process, with `start`, `current` and `peak` in bytes.
+        device: The memory of the accelerator's tensors, with the same fields, or None if only the CPU is tracked.
+        phases: The reports of the block's phases, by name.
+        seconds: The wall time of the block, which is set when the block ends.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -83,13 +96,20 @@ class Report:
 
     @contextmanager
     def phase(self, name: str) -> Iterator["Report"]:
-        """A part of the block, with a report of its own. Parts with one name share it."""
+        """Measure a part of the tracked block separately. Phases can be nested.
+
+        Args:
+            name: The phase's key in `phases`. Phases with the same name accumulate in one report.
+
+        Yields:
+            The report of the phase.
+        """
         with self.phases.setdefault(name, Report(self._device))._watch() as report:
             yield report
 
     def __str__(self) -> str:
-        places = ["host"] if self.device is None else [str(self._device), "host"]
-        rows = [["", "seconds", *(f"{place} {figure}" for place in places for figure in ("peak", "end", "change"))]]
+        devices = ["host"] if self.device is None else [str(self._device), "host"]
+        rows = [["", "seconds", *(f"{device} {figure}" for device in devices for figure in ("peak", "end", "change"))]]
         rows += self._rows("total", "")
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
@@ -97,10 +117,10 @@ class Report:
     def _rows(self, name: str, indent: str) -> Iterator[list[str]]:
         row = [f"{indent}{name}", f"{self.seconds:.2f}"]
         for usage in filter(None, (self.device, self.host)):
-            row += [size_text(usage.peak), size_text(usage.current), size_text(usage.current - usage.start, "+")]
+            row += [*map(format_bytes, (usage.peak, usage.current)), format_bytes(usage.current - usage.start, "+")]
         yield row
-        for own_name, phase in self.phases.items():
-            yield from phase._rows(own_name, indent + "  ")
+        for phase_name, phase in self.phases.items():
+            yield from phase._rows(phase_name, indent + "  ")
 
     @contextmanager
     def _watch(self) -> Iterator["Report"]:
@@ -116,6 +136,19 @@ class Report:
 
 @contextmanager
 def track_memory(device: Device | None = None) -> Iterator[Report]:
-    """Measure a block on the host, and on `device`, which is by default the current accelerator if there is one."""
-    with Report(resolve(device))._watch() as report:
+    """Measure the time and the peak memory of a `with` block, on the host and on an accelerator.
+
+    Tracking resets the peak statistics of PyTorch's allocator and of Linux, so `max_memory_allocated()` and
+    `ru_maxrss` forget earlier peaks.
+
+    Args:
+        device: The accelerator to measure besides the host. None means the current accelerator, if there is one.
+
+    Yields:
+        A `Report`, which can be read during and after the block.
+
+    Raises:
+        ValueError: If the device does not exist on this machine.
+    """
+    with Report(resolve_device(device))._watch() as report:
         yield report

@@ -56,7 +56,7 @@ def test_reducers(quick):
         find_executable_batch_size(Limited(9), 64, lambda: 64)()
 
 
-def test_other_errors_pass_even_while_a_lack_of_memory_is_being_handled():
+def test_other_errors_pass_even_while_an_oom_error_is_being_handled():
     error, sizes = KeyError("mine"), []
 
     @find_executable_batch_size
@@ -75,13 +75,13 @@ def test_other_errors_pass_even_while_a_lack_of_memory_is_being_handled():
 def test_a_batch_size_from_the_caller_is_refused():
     @find_executable_batch_size(starting_batch_size=8)
     def f(batch_size: int, arg1: str, arg2) -> int:
-        """Its own."""
+        """Docstring."""
         return batch_size
 
     for call in (lambda: f(128, "hello", "world"), lambda: f(batch_size=1, arg1="hello", arg2="world")):
         with pytest.raises(TypeError, match=r"^Batch size was passed into `f`.*`f\(arg1='hello', arg2='world'\)`"):
             call()
-    assert (f("a", arg2="b"), f.__name__, f.__doc__) == (8, "f", "Its own.")
+    assert (f("a", arg2="b"), f.__name__, f.__doc__) == (8, "f", "Docstring.")
     assert str(inspect.signature(f)) == "(arg1: str, arg2) -> int"
 
 
@@ -111,11 +111,11 @@ def test_bad_options_are_named(options):
 
 
 @pytest.mark.parametrize("search", [lambda probe: find_executable_batch_size(probe, 3)(), find_max_batch_size])
-def test_a_failed_try_is_freed_before_the_next(search):
+def test_a_failed_attempt_is_freed_before_the_next(search):
     watched = []
 
     def probe(size):
-        assert not any(each() is not None for each in watched)
+        assert not any(reference() is not None for reference in watched)
         cycle = [torch.ones(1)]
         cycle.append(cycle)
         watched.append(weakref.ref(cycle[0]))
@@ -132,14 +132,14 @@ def test_a_failed_try_is_freed_before_the_next(search):
 
 @pytest.mark.parametrize("earlier", [None, 5.0])
 @pytest.mark.parametrize("way", ["argument", "closure", "attribute"])
-def test_the_gradients_of_a_failed_try_do_not_count(quick, way, earlier):
+def test_the_gradients_of_a_failed_attempt_do_not_count(quick, way, earlier):
     model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
     model[1].bias.grad = earlier and torch.tensor([earlier])
 
-    def step(size, own):
-        hidden = own[0](torch.ones(size, 1))
+    def step(size, layers):
+        hidden = layers[0](torch.ones(size, 1))
         hidden.register_hook(lambda _: Limited(2)(size) and None)
-        own[1](hidden).sum().backward()
+        layers[1](hidden).sum().backward()
 
     class Job:
         def run(self, size):
@@ -147,13 +147,14 @@ def test_the_gradients_of_a_failed_try_do_not_count(quick, way, earlier):
 
     (job := Job()).model = model
     function = {"argument": step, "closure": lambda size: step(size, model), "attribute": job.run}[way]
-    find_executable_batch_size(function, 5)(*[model] * (way == "argument"))
+    arguments = [model] if way == "argument" else []
+    find_executable_batch_size(function, 5)(*arguments)
     assert model[1].bias.grad == 2 + (earlier or 0)
     assert find_max_batch_size(lambda size: step(size, model)) == 2
     assert model[1].bias.grad == 2 + (earlier or 0)
 
 
-def test_an_earlier_gradient_outlasts_a_failed_try_of_a_micro_batcher(quick):
+def test_an_earlier_gradient_outlasts_a_failed_attempt_of_a_micro_batcher(quick):
     model = nn.Linear(1, 1)
     model.bias.grad = torch.tensor([100.0])
 
@@ -168,12 +169,12 @@ def test_an_earlier_gradient_outlasts_a_failed_try_of_a_micro_batcher(quick):
 @pytest.mark.parametrize("fused", [False, True])
 def test_an_earlier_gradient_that_a_step_has_used_does_not_come_back(quick, fused):
     weight = nn.Parameter(torch.zeros(1))
-    weight.grad, optimiser = torch.ones(1), torch.optim.SGD([weight], 1.0, fused=fused)
+    weight.grad, optimizer = torch.ones(1), torch.optim.SGD([weight], 1.0, fused=fused)
 
     def train(size):
         (weight * 10).backward()
-        optimiser.step()
-        optimiser.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
         Limited(1)(size)
 
     find_executable_batch_size(train, 2)()
@@ -183,9 +184,9 @@ def test_an_earlier_gradient_that_a_step_has_used_does_not_come_back(quick, fuse
 def test_the_search_is_exact_and_short(quick):
     assert find_max_batch_size(limited := Limited(16)) == 16
     assert len(limited.sizes) <= 9
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(100):
-        limit, start, most = (chance.randint(1, 2 ** chance.randint(1, 12)) for _ in range(3))
+        limit, start, most = (rng.randint(1, 2 ** rng.randint(1, 12)) for _ in range(3))
         assert find_max_batch_size(limited := Limited(limit), start, max_batch_size=most) == min(limit, most)
         assert len(set(limited.sizes)) == len(limited.sizes) <= 2 * math.log2(max(limit, start)) + 2
     assert find_max_batch_size(lambda size: torch.tensor(size) <= 100, margin=0.29) == 71

@@ -1,5 +1,5 @@
-// Stands between PyTorch's CPU allocator and posix_memalign, and refuses what would take the process past a limit.
-// It is C because it runs on any thread, without the interpreter's lock, and must not swallow a Ctrl-C.
+// Intercepts the calls of PyTorch's CPU allocator to posix_memalign, and fails those that would exceed a limit.
+// It is written in C because it runs on any thread, without the GIL, and must not swallow a Ctrl-C.
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -12,11 +12,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define LARGE (1L << 20)  // bytes. From here on, a look at the process's size costs little beside the tensor's use
+// From this many bytes up, reading the size of the process costs little compared with using the tensor.
+#define LARGE (1L << 20)
 
-static atomic_long limit, credit, calls;  // credit: bytes that may be allocated before the next full look
-static long first_other, first_mapped;    // at the start: resident and mapped bytes that are not malloc's or a file's
-static void **slot, *original;            // the allocator's entry for posix_memalign
+static atomic_long limit, calls;
+static atomic_long credit;  // This many bytes may be allocated before the next full measurement.
+// These are the resident and mapped bytes that belonged neither to malloc nor to a file when the hook was installed.
+static long first_other, first_mapped;
+static void **slot, *original;  // The slot is the entry for posix_memalign in libc10's global offset table.
 static int is_read_only;
 
 struct process { long resident, from_files, writable; };
@@ -25,7 +28,7 @@ struct heap { long in_use, mapped; };
 static struct process process(void) {
     char text[128] = {0};
     long resident = 0, shared = 0, data = 0, page = getpagesize();
-    int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);  // anew each time, so that a fork reads its own
+    int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);  // Reopening keeps this right after a fork.
     if (read(file, text, sizeof text - 1) > 0) sscanf(text, "%*d %ld %ld %*d %*d %ld", &resident, &shared, &data);
     close(file);
     return (struct process){resident * page, shared * page, data * page};
@@ -45,9 +48,9 @@ static long larger(long one, long other) { return one > other ? one : other; }
 // A tensor is not resident until it is written to, so what malloc has handed out counts too.
 static long used(void) {
     struct process now = process();
-    struct heap own = heap();
-    long unmapped = larger(first_mapped - (now.writable - own.mapped), 0);
-    return larger(now.resident, now.from_files + own.in_use + larger(first_other - unmapped, 0));
+    struct heap usage = heap();
+    long unmapped = larger(first_mapped - (now.writable - usage.mapped), 0);
+    return larger(now.resident, now.from_files + usage.in_use + larger(first_other - unmapped, 0));
 }
 
 static int fits(long size) {
@@ -61,13 +64,13 @@ static int fits(long size) {
     return room >= 0;
 }
 
-static int gate(void **result, size_t alignment, size_t size) {
+static int hook(void **result, size_t alignment, size_t size) {
     calls++;
     return size <= (size_t)limit && fits(size) ? posix_memalign(result, alignment, size) : ENOMEM;
 }
 
 static void *address(struct dl_phdr_info *library, ElfW(Addr) value) {
-    return (void *)(value < library->dlpi_addr ? library->dlpi_addr + value : value);  // some loaders relocate these
+    return (void *)(value < library->dlpi_addr ? library->dlpi_addr + value : value);  // Some loaders relocate it.
 }
 
 static int find_slot(struct dl_phdr_info *library, size_t size, void *unused) {
@@ -99,21 +102,21 @@ static int point_slot_at(void *function) {
     return 1;
 }
 
-// A negative limit takes the gate away. Returns whether it could be done.
+// Installs the hook with a limit, or removes it if the limit is negative. Returns whether that succeeded.
 int set_limit(long bytes) {
     if (!slot) dl_iterate_phdr(find_slot, NULL);
     if (!slot) return 0;
-    if (bytes < 0) return *slot != gate || point_slot_at(original);
+    if (bytes < 0) return *slot != hook || point_slot_at(original);
     limit = bytes;
     credit = 0;
-    if (*slot == gate) return 1;
+    if (*slot == hook) return 1;
     malloc_trim(0);
     struct process now = process();
-    struct heap own = heap();
-    first_other = now.resident - now.from_files - own.in_use;
-    first_mapped = now.writable - own.mapped;
+    struct heap usage = heap();
+    first_other = now.resident - now.from_files - usage.in_use;
+    first_mapped = now.writable - usage.mapped;
     original = *slot;
-    return point_slot_at(gate);
+    return point_slot_at(hook);
 }
 
 long call_count(void) { return calls; }
