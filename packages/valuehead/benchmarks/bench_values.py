@@ -1,6 +1,6 @@
 """Values for 4x512 tokens, and making a reference model, on SmolLM2-135M's shape in float32, beside TRL 0.24.
 
-TRL 0.24 cannot stand beside a newer one, so give the folder that it was installed into: `pip install --no-deps
+TRL 0.24 cannot be installed with a newer one, so pass the folder that it was installed into: `pip install --no-deps
 --target FOLDER trl==0.24.0`. Times are taken in turns in one process. Each peak is the rise of RSS in a fresh process,
 in which freed tensors leave at once. Linux only.
 """
@@ -48,11 +48,11 @@ def status(name):
 @torch.no_grad()
 def peak(options, name):
     values, references, model = ways(options)
-    values["bare backbone"]()  # so that libraries' own buffers are there already
+    values["bare backbone"]()  # This allocates the libraries' buffers before measuring.
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
     (values | references)[name]()
-    return status("VmHWM") - before, sum(each.nbytes for each in model.parameters() if each.requires_grad) / 2**20
+    return status("VmHWM") - before, sum(weight.nbytes for weight in model.parameters() if weight.requires_grad) / 2**20
 
 
 @torch.no_grad()
@@ -73,16 +73,18 @@ def main():
             started = time.perf_counter()
             way()
             seconds[name].append(time.perf_counter() - started)
-    for name, own in seconds.items():
-        ratio = statistics.median(a / b for a, b in zip(own, seconds["bare backbone"], strict=True))
-        print(f"{name:22} {statistics.median(own):.2f} s, {ratio:.3f} times the backbone")
+    for name, times in seconds.items():
+        ratio = statistics.median(a / b for a, b in zip(times, seconds["bare backbone"], strict=True))
+        print(f"{name:22} {statistics.median(times):.2f} s, {ratio:.3f} times the backbone")
 
-    os.environ |= {} if options.times_only else {"MALLOC_MMAP_THRESHOLD_": "131072"}
-    for name in () if options.times_only else values | references:
+    if options.times_only:
+        return
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"
+    for name in values | references:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             rise, unshared = pool.submit(peak, options, name).result()
-        print(f"{name:22} {rise:.0f} MiB at its peak" + f", with {unshared:.0f} unshared" * (name in references))
-    print("Targets: 1.03 times the backbone, a fifth of TRL's peak, and a reference of only the unshared bytes")
+        note = f", with {unshared:.0f} unshared" if name in references else ""
+        print(f"{name:22} {rise:.0f} MiB at its peak{note}")
 
 
 if __name__ == "__main__":

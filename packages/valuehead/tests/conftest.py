@@ -46,7 +46,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "hub: downloads a model")
 
 
-class Kind:
+class Architecture:
     def __init__(self, name):
         self.name, self.is_seq2seq = name, name in ("t5", "bart")
         self.wrapper = AutoModelForSeq2SeqLMWithValueHead if self.is_seq2seq else AutoModelForCausalLMWithValueHead
@@ -64,18 +64,18 @@ class Kind:
 
 
 @pytest.fixture(params=ARCHITECTURES)
-def kind(request):
-    return Kind(request.param)
+def arch(request):
+    return Architecture(request.param)
 
 
 @pytest.fixture
-def kind_of():
-    return Kind
+def architecture():
+    return Architecture
 
 
 @pytest.fixture
 def llama():
-    return Kind("llama 3")
+    return Architecture("llama 3")
 
 
 @pytest.fixture

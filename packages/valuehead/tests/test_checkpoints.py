@@ -17,16 +17,16 @@ from elbowroom.valuehead import AutoModelForSeq2SeqLMWithValueHead as Seq2Seq
 SAMPLES, IDS = Path(__file__).with_name("samples"), torch.arange(2, 14).view(2, 6)
 
 
-def test_a_sharded_save_reloads_here_and_in_plain_transformers(kind, same, tmp_path):
-    kind.wrapper.from_pretrained(type(kind.backbone())(kind.backbone().config)).save_pretrained(tmp_path)  # to go stale
-    model = kind.model(summary_dropout_prob=0.3)
+def test_a_sharded_save_reloads_here_and_in_plain_transformers(arch, same, tmp_path):
+    arch.wrapper.from_pretrained(type(arch.backbone())(arch.backbone().config)).save_pretrained(tmp_path)  # to go stale
+    model = arch.model(summary_dropout_prob=0.3)
     model.save_pretrained(tmp_path, max_shard_size="10KB")
-    loaded = kind.wrapper.from_pretrained(tmp_path)
+    loaded = arch.wrapper.from_pretrained(tmp_path)
     same(loaded.state_dict(), model.state_dict())
-    same(loaded(**kind.inputs), loaded(**kind.inputs))
+    same(loaded(**arch.inputs), loaded(**arch.inputs))
     assert loaded.v_head.dropout.p == 0.3
     assert len(list(tmp_path.glob("model-*"))) > 1
-    plain, report = kind.wrapper.transformers_parent_class.from_pretrained(tmp_path, output_loading_info=True)
+    plain, report = arch.wrapper.transformers_parent_class.from_pretrained(tmp_path, output_loading_info=True)
     same(plain.state_dict(), model.pretrained_model.state_dict())
     assert not any(report.values())
 
@@ -58,17 +58,17 @@ def test_the_stored_sample_with_an_adapter(monkeypatch):
 
 
 def write(tensors, path, shards=1):
-    tensors = {key: each.clone() for key, each in tensors.items()}
+    tensors = {key: tensor.clone() for key, tensor in tensors.items()}
     if shards == 1:
         return (save_file if path.suffix == ".safetensors" else torch.save)(tensors, path)
     places = {key: f"{index % shards}{path.suffix}" for index, key in enumerate(tensors)}
     for name in set(places.values()):
-        write({key: each for key, each in tensors.items() if places[key] == name}, path.with_name(name))
+        write({key: tensor for key, tensor in tensors.items() if places[key] == name}, path.with_name(name))
     return Path(f"{path}.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
 
 
 def parts(model):
-    head = {f"v_head.{key}": each for key, each in model.v_head.state_dict().items()}
+    head = {f"v_head.{key}": tensor for key, tensor in model.v_head.state_dict().items()}
     return model.pretrained_model.state_dict(), head
 
 
@@ -80,7 +80,7 @@ def parts(model):
 def test_layouts(llama, same, tmp_path, file, shards, beside, prefix):
     backbone, head = parts(model := llama.model())
     model.config.save_pretrained(folder := tmp_path / "inner")
-    write({prefix + key: each for key, each in backbone.items()} | ({} if beside else head), folder / file, shards)
+    write({prefix + key: tensor for key, tensor in backbone.items()} | ({} if beside else head), folder / file, shards)
     if beside:
         write(head, folder / beside)
     (loaded := Causal.from_pretrained(tmp_path, subfolder="inner")).save_pretrained(tmp_path / "again")
@@ -99,7 +99,7 @@ def test_an_adapter_and_transformers_options(llama, lora, same, tmp_path):
     for is_trainable in (False, True):
         loaded = Causal.from_pretrained(tmp_path, subfolder="tuned", dtype="bfloat16", is_trainable=is_trainable)
         same(loaded(IDS), model(IDS))
-        assert any(each.requires_grad for each in loaded.pretrained_model.parameters()) == is_trainable
+        assert any(weight.requires_grad for weight in loaded.pretrained_model.parameters()) == is_trainable
     with pytest.raises(FileExistsError, match="holds an adapter"):
         llama.model().save_pretrained(tmp_path / "tuned")
 
@@ -117,8 +117,8 @@ def test_a_subclasss_modules_and_a_compiled_backbone(llama, same, tmp_path):
         Causal.from_pretrained(tmp_path)
 
 
-def test_a_folder_from_a_bare_model(kind_of, tmp_path):
-    kind_of("bart").backbone().model.save_pretrained(tmp_path)
+def test_a_folder_from_a_bare_model(architecture, tmp_path):
+    architecture("bart").backbone().model.save_pretrained(tmp_path)
     assert type(Seq2Seq.from_pretrained(tmp_path).pretrained_model) is transformers.BartForConditionalGeneration
 
 
@@ -142,15 +142,18 @@ class Hostile:
 def test_a_faulty_head_is_named(llama, tmp_path, fault, message):
     backbone, head = parts(model := llama.model())
     model.pretrained_model.save_pretrained(tmp_path)
-    whole, own = tmp_path / "model.safetensors", tmp_path / "value_head.safetensors"
+    model_file, head_file = tmp_path / "model.safetensors", tmp_path / "value_head.safetensors"
     {
-        "renamed": lambda: write(backbone | {"value_head.dense.weight": torch.ones(1)}, whole),
-        "half": lambda: write({"v_head.summary.weight": torch.ones(1, 16)}, own),
-        "two": lambda: [write(backbone | head, whole), write({key: -each for key, each in head.items()}, own)],
-        "narrow": lambda: write(head | {"v_head.summary.weight": torch.ones(1, 3)}, own),
-        "pickle": lambda: torch.save(head | {"more": Hostile()}, own.with_suffix(".bin")),
-        "cut": lambda: own.write_bytes(b"version https"),
-        "newer": lambda: save_file(head, own, {"elbowroom.valuehead": '{"version": 2}'}),
+        "renamed": lambda: write(backbone | {"value_head.dense.weight": torch.ones(1)}, model_file),
+        "half": lambda: write({"v_head.summary.weight": torch.ones(1, 16)}, head_file),
+        "two": lambda: [
+            write(backbone | head, model_file),
+            write({key: -tensor for key, tensor in head.items()}, head_file),
+        ],
+        "narrow": lambda: write(head | {"v_head.summary.weight": torch.ones(1, 3)}, head_file),
+        "pickle": lambda: torch.save(head | {"more": Hostile()}, head_file.with_suffix(".bin")),
+        "cut": lambda: head_file.write_bytes(b"version https"),
+        "newer": lambda: save_file(head, head_file, {"elbowroom.valuehead": '{"version": 2}'}),
     }[fault]()
     with pytest.raises(ValueError, match=message):
         Causal.from_pretrained(tmp_path)

@@ -37,7 +37,7 @@ def test_the_examples_loop_raises_the_reward(llama, monkeypatch):
     random.seed(0)
     adam, train = torch.optim.Adam, runpy.run_path(str(PACKAGE / "examples" / "ppo_sentiment.py"))["train"]
     monkeypatch.setattr(torch.optim, "Adam", lambda groups, lr: adam(groups, 0.01))  # for a model of this size
-    rewards = [each for each, *_ in train(llama.model(), Numbers(), lambda ids: (ids > 40).float().mean(1) * 4, 16)]
+    rewards = [reward for reward, *_ in train(llama.model(), Numbers(), lambda ids: (ids > 40).float().mean(1) * 4, 16)]
     assert statistics.mean(rewards[-3:]) > statistics.mean(rewards[:3]) + 0.5
 
 

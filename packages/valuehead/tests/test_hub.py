@@ -62,7 +62,7 @@ class Hub(BaseHTTPRequestHandler):
         body, url = self.rfile.read(int(self.headers["Content-Length"])), f"http://{self.headers['Host']}/me/critic"
         if "/preupload/" in self.path:
             regular = {"uploadMode": "regular", "shouldIgnore": False}
-            return self.reply({"files": [each | regular for each in json.loads(body)["files"]]})
+            return self.reply({"files": [file | regular for file in json.loads(body)["files"]]})
         if "/commit/" not in self.path:
             return self.reply({"url": url})
         for line in map(json.loads, body.splitlines()):

@@ -14,22 +14,22 @@ from elbowroom.valuehead import AutoModelForCausalLMWithValueHead, AutoModelForS
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_forward_and_values_alone(kind, same, dtype):
-    model = kind.wrapper.from_pretrained(backbone := kind.backbone().to(dtype))
-    inputs = kind.inputs | {"labels": kind.inputs["input_ids"]}
+def test_forward_and_values_alone(arch, same, dtype):
+    model = arch.wrapper.from_pretrained(backbone := arch.backbone().to(dtype))
+    inputs = arch.inputs | {"labels": arch.inputs["input_ids"]}
     plain, (logits, loss, values) = backbone(**inputs, output_hidden_states=True), model(**inputs, return_dict=True)
-    hidden = (plain.decoder_hidden_states if kind.is_seq2seq else plain.hidden_states)[-1].float()
+    hidden = (plain.decoder_hidden_states if arch.is_seq2seq else plain.hidden_states)[-1].float()
     same([logits, loss], [plain.logits.float(), plain.loss])
     assert_close(values, hidden @ model.v_head.summary.weight[0] + model.v_head.summary.bias)
     backbone.get_output_embeddings().register_forward_pre_hook(lambda *_: pytest.fail("logits were computed"))
-    same(model.compute_values(**kind.inputs), values)
+    same(model.compute_values(**arch.inputs), values)
 
 
-def test_scores_do_not_depend_on_padding(kind):
-    model, ids = kind.model(), kind.inputs["input_ids"][:1]
+def test_scores_do_not_depend_on_padding(arch):
+    model, ids = arch.model(), arch.inputs["input_ids"][:1]
     masks = torch.tensor([[1, 1, 1, 1, 0, 0], [0, 0, 1, 1, 1, 1], [0, 1, 1, 1, 1, 0]])
     padded = torch.zeros_like(masks).masked_scatter(masks.bool(), ids[0, :4].repeat(3))
-    if kind.is_seq2seq:
+    if arch.is_seq2seq:
         expected = model(ids, decoder_input_ids=ids[:, :4])[2][0, -1]
         got = model.compute_scores(ids.expand(len(masks), -1), decoder_input_ids=padded, decoder_attention_mask=masks)
     else:
@@ -37,18 +37,18 @@ def test_scores_do_not_depend_on_padding(kind):
     assert_close(got, expected.expand(len(masks)))
 
 
-def test_generate_and_checkpointing(kind, same):
-    model, ids = kind.model(), kind.inputs["input_ids"]
+def test_generate_and_checkpointing(arch, same):
+    model, ids = arch.model(), arch.inputs["input_ids"]
     model.generation_config = transformers.GenerationConfig(max_new_tokens=3, min_new_tokens=3, bos_token_id=1)
-    assert model.generate(ids).shape == (2, 4 if kind.is_seq2seq else 9)
+    assert model.generate(ids).shape == (2, 4 if arch.is_seq2seq else 9)
 
     def gradients():
         torch.manual_seed(1)
         model.train().zero_grad()
         saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(1) or each, lambda each: each):
-            model.compute_values(**kind.inputs).square().sum().backward()
-        return [each.grad for each in model.parameters()], len(saved)
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(1) or tensor, lambda tensor: tensor):
+            model.compute_values(**arch.inputs).square().sum().backward()
+        return [weight.grad for weight in model.parameters()], len(saved)
 
     expected, plain_count = gradients()
     model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
@@ -59,8 +59,8 @@ def test_generate_and_checkpointing(kind, same):
 
 
 @pytest.mark.parametrize("name", ["llama 3", "falcon_mamba"])
-def test_a_cache_goes_out_and_in(kind_of, name):
-    model, ids = kind_of(name).model(), torch.arange(2, 8)[None]
+def test_a_cache_goes_out_and_in(architecture, name):
+    model, ids = architecture(name).model(), torch.arange(2, 8)[None]
     *_, cache = model(ids[:, :5], return_past_key_values=True, use_cache=True)
     assert_close(model(ids[:, 5:], cache)[2], model(ids)[2][:, 5:])
 
@@ -74,8 +74,8 @@ def test_the_heads_options(llama):
     assert (head.summary.bias == 0, head.summary.weight.std() > 20, type(head.dropout)) == (True, True, nn.Identity)
 
 
-def test_what_cannot_be_wrapped(kind_of, llama):
-    t5 = kind_of("t5").backbone()
+def test_what_cannot_be_wrapped(architecture, llama):
+    t5 = architecture("t5").backbone()
     for wrapper, given, options, message in [
         (AutoModelForSeq2SeqLMWithValueHead, transformers.T5Model(t5.config), {}, "language model head"),
         (llama.wrapper, llama.backbone().model, {}, "language model head"),
@@ -96,12 +96,12 @@ def test_state_moves_in_either_form_and_inside_another_module(llama, same):
     assert list(model.state_dict()) == [*model.pretrained_model.state_dict(), *head]
     assert all(name.startswith("pretrained_model.") for name in dict(model.named_parameters()).keys() - head)
     for load in (
-        lambda twin: twin.load_state_dict(model.state_dict()),
-        lambda twin: twin.load_state_dict(dict(model.named_parameters())),
-        lambda twin: nn.ModuleDict({"a": twin}).load_state_dict(nn.ModuleDict({"a": model}).state_dict()),
+        lambda clone: clone.load_state_dict(model.state_dict()),
+        lambda clone: clone.load_state_dict(dict(model.named_parameters())),
+        lambda clone: nn.ModuleDict({"a": clone}).load_state_dict(nn.ModuleDict({"a": model}).state_dict()),
     ):
-        load(twin := copy.deepcopy(other))
-        same(twin.state_dict(), model.state_dict())
+        load(clone := copy.deepcopy(other))
+        same(clone.state_dict(), model.state_dict())
     same(pickle.loads(pickle.dumps(model)).state_dict(), model.state_dict())
     with pytest.raises(RuntimeError, match="stray"):
         model.load_state_dict(model.state_dict() | {"stray.weight": torch.ones(1)})
@@ -123,10 +123,10 @@ def test_peft_trains_only_the_adapter_and_the_head(llama, lora, same):
     model = llama.model(peft_config=lora())
     same(model(**llama.inputs)[2], model.compute_values(**llama.inputs))
     model.compute_values(**llama.inputs).sum().backward()
-    trained = {name.split(".")[-3] for name, each in model.named_parameters() if each.grad is not None}
+    trained = {name.split(".")[-3] for name, weight in model.named_parameters() if weight.grad is not None}
     assert trained == {"lora_A", "lora_B", "v_head"}
     assert list(model.state_dict()) == [
-        name.removeprefix("pretrained_model.") for name, each in model.named_parameters() if each.requires_grad
+        name.removeprefix("pretrained_model.") for name, weight in model.named_parameters() if weight.requires_grad
     ]
     (other := llama.model(peft_config=lora(), v_head_init_strategy="normal")).load_state_dict(model.state_dict())
     same(other(**llama.inputs), model(**llama.inputs))
@@ -140,11 +140,13 @@ def test_a_reward_adapter_scores_as_its_own_model_and_leaves_the_policy(llama, l
     judge = pytest.importorskip("peft").get_peft_model(judge, lora("SEQ_CLS")).eval()
     judge.save_pretrained(tmp_path / "reward")
     model = llama.wrapper.from_pretrained(base, peft_config=lora(), reward_adapter=tmp_path / "reward")
-    before, flags = model(**llama.inputs)[2], [each.requires_grad for each in model.parameters()]
-    assert not any(each.requires_grad for name, each in model.named_parameters() if "reward" in name or "score" in name)
+    before, flags = model(**llama.inputs)[2], [weight.requires_grad for weight in model.parameters()]
+    assert not any(
+        weight.requires_grad for name, weight in model.named_parameters() if "reward" in name or "score" in name
+    )
     assert_close(model.train().compute_reward_score(**llama.inputs)[:, -1], judge(**llama.inputs).logits)
     assert all(module.training for module in model.modules())
-    assert flags == [each.requires_grad for each in model.parameters()]
+    assert flags == [weight.requires_grad for weight in model.parameters()]
     same(model.eval()(**llama.inputs)[2], before)
     model.save_pretrained(tmp_path / "policy")
     same(llama.wrapper.from_pretrained(tmp_path / "policy")(**llama.inputs)[2], before)
@@ -174,7 +176,7 @@ def test_real_models(wrapper, name, expected, same, tmp_path, caplog):
     assert_close(loaded(ids, labels=ids), model(ids, labels=ids))
     same(
         *(
-            each.generate(ids, max_new_tokens=3)
-            for each in (loaded, wrapper.transformers_parent_class.from_pretrained(name))
+            generator.generate(ids, max_new_tokens=3)
+            for generator in (loaded, wrapper.transformers_parent_class.from_pretrained(name))
         )
     )

@@ -12,29 +12,29 @@ from elbowroom.valuehead import clipped_policy_loss, clipped_value_loss, general
 
 @pytest.mark.parametrize("seed", range(20))
 def test_each_equals_its_definition_and_ignores_what_is_masked(seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     torch.manual_seed(seed)
-    mask = torch.rand(chance.randint(1, 4), chance.randint(2, 9)) < 0.6
+    mask = torch.rand(rng.randint(1, 4), rng.randint(2, 9)) < 0.6
     mask[0, :2] = True
     a, b, c = torch.randn(3, *mask.shape, dtype=torch.float64).masked_fill(~mask, math.nan)
-    gamma, lam, clip = chance.random(), chance.random(), chance.random()
+    gamma, lam, clip = rng.random(), rng.random(), rng.random()
 
     advantages, returns = generalized_advantages(a, b, mask.long(), gamma=gamma, lam=lam)
-    for row, own in enumerate(mask):
-        rewards, values = a[row, own].tolist(), [*b[row, own].tolist(), 0]
+    for row, real in enumerate(mask):
+        rewards, values = a[row, real].tolist(), [*b[row, real].tolist(), 0]
         deltas = [reward + gamma * values[t + 1] - values[t] for t, reward in enumerate(rewards)]
         expected = [sum((gamma * lam) ** k * delta for k, delta in enumerate(deltas[t:])) for t in range(len(deltas))]
-        assert advantages[row, own].tolist() == pytest.approx(expected)
-        assert (returns - advantages)[row, own].tolist() == pytest.approx(values[:-1])
+        assert advantages[row, real].tolist() == pytest.approx(expected)
+        assert (returns - advantages)[row, real].tolist() == pytest.approx(values[:-1])
 
-    rows = list(zip(*(each[mask].tolist() for each in (a, b, c)), strict=True))
+    rows = list(zip(*(tensor[mask].tolist() for tensor in (a, b, c)), strict=True))
     mean, spread = statistics.mean(a[mask].tolist()), statistics.stdev(a[mask].tolist())
     assert whiten(a, mask)[mask].tolist() == pytest.approx([(x - mean) / spread for x, _, _ in rows], rel=1e-4)
     assert whiten(a, mask, shift_mean=False)[mask].mean().item() == pytest.approx(mean)
     assert not torch.stack([advantages, returns, whiten(a, mask)])[:, ~mask].any()
 
-    def held(x, centre):
-        return min(max(x, centre - clip), centre + clip)
+    def held(x, center):
+        return min(max(x, center - clip), center + clip)
 
     for function, term in (
         (clipped_value_loss, lambda x, old, goal: max((x - goal) ** 2, (held(x, old) - goal) ** 2) / 2),

@@ -11,47 +11,47 @@ from elbowroom.valuehead import create_reference_model
 
 
 def train(model, inputs):
-    optimiser = torch.optim.AdamW(model.parameters(), 0.1)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1)
     logits, _, values = model(**inputs)
     (logits.square().mean() + values.sum()).backward()
-    optimiser.step()
+    optimizer.step()
 
 
 def shared(model, reference):
     pairs = zip(model.named_parameters(), reference.parameters(), strict=True)
-    return {name for (name, own), twin in pairs if own.data_ptr() == twin.data_ptr()}
+    return {name for (name, weight), clone in pairs if weight.data_ptr() == clone.data_ptr()}
 
 
 @pytest.mark.parametrize("count", [None, 2])
-def test_training_never_changes_it(kind, same, count):
-    model = kind.model()
-    train(model, kind.inputs)  # which leaves gradients behind
-    expected = model(**kind.inputs)
+def test_training_never_changes_it(arch, same, count):
+    model = arch.model()
+    train(model, arch.inputs)  # which leaves gradients behind
+    expected = model(**arch.inputs)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         reference = create_reference_model(model.train(), count)
     backbone = model.pretrained_model
     is_tied = backbone.get_input_embeddings().weight is backbone.get_output_embeddings().weight
-    assert any("output head is frozen" in str(each.message) for each in said) == bool(count and is_tied)
+    assert any("output head is frozen" in str(warning.message) for warning in said) == bool(count and is_tied)
     assert list(dict(reference.named_parameters())) == list(dict(model.named_parameters()))
-    assert not any(each.requires_grad or each.grad is not None for each in reference.parameters())
+    assert not any(weight.requires_grad or weight.grad is not None for weight in reference.parameters())
     assert not any(module.training for module in reference.modules())
-    assert shared(model, reference) == {name for name, each in model.named_parameters() if not each.requires_grad}
-    at_first = reference(**kind.inputs)
-    train(model.eval(), kind.inputs)
-    same(reference(**kind.inputs), at_first)
+    assert shared(model, reference) == {name for name, weight in model.named_parameters() if not weight.requires_grad}
+    at_first = reference(**arch.inputs)
+    train(model.eval(), arch.inputs)
+    same(reference(**arch.inputs), at_first)
     torch.testing.assert_close(at_first, expected)  # a product with a frozen weight may round another way
-    assert not torch.equal(model(**kind.inputs)[0], expected[0])
+    assert not torch.equal(model(**arch.inputs)[0], expected[0])
 
 
 @pytest.mark.filterwarnings("ignore:.*is tied")
-def test_exactly_what_runs_before_the_layer_is_shared(kind):
+def test_exactly_what_runs_before_the_layer_is_shared(arch):
     """The reference for that is autograd: which parameters the third layer's input depends on."""
-    model, inputs = kind.model(), []
+    model, inputs = arch.model(), []
     decoder = model.pretrained_model.get_decoder()
-    stack = next(each for each in decoder.children() if isinstance(each, nn.ModuleList))
+    stack = next(child for child in decoder.children() if isinstance(child, nn.ModuleList))
     with stack[2].register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
-        values = model(**kind.inputs)[2]
+        values = model(**arch.inputs)[2]
     named = dict(model.named_parameters())
     before, anywhere = (
         {name for name, grad in zip(named, grads, strict=True) if grad is not None}
@@ -85,7 +85,7 @@ def test_a_pattern_counts_whole_numbers(llama, pattern):
 def test_a_mistake_leaves_the_policy_untouched(llama, count, pattern, message):
     with pytest.raises(ValueError, match=message):
         create_reference_model(model := llama.model(), count, pattern)
-    assert all(each.requires_grad for each in model.parameters())
+    assert all(weight.requires_grad for weight in model.parameters())
 
 
 def test_under_peft_the_base_is_shared(llama, lora, same):
@@ -113,5 +113,5 @@ def test_only_unshared_bytes_are_ever_allocated(llama):
     model = llama.backbone()
     with Counting() as counted:
         create_reference_model(model, 2)
-    unshared = sum(each.nbytes for each in model.parameters() if each.requires_grad)
+    unshared = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
     assert unshared <= counted.total < unshared + 256  # with the rotary buffers

@@ -1,4 +1,4 @@
-"""Language models with a value head, as TRL had them."""
+"""Language models with a value head for PPO, compatible with the classes and checkpoints of TRL 0.24."""
 
 from .head import ValueHead
 from .models import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead

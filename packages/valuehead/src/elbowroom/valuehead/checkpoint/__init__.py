@@ -1,1 +1,1 @@
-"""A value-head model's files, in each layout that users have."""
+"""Load a value-head model from any of the common checkpoint layouts, and save it in ours."""

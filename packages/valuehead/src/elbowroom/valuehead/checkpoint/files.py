@@ -1,4 +1,4 @@
-"""A checkpoint's files, in a folder or on the hub, and single tensors out of them."""
+"""Find a checkpoint's files in a folder or on the Hub, and read single tensors from them."""
 
 import json
 import os
@@ -11,50 +11,61 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.utils.hub import cached_file
 
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+from ..private_api import find_file
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
-class Files:
+class CheckpointFiles:
+    """The files of one checkpoint, in a local folder or in a repository on the Hub.
+
+    Attributes:
+        name: The folder or the repository id.
+        options: The keywords of `from_pretrained` that say where and how to download.
+    """
+
     def __init__(self, name: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
         self.name = os.fspath(name)
-        self.options = {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
+        self.options = {key: options[key] for key in _HUB_OPTIONS if options.get(key) is not None}
 
     def find(self, file: str) -> Path | None:
-        if Path(self.name).is_dir():
-            path = Path(self.name, self.options.get("subfolder", ""), file)
-            return path if path.is_file() else None
-        found = cached_file(self.name, file, _raise_exceptions_for_missing_entries=False, **self.options)
+        """Return the local path of `file`, downloading it if needed, or None if the checkpoint has no such file."""
+        found = find_file(self.name, file, **self.options)
         return None if found is None else Path(found)
 
-    def weights(self, *names: str, variant: str | None = None) -> "Weights | None":
-        """The first of these that is there, whole or in shards."""
-        for plain in names:
-            name, index = (_with_variant(each, variant) for each in (plain, f"{plain}.index.json"))
-            if (path := self.find(name)) is not None:
-                return Weights(self, dict.fromkeys(_keys(path), name))
-            if (path := self.find(index)) is not None:
-                return Weights(self, _weight_map(path))
+    def weights(self, *names: str, variant: str | None = None) -> "StoredWeights | None":
+        """Open the first of these weight files that exists, either as one file or as shards with an index."""
+        for name in names:
+            if path := self.find(file := _with_variant(name, variant)):
+                return StoredWeights(self, dict.fromkeys(_keys(path), file))
+            if path := self.find(_with_variant(f"{name}.index.json", variant)):
+                return StoredWeights(self, _read_index(path))
         return None
 
 
-class Weights:
-    def __init__(self, files: Files, places: dict[str, str]) -> None:
-        self._files, self.places = files, places  # each key's file
+class StoredWeights:
+    """A state dict on disk, from which tensors are read one at a time.
+
+    Attributes:
+        weight_map: The name of the file that holds each key.
+    """
+
+    def __init__(self, files: CheckpointFiles, weight_map: dict[str, str]) -> None:
+        self._files, self.weight_map = files, weight_map
 
     def tensor(self, key: str) -> Tensor:
-        if (path := self._files.find(self.places[key])) is None:
-            raise FileNotFoundError(f"{self._files.name} lacks {self.places[key]}, which holds {key}.")
+        """Read one tensor into memory that does not depend on its file."""
+        if (path := self._files.find(self.weight_map[key])) is None:
+            raise FileNotFoundError(f"{self._files.name} lacks {self.weight_map[key]}, which holds {key}.")
         if key not in _keys(path):
             raise ValueError(f"The index puts {key} in {path}, which lacks it.")
-        found: Tensor = _read(path, lambda file: file.get_tensor(key), lambda state: state[key])
-        return found.clone()
+        return torch.clone(_read(path, lambda file: file.get_tensor(key), lambda state: state[key]))
 
 
-def metadata(path: Path) -> dict[str, str]:
-    found: dict[str, str] = _read(path, lambda file: file.metadata() or {}, lambda _: {})
-    return found
+def read_metadata(path: Path) -> dict[str, str]:
+    """Return the metadata of a safetensors file. Other weight files have none."""
+    return _read(path, lambda file: file.metadata(), lambda _: None) or {}
 
 
 def _with_variant(name: str, variant: str | None) -> str:
@@ -67,6 +78,7 @@ def _keys(path: Path) -> list[str]:
 
 
 def _read(path: Path, from_safetensors: Callable[[Any], Any], from_pickle: Callable[[Any], Any]) -> Any:
+    """Open a weight file and apply the reader for its format. A damaged or unsafe file raises ValueError."""
     try:
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
@@ -75,17 +87,18 @@ def _read(path: Path, from_safetensors: Callable[[Any], Any], from_pickle: Calla
     except pickle.UnpicklingError:
         raise ValueError(f"{path} is damaged, or holds more than tensors. Code in it is never run.") from None
     except (SafetensorError, RuntimeError, EOFError, KeyError, IndexError, OSError) as error:
-        raise ValueError(f"{path} cannot be read: {error or 'it is cut short'}") from error
+        raise ValueError(f"{path} cannot be read: {str(error) or 'it is truncated'}") from error
     if not isinstance(state, Mapping):
-        raise ValueError(f"{path} must hold a state dict, and holds a {type(state).__name__}.")
-    return from_pickle({key: each for key, each in state.items() if isinstance(key, str) and isinstance(each, Tensor)})
+        raise ValueError(f"{path} must hold a state dict, but holds a {type(state).__name__}.")
+    return from_pickle({key: item for key, item in state.items() if isinstance(key, str) and isinstance(item, Tensor)})
 
 
-def _weight_map(path: Path) -> dict[str, str]:
+def _read_index(path: Path) -> dict[str, str]:
+    """Return the weight map in the index file of a sharded checkpoint."""
     try:
-        places: dict[str, str] = json.loads(path.read_bytes())["weight_map"]
-        if any(Path(file).name != file for file in places.values()):
-            raise ValueError("it names a file that is not beside it")
+        weight_map: dict[str, str] = json.loads(path.read_bytes())["weight_map"]
+        if any(Path(file).name != file for file in weight_map.values()):
+            raise ValueError("it names a file outside its folder")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is not an index of shards: {error}") from None
-    return places
+    return weight_map

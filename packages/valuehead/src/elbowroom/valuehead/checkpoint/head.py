@@ -1,4 +1,4 @@
-"""The head's own file, and finding a head wherever another tool has put it."""
+"""Write the value head to its own file, and find a head wherever another library has stored it."""
 
 import json
 import re
@@ -11,73 +11,75 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..head import HEAD_OPTIONS
-from .files import Files, Weights, metadata
+from .files import CheckpointFiles, StoredWeights, read_metadata
 
 HEAD_FILE = "value_head.safetensors"
-UNFINISHED = "value_head.unfinished"  # there while a save puts its files in place
-_FORMAT = 1
-_ENTRY = "elbowroom.valuehead"
+UNFINISHED = "value_head.unfinished"  # This marker exists while a save moves its files into place.
+_FORMAT_VERSION = 1
+_METADATA_KEY = "elbowroom.valuehead"
 _HEAD_KEY = re.compile(r"(?:module\.|pretrained_model\.|base_model\.model\.)*(v_head\.summary\.(?:weight|bias))")
-_LIKE_A_HEAD = re.compile(r"(?:^|\.)(?:v|value)_?head", re.IGNORECASE)
+_LOOKS_LIKE_A_HEAD = re.compile(r"(?:^|\.)(?:v|value)_?head", re.IGNORECASE)
 
 
 class StoredHead(NamedTuple):
-    tensors: dict[str, Tensor]  # by their names in the wrapper
+    """A value head from a checkpoint: its tensors by their names in the wrapper, its options, and its file."""
+
+    tensors: dict[str, Tensor]
     options: dict[str, Any]
     file: str
 
 
 def is_head_key(key: str) -> bool:
+    """Return whether a checkpoint key is the value head's weight or bias."""
     return bool(_HEAD_KEY.fullmatch(key))
 
 
 def write_head(folder: Path, tensors: Mapping[str, Tensor], options: Mapping[str, Any]) -> None:
-    entry = json.dumps({"version": _FORMAT, "options": dict(options)})
-    own = {key: each.detach().to("cpu", copy=True).contiguous() for key, each in tensors.items()}
-    save_file(own, folder / HEAD_FILE, {"format": "pt", _ENTRY: entry})
+    """Write the head's file into `folder`, with the head's options in its metadata."""
+    entry = json.dumps({"version": _FORMAT_VERSION, "options": dict(options)})
+    copies = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}
+    save_file(copies, folder / HEAD_FILE, {"format": "pt", _METADATA_KEY: entry})
 
 
-def read_head(files: Files, weights: Iterable[Weights | None]) -> StoredHead | None:
-    """From a file of its own, or from among `weights`. Heads that differ are refused."""
+def read_head(files: CheckpointFiles, other_weights: Iterable[StoredWeights | None]) -> StoredHead | None:
+    """Read the value head from its own file or from `other_weights`. Raise ValueError if two heads differ."""
     heads = []
     for name in (HEAD_FILE, "value_head.bin"):
-        if (path := files.find(name)) is not None and (own := files.weights(name)) is not None:
-            is_ours = _ENTRY in metadata(path)  # then it may have a subclass's modules too
-            tensors = (
-                {key: own.tensor(key) for key in own.places} if is_ours else _tensors(own, [*own.places], str(path))
-            )
-            heads.append(StoredHead(tensors, _options(path), str(path)))
+        if (path := files.find(name)) and (stored := files.weights(name)):
+            if (entry := read_metadata(path).get(_METADATA_KEY)) is not None:
+                # A file that this package wrote may hold the modules of a subclass too.
+                tensors = {key: stored.tensor(key) for key in stored.weight_map}
+                heads.append(StoredHead(tensors, _parse_options(entry, path), str(path)))
+            else:
+                heads.append(_read_foreign_head(stored, stored.weight_map, str(path)))
             break
-    for each in filter(None, weights):
-        if keys := [key for key in each.places if _LIKE_A_HEAD.search(key)]:
-            where = f"{files.name}/{each.places[keys[0]]}"
-            heads.append(StoredHead(_tensors(each, keys, where), {}, where))
+    for weights in filter(None, other_weights):
+        if keys := [key for key in weights.weight_map if _LOOKS_LIKE_A_HEAD.search(key)]:
+            heads.append(_read_foreign_head(weights, keys, f"{files.name}/{weights.weight_map[keys[0]]}"))
     for other in heads[1:]:
-        if not all(
-            key in heads[0].tensors and torch.equal(each.float(), heads[0].tensors[key].float())
-            for key, each in other.tensors.items()
-        ):
-            raise ValueError(f"{heads[0].file} and {other.file} hold different value heads. Remove the stale one.")
+        for key, tensor in other.tensors.items():
+            if key not in heads[0].tensors or not torch.equal(tensor.float(), heads[0].tensors[key].float()):
+                raise ValueError(f"{heads[0].file} and {other.file} hold different value heads. Remove the stale one.")
     return heads[0] if heads else None
 
 
-def _tensors(weights: Weights, keys: list[str], where: str) -> dict[str, Tensor]:
+def _read_foreign_head(weights: StoredWeights, keys: Iterable[str], file: str) -> StoredHead:
+    """Read a head that another library wrote. `keys` must be exactly its weight and its bias."""
     tensors = {}
     for key in keys:
         if not (match := _HEAD_KEY.fullmatch(f"v_head.{key}" if key.startswith("summary.") else key)):
-            raise ValueError(f"{where} has {key}, and a value head has only v_head.summary.weight and .bias.")
+            raise ValueError(f"{file} has {key}, but a value head has only v_head.summary.weight and .bias.")
         tensors[match[1]] = weights.tensor(key)
     if missing := sorted({"v_head.summary.weight", "v_head.summary.bias"} - tensors.keys()):
-        raise ValueError(f"{where} lacks {missing[0]}.")
-    return tensors
+        raise ValueError(f"{file} lacks {missing[0]}.")
+    return StoredHead(tensors, {}, file)
 
 
-def _options(path: Path) -> dict[str, Any]:
-    if (text := metadata(path).get(_ENTRY)) is None:
-        return {}
+def _parse_options(text: str, path: Path) -> dict[str, Any]:
+    """Parse the head's options from the JSON in its file's metadata."""
     try:
         entry = json.loads(text)
-        if entry["version"] > _FORMAT:
+        if entry["version"] > _FORMAT_VERSION:
             raise ValueError(f"they are of format {entry['version']}, from a newer elbowroom")
         return {name: entry["options"][name] for name in HEAD_OPTIONS if name in entry["options"]}
     except (ValueError, KeyError, TypeError) as error:

@@ -33,7 +33,7 @@ def trained(model, targets="all-linear", **options):
 
 def rewrite(path, changes):
     tensors = load_file(path) | changes
-    save_file({key: each.clone() for key, each in tensors.items() if each is not None}, path, {"format": "pt"})
+    save_file({key: tensor.clone() for key, tensor in tensors.items() if tensor is not None}, path, {"format": "pt"})
 
 
 def test_a_save_keeps_the_vision_tower(published, same, tmp_path):
