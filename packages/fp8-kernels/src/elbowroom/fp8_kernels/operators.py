@@ -105,7 +105,8 @@ def eager_matmul(x: Tensor, data: Tensor, *others: Any) -> Tensor:
     is_traced = torch.compiler.is_compiling() or torch.is_grad_enabled() or is_in_torch_dispatch_mode()
     is_plain = type(x) is Tensor and type(data) in (Tensor, nn.Parameter) and (x.is_cpu or x.is_cuda)
     direct = not is_traced and is_plain and not torch.is_autocast_enabled("cpu" if x.is_cpu else "cuda")
-    out: Tensor = (_matmul if direct and not torch.jit.is_tracing() else matmul)(x, data, *others)
+    direct = direct and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    out: Tensor = (_matmul if direct else matmul)(x, data, *others)
     return out
 
 

@@ -129,7 +129,7 @@ def revert_conversions(model: Any, conversions: list[Any] | None, tensors: dict[
     from transformers.core_model_loading import revert_weight_conversion
 
     clone: Any = clone_module(model, {}, _weight_conversions=conversions)
-    return revert_weight_conversion(clone, tensors)
+    return dict(revert_weight_conversion(clone, tensors))
 
 
 def only_move_rows(conversions: Iterable[Any]) -> bool:
