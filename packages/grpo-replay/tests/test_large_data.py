@@ -164,10 +164,10 @@ def test_a_stray_quote_never_joins_rows_in_silence(tmp_path, caplog, rest):
 
 
 @pytest.mark.parametrize("between", ["two\t2\n\n", 'a ""word""\t2\n'])
-def test_a_stray_quote_is_seen_across_odd_lines(tmp_path, between):
+def test_a_stray_quote_is_seen_across_odd_lines(tmp_path, caplog, between):
     (path := tmp_path / "rows.tsv").write_text(f'prompt\tanswer\n"To be\t1\n{between}a nail of 12"\t3\n')
-    with pytest.raises(ValueError, match="line 2: a quote joins"):
-        rows_of(path)
+    rows_of(path)
+    assert "line 2: a quote joins" in caplog.text
 
 
 def test_a_file_that_a_folder_leaves_out_is_named(tmp_path, caplog):

@@ -1,12 +1,9 @@
 """What `private_api` assumes of torch, transformers and peft. A failure here names what a new release has changed."""
 
-import inspect
-
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from transformers.integrations import hub_kernels
 
 from elbowroom.grpo_replay.model import private_api
 
@@ -54,8 +51,6 @@ def test_an_adapter_that_transformers_added_is_seen(make_model, lora):
 
 def test_a_models_class_attributes(make_model):
     model = make_model()
-    assert private_api.is_stateful(transformers.MambaForCausalLM)
-    assert not private_api.is_stateful(model)
     assert private_api.decoder_layer_classes(model) == [type(model.model.layers[0]).__name__]
     assert "wo" in private_api.modules_kept_in_float32(transformers.T5ForConditionalGeneration)
 
@@ -72,10 +67,12 @@ def test_an_edited_generation_config_no_longer_says_that_it_is_derived(make_mode
     assert not config.to_dict()["_from_model_config"]
 
 
-def test_transformers_keeps_kernel_functions_under_the_name_that_we_read():
-    """They are registered only where the `kernels` package is installed, so this looks at the source."""
-    assert private_api.kernel_functions(torch.nn.Identity()) == []
-    assert "_kernel_funcs" in inspect.getsource(hub_kernels)
+def test_a_layer_lists_the_functions_that_a_hub_kernel_may_replace(make_model):
+    pytest.importorskip("kernels")
+    layer = (model := make_model()).model.layers[0]
+    assert private_api.kernel_functions(layer.mlp) == []
+    if hasattr(model, "kernels_mode"):  # Without that, the functions are never looked for.
+        assert [function.kernel_layer_name for function in private_api.kernel_functions(layer.self_attn)]
 
 
 def test_the_experts_gate_is_swiglu(make_model):

@@ -68,9 +68,9 @@ def test_greedy_equals_generate(make_model, make_policy, device, share_prompts):
 @pytest.mark.parametrize("share_prompts", [True, False])
 def test_prompts_are_read_once_and_finished_rows_leave(make_model, make_policy, share_prompts):
     policy, shapes = make_policy(make_model(), share_prompts=share_prompts), []
-    LocalEngine(policy, STOP_OFTEN).generate(PROMPTS, 1, seed=0)  # the first rollout tries the model's cache
+    (engine := LocalEngine(policy, STOP_OFTEN)).generate(PROMPTS, 1, seed=0)  # The first rollout probes the KV cache.
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
-    lengths = [len(ids) for ids in ids_of(LocalEngine(policy, STOP_OFTEN).generate(PROMPTS, 8, seed=0))]
+    lengths = [len(ids) for ids in ids_of(engine.generate(PROMPTS, 8, seed=0))]
     assert shapes[0].numel() == (8 if share_prompts else 12)
     assert shapes[1:] == [(sum(length > step for length in lengths), 1) for step in range(1, max(lengths))]
     assert shapes[-1][0] < 16

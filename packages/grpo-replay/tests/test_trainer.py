@@ -316,4 +316,4 @@ def test_what_scripts_call_after_training(make_trainer, tmp_path, capsys):
     trainer.end()
     assert capsys.readouterr().out.startswith("done\ntrain metrics:\n  train_loss")
     assert json.loads((tmp_path / "run/all_results.json").read_text()) == metrics | {"eval_reward": 1}
-    assert 'datasets: "someone/sums"' in (tmp_path / "run/README.md").read_text()
+    assert "datasets: someone/sums" in (tmp_path / "run/README.md").read_text()

@@ -56,9 +56,9 @@ def table_records(path: Path, name: str, prompt_columns: Collection[str]) -> Ite
                 raise InputError(f"{where}: {len(cells)} cells, where the header has {width}.{hint}")
             if (width > 1 or is_tsv) and _could_be_several_rows(row, delimiter):
                 doubt = f"{where}: a quote joins {len(row.lines)} lines, each of which could be a row."
-                # A comma in a cell is common. A tab is not, unless it indents a line.
-                is_indented = any(line[0] == delimiter for line in row.lines[1:])
-                if delimiter == "\t" and width > 1 and not is_indented:
+                # A comma in a cell is common. A tab is not, except in text with indents, blank lines or quotes.
+                is_prose = any(line[0] == delimiter or not line.strip() or '""' in line for line in row.lines)
+                if delimiter == "\t" and width > 1 and not is_prose:
                     raise InputError(f'{doubt} Write a cell such as "a as """a", or save the data as JSONL.')
                 if not has_warned:
                     logger.warning("%s They are read as one, and so are others like them.", doubt)

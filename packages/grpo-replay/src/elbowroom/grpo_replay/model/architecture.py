@@ -5,7 +5,7 @@ from typing import Any
 
 import peft
 
-from .private_api import has_native_adapter, is_stateful
+from .private_api import has_native_adapter
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -79,7 +79,7 @@ def attention_window(model: Any) -> int | None:
 def has_only_attention_layers(model: Any) -> bool:
     """False for state-space, recurrent and convolutional layers, which carry state from token to token."""
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    return set(layer_types) <= _ATTENTION_LAYERS and not is_stateful(unwrapped(model))
+    return set(layer_types) <= _ATTENTION_LAYERS
 
 
 def takes_left_padding(model: Any) -> bool:

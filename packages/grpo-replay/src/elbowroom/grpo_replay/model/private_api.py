@@ -53,11 +53,6 @@ def has_native_adapter(model: Any) -> bool:
     return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
-def is_stateful(model: Any) -> bool:
-    """Tell whether a model carries a recurrent state from token to token, as Mamba does."""
-    return bool(getattr(model, "_is_stateful", False))
-
-
 def decoder_layer_classes(model: Any) -> list[str]:
     """Return the class names of the blocks that a model must not be split within."""
     return list(getattr(model, "_no_split_modules", None) or ())
