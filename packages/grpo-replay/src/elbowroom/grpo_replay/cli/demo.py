@@ -1,4 +1,4 @@
-"""`elbowroom-grpo demo`."""
+"""The `elbowroom-grpo demo` command."""
 
 import statistics
 import time
@@ -20,7 +20,7 @@ _HELD_OUT, _SHOWN = 96, 5
 
 
 def demo_trainer(output_dir: str, seed: int, **overrides: Any) -> tuple[GRPOTrainer, list[dict[str, Any]]]:
-    """With the held-out rows. `overrides` replace options of the run."""
+    """Return the demo's trainer and its held-out rows. `overrides` replace `GRPOConfig` options."""
     options: dict[str, Any] = {
         "max_steps": 30,
         "per_device_train_batch_size": 32,
@@ -32,12 +32,12 @@ def demo_trainer(output_dir: str, seed: int, **overrides: Any) -> tuple[GRPOTrai
     }
     config, rows = GRPOConfig(output_dir, seed=seed, **options | overrides), questions(_HELD_OUT + 1000, seed)
     lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
-    kind = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)
-    return kind(MODEL, right_word, config, rows[_HELD_OUT:], peft_config=lora), rows[:_HELD_OUT]
+    trainer_class = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)
+    return trainer_class(MODEL, right_word, config, rows[_HELD_OUT:], peft_config=lora), rows[:_HELD_OUT]
 
 
 def demo(output_dir: str, seed: int, **overrides: Any) -> tuple[float, float]:
-    """Gives the held-out accuracy before and after."""
+    """Run the demo, and return the held-out accuracy before and after training."""
     started = time.perf_counter()
     print(f"Teaching {MODEL} to pick the right word of three, and say it alone.")
     trainer, held_out = demo_trainer(output_dir, seed, **overrides)
@@ -51,11 +51,11 @@ def demo(output_dir: str, seed: int, **overrides: Any) -> tuple[float, float]:
 
 
 def examine(trainer: GRPOTrainer, rows: Sequence[dict[str, Any]], when: str) -> float:
-    """Answers are the likeliest tokens. One counts as right if it is the right word and nothing else."""
+    """Print and return the accuracy of greedy answers. An answer is right if it is the right word and no more."""
     answers: list[Any] = []
     rewards: list[float] = []
 
-    def noted_reward(completions: list[Any], **columns: Any) -> list[float]:
+    def recording_reward(completions: list[Any], **columns: Any) -> list[float]:
         answers.extend(completions)
         rewards.extend(right_word(completions, **columns))
         return rewards[-len(completions) :]
@@ -64,7 +64,7 @@ def examine(trainer: GRPOTrainer, rows: Sequence[dict[str, Any]], when: str) -> 
         trainer.args, generation_kwargs={"do_sample": False}, num_generations_eval=1, per_device_eval_batch_size=32
     )
     greedy.async_grpo = False
-    GRPOTrainer(trainer.model, noted_reward, greedy, processing_class=trainer.processing_class).evaluate(rows)
+    GRPOTrainer(trainer.model, recording_reward, greedy, processing_class=trainer.processing_class).evaluate(rows)
     accuracy = statistics.fmean(reward == 1 for reward in rewards)
     print(
         f"\nHeld-out accuracy {when} training: {accuracy:.0%} of {len(rows)} questions "

@@ -1,4 +1,4 @@
-"""The demo's task: pick the word of a kind out of three, and say that word alone."""
+"""The demo's task: pick the one word of three that is in a category, and say only that word."""
 
 import random
 import re
@@ -19,14 +19,14 @@ _CHOICES = 3
 
 
 def questions(count: int, seed: int) -> list[dict[str, Any]]:
-    """No two have the same set of words, so any of them can be held out."""
+    """Return `count` rows. No two have the same set of words, so any of them can be held out."""
     rng = random.Random(seed)
     rows: dict[frozenset[str], dict[str, Any]] = {}
     while len(rows) < count:
-        kinds = rng.sample(list(_WORDS), _CHOICES)
-        words = [rng.choice(_WORDS[kind].split()) for kind in kinds]
+        categories = rng.sample(list(_WORDS), _CHOICES)
+        words = [rng.choice(_WORDS[category].split()) for category in categories]
         asked = rng.randrange(_CHOICES)
-        question = f"Which is {kinds[asked]}: {', '.join(words[:-1])} or {words[-1]}?"
+        question = f"Which is {categories[asked]}: {', '.join(words[:-1])} or {words[-1]}?"
         prompt = [{"role": "system", "content": "Answer in one word."}, {"role": "user", "content": question}]
         rows[frozenset(words)] = {"prompt": prompt, "answer": words[asked], "choices": words}
     return list(rows.values())
@@ -35,10 +35,10 @@ def questions(count: int, seed: int) -> list[dict[str, Any]]:
 def right_word(
     completions: Sequence[Any], answer: Sequence[str], choices: Sequence[Sequence[str]], **_: Any
 ) -> list[float]:
-    """1 for the right word alone. 0 without it, or with another of the choices.
+    """Score 1 for the right word alone, and 0 if it is missing or another of the choices is named.
 
-    In between, each extra word costs something. So right answers of different lengths still differ in
-    reward, and the model does not settle on whole sentences with no signal left to shorten them.
+    Each extra word lowers the reward. Right answers of different lengths then still differ in reward, so the model
+    does not get stuck on full sentences with no signal to shorten them.
     """
     rewards = []
     for completion, right, offered in zip(completions, answer, choices, strict=True):

@@ -13,6 +13,7 @@ _PROGRAM = "elbowroom-grpo"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run `elbowroom-grpo` with `arguments`, or else with `sys.argv`, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = _parser()
     namespace, unknown = parser.parse_known_args([with_dashes(argument) for argument in arguments])
@@ -29,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 refuse_flag(flag)
             train(*resolve_options(flags), only_plan=command == "plan")
     except RewardError as error:
-        if error.__cause__ is not None:  # the user's own code, so they need its lines
+        if error.__cause__ is not None:  # The error is in the user's code, so they need its traceback.
             traceback.print_exception(error.__cause__)
         return _fail(error, 1)
     except (InputError, OSError) as error:
@@ -45,6 +46,7 @@ def _fail(error: object, status: int) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Build the parser for the `train`, `plan` and `demo` commands."""
     parser = argparse.ArgumentParser(prog=_PROGRAM, description="Post-train a language model with GRPO.")
     commands = parser.add_subparsers(dest="command", required=True)
     usage = "%(prog)s [FILE.yaml] --model NAME --dataset FILE --reward NAME [options]"

@@ -20,29 +20,29 @@ from .yaml_text import parse_yaml, read_yaml
 
 @dataclass
 class Job:
-    """What the Python API takes as objects. Names are those of TRL's command line, where it has one.
+    """The options for what the Python API takes as objects. They have TRL's command-line names where those exist.
 
     Args:
         model_name_or_path: A hub name or a folder.
         model_revision: The model's branch, tag or commit.
-        dtype: Load weights as this.
-        attn_implementation: transformers' attention, where prompts are not shared.
+        dtype: The dtype to load the weights in.
+        attn_implementation: transformers' attention implementation, used where prompts are not shared.
         load_in_4bit: Quantize the base to NF4 with bitsandbytes, and train LoRA on it.
         reward_funcs: exact_match, numeric_answer, 'regex_format(pattern="...")', 'length(target=N)', module.function,
             file.py:function, or model:NAME for a reward model.
         dataset_name: A .jsonl, .json, .csv, .tsv or .parquet file, a folder or a hub name.
         dataset_config: The hub data set's configuration.
-        dataset_train_split: Its split to train on.
-        dataset_test_split: Its split to evaluate on.
+        dataset_train_split: The split to train on.
+        dataset_test_split: The split to evaluate on.
         eval_dataset_name: Held-out data, in the same forms. Evaluated at the end.
-        prompt_column: The column with the prompt. Unset: prompt, or else messages.
+        prompt_column: The column with the prompt. By default it is prompt, or else messages.
         as_chat: Send each text prompt as a user's message, through the chat template.
         system_prompt: A system message for chats that have none. Implies as_chat.
-        use_peft: Train a LoRA adapter. Unset: if a lora option or load_in_4bit is given.
+        use_peft: Train a LoRA adapter. By default it is on if a lora option or load_in_4bit is given.
         lora_r: LoRA's rank.
         lora_alpha: LoRA's scale, times its rank.
         lora_dropout: Dropout on LoRA's input.
-        lora_target_modules: The layers to adapt. Unset: all-linear.
+        lora_target_modules: The layers to adapt. By default they are all-linear.
     """
 
     model_name_or_path: str | None = None
@@ -77,13 +77,15 @@ _SHORT_NAMES = {
     "eval_dataset": "eval_dataset_name",
     "reward": "reward_funcs",
 }
+_KNOWN_NAMES = [*_ALL_OPTIONS, *_SHORT_NAMES]
 _REQUIRED = ("model", "dataset", "reward")
 _SWITCH_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the YAML file argument, a flag for every option, and hidden flags for TRL's options that we lack."""
     parser.add_argument("config_file", nargs="?", metavar="FILE.yaml", help="Options by name. Flags override them.")
-    parser.add_argument("--config", metavar="FILE.yaml", help="The same.")
+    parser.add_argument("--config", metavar="FILE.yaml", help="Another way to give FILE.yaml.")
     for title, options in (("model, data and rewards", _JOB_OPTIONS), ("training", OPTIONS)):
         group = parser.add_argument_group(title)
         for field in options.values():
@@ -96,13 +98,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
                 form = {"nargs": "?", "const": True, "metavar": "false"}
             elif field.name in ("fsdp", "resume_from_checkpoint"):
                 form |= {"nargs": "?", "const": "true"}
-            notes = [f"One of {', '.join(choices)}."] if choices else []
-            notes += [f"Default: {field.default}."] if field.default is not None and field.default is not False else []
+            notes = [field.help, f"One of {', '.join(choices)}."] if choices else [field.help]
+            if field.default is not None and field.default is not False:
+                notes.append(f"Default: {field.default}.")
             group.add_argument(
                 *(f"--{name.replace('_', '-')}" for name in names),
                 dest=field.name,
                 default=argparse.SUPPRESS,
-                help=" ".join([field.help, *notes]).replace("%", "%%"),
+                help=" ".join(notes).replace("%", "%%"),
                 **form,
             )
     for name in HARMLESS_VALUES:
@@ -111,20 +114,22 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def with_dashes(argument: str) -> str:
-    """TRL spells its flags with underscores."""
+    """Replace the underscores in a flag's name with dashes, so that TRL's spelling works too."""
     flag, equals, value = argument.partition("=")
     return f"{flag.replace('_', '-')}{equals}{value}" if flag.startswith("--") else argument
 
 
 def refuse_flag(flag: str) -> None:
+    """Raise an `InputError` that explains an argument that the parser does not know."""
     if not flag.startswith("--"):
         raise InputError(f"{flag!r} belongs to no option.")
-    refuse_unless_harmless(flag[2:].partition("=")[0].replace("-", "_"), None, [*_ALL_OPTIONS, *_SHORT_NAMES])
+    refuse_unless_harmless(flag[2:].partition("=")[0].replace("-", "_"), None, _KNOWN_NAMES)
 
 
 def resolve_options(flags: dict[str, Any]) -> tuple[Job, GRPOConfig]:
+    """Merge the parsed flags over the YAML file's options, and return the validated job and config."""
     files = [name for name in (flags.pop("config_file"), flags.pop("config")) if name]
-    for items in flags.values():  # a flag that takes a list also takes a file that follows it
+    for items in flags.values():  # A flag that takes a list also swallows a file that follows it.
         if isinstance(items, list) and len(items) > 1 and items[-1].lower().endswith((".yaml", ".yml")):
             files.append(items.pop())
     if len(files) > 1:
@@ -141,33 +146,34 @@ def resolve_options(flags: dict[str, Any]) -> tuple[Job, GRPOConfig]:
 
 
 def _options_in(path: Path) -> dict[str, Any]:
+    """Read and validate a YAML file's options. An error names its line."""
     document, values = read_yaml(path)
     if document is None or values is None:
         return {}
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold lines of the form `option: value`.")
 
-    settled: dict[str, Any] = {}
+    options: dict[str, Any] = {}
     for key, node in document.value:
         name = str(key.value).replace("-", "_")
         name = _SHORT_NAMES.get(name, name)
         # A plain value is read as its flag would be. YAML alone takes 1e-5 for text, and `no` for false.
         is_plain = isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
         try:
-            if name in settled:
+            if name in options:
                 raise InputError(f"`{name}` is set twice.")
-            settled[name] = _from_text(name, node.value if is_plain else values.get(key.value))
+            options[name] = _from_text(name, node.value if is_plain else values.get(key.value))
             if name not in _ALL_OPTIONS:
-                refuse_unless_harmless(name, settled[name], [*_ALL_OPTIONS, *_SHORT_NAMES])
-            elif not isinstance(settled[name], str) or dict not in _ALL_OPTIONS[name].types:
-                _ALL_OPTIONS[name].checked(settled[name])
+                refuse_unless_harmless(name, options[name], _KNOWN_NAMES)
+            elif not isinstance(options[name], str) or dict not in _ALL_OPTIONS[name].types:
+                _ALL_OPTIONS[name].checked(options[name])
         except InputError as error:
             raise InputError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
-    return settled
+    return options
 
 
 def _from_text(name: str, value: Any) -> Any:
-    """Text as the kind of value that the option takes. What does not fit is left for the option to refuse."""
+    """Convert text to the option's type. Text that does not fit is returned for the option's check to refuse."""
     if name not in _ALL_OPTIONS:
         with contextlib.suppress(yaml.YAMLError):
             return parse_yaml(value, f"`{name}`") if isinstance(value, str) else value
@@ -190,7 +196,8 @@ def _from_text(name: str, value: Any) -> Any:
 
 
 def _number(text: Any) -> Any:
-    for kind in (int, float) if isinstance(text, str) else ():
+    """Parse text as an int or else a float. Return anything else unchanged."""
+    for number_type in (int, float) if isinstance(text, str) else ():
         with contextlib.suppress(ValueError):
-            return kind(text)
+            return number_type(text)
     return text

@@ -1,6 +1,6 @@
-"""Reward functions from text: a built-in's name, `module.function`, `file.py:function` or `model:NAME`.
+r"""Resolving a reward from text: a built-in's name, `module.function`, `file.py:function` or `model:NAME`.
 
-Keyword options follow in brackets, as in Python: `regex_format(pattern=r"\\d+")`.
+Keyword options follow in brackets, as in Python: `regex_format(pattern=r"\d+")`.
 """
 
 import ast
@@ -20,15 +20,15 @@ from typing import Any
 from .. import rewards
 from ..config.options import close_match_hint
 from ..data.cache import cached_value
-from ..data.loading import PlacedRow, Rows
+from ..data.loading import LocatedRow, Rows
 from ..errors import InputError
-from ..rewards.functions import own_signature
+from ..rewards.functions import call_signature
 
 _CALL = re.compile(r"(?P<name>.*?\w)\((?P<options>\s*(?:\w+\s*=.*)?)\)", re.DOTALL)
 
 
 def load_reward(spec: Any, datasets: Sequence[Rows]) -> Callable[..., Any] | str:
-    """A function, or a reward model's name. A built-in is tried on the data, to fail now if it will."""
+    """Return the function or the reward model's name that `spec` names. A built-in is first tried on the data."""
     name, options = _name_and_options(spec)
     if name.startswith("model:"):
         return name.removeprefix("model:")
@@ -36,13 +36,14 @@ def load_reward(spec: Any, datasets: Sequence[Rows]) -> Callable[..., Any] | str
         return _built_in(name, options, datasets)
     function = _imported(name)
     try:
-        own_signature(function).bind_partial(**options)
+        call_signature(function).bind_partial(**options)
     except TypeError as error:
         raise InputError(f"The reward `{name}` cannot take {list(options)}: {error}.") from None
     return partial(function, **options)
 
 
 def _name_and_options(spec: Any) -> tuple[str, dict[str, Any]]:
+    """Split a reward's text or YAML mapping into its name and its keyword options."""
     if isinstance(spec, Mapping) and isinstance(spec.get("name"), str):
         return spec["name"], {key: value for key, value in spec.items() if key != "name"}
     if not isinstance(spec, str):
@@ -51,7 +52,7 @@ def _name_and_options(spec: Any) -> tuple[str, dict[str, Any]]:
     if call is None:
         return spec.strip(), {}
     try:
-        with warnings.catch_warnings(action="ignore"):  # "\d" without an r means what it looks like
+        with warnings.catch_warnings(action="ignore"):  # Accept "\d" outside a raw string.
             keywords = ast.parse(f"f({call['options']})", mode="eval").body.keywords  # type: ignore[attr-defined]
         return call["name"], {keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords}
     except (SyntaxError, ValueError, AttributeError, RecursionError, MemoryError):  # The parser's stack is small.
@@ -59,6 +60,7 @@ def _name_and_options(spec: Any) -> tuple[str, dict[str, Any]]:
 
 
 def _built_in(name: str, options: dict[str, Any], datasets: Sequence[Rows]) -> Callable[..., Any]:
+    """Bind a built-in reward's options, and try it on the data so that it fails before training starts."""
     function = getattr(rewards, name)
     known = [p for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY]
     names = [parameter.name for parameter in known]
@@ -80,10 +82,12 @@ def _built_in(name: str, options: dict[str, Any], datasets: Sequence[Rows]) -> C
     return bound
 
 
-def _try_on_rows(reward: Callable[..., Any], name: str, column: str, rows: Iterable[PlacedRow]) -> bool:
-    """Gives whether any row has the column."""
+def _try_on_rows(reward: Callable[..., Any], name: str, column: str, rows: Iterable[LocatedRow]) -> bool:
+    """Try a built-in reward on the answers in `column`, and return whether any row has that column."""
     has_column = False
-    for row in (row for row in rows if column in row):
+    for row in rows:
+        if column not in row:
+            continue
         # Most answers are whole numbers, which need no second try.
         if not (has_column and re.fullmatch("-?[0-9]{1,100}", str(row[column]))):
             _try(reward, name, {column: [row[column]]}, f"{row.where}: ")
@@ -94,6 +98,7 @@ def _try_on_rows(reward: Callable[..., Any], name: str, column: str, rows: Itera
 
 
 def _try(reward: Callable[..., Any], name: str, columns: dict[str, Any], where: str) -> None:
+    """Call a built-in reward on an empty completion, and turn its error into an `InputError`."""
     try:
         reward(completions=[""], completion_ids=[[0]], **columns)
     except (ValueError, TypeError, re.error) as error:
@@ -101,6 +106,7 @@ def _try(reward: Callable[..., Any], name: str, columns: dict[str, Any], where: 
 
 
 def _imported(name: str) -> Callable[..., Any]:
+    """Import the function that `module.function` or `file.py:function` names."""
     source, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not source or attribute == "py":
         raise InputError(
@@ -108,7 +114,11 @@ def _imported(name: str) -> Callable[..., Any]:
             f"{', '.join(rewards.__all__)}, or module.function, file.py:function or model:NAME."
         )
     try:
-        module = _module_from_file(Path(source).expanduser().resolve()) if source.endswith(".py") else _module(source)
+        if source.endswith(".py"):
+            module = _module_from_file(Path(source).expanduser().resolve())
+        else:
+            _make_importable(Path.cwd())
+            module = importlib.import_module(source)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
         where = f", at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
@@ -119,13 +129,9 @@ def _imported(name: str) -> Callable[..., Any]:
     return function
 
 
-def _module(name: str) -> ModuleType:
-    _make_importable(Path.cwd())
-    return importlib.import_module(name)
-
-
-@cache  # rewards from one file share its state
+@cache
 def _module_from_file(path: Path) -> ModuleType:
+    """Import a file once, so that the rewards in it share its state."""
     _make_importable(path.parent)
     spec = spec_from_file_location(f"elbowroom_reward_{len(sys.modules)}_{path.stem}", path)
     assert spec is not None
@@ -137,4 +143,4 @@ def _module_from_file(path: Path) -> ModuleType:
 
 def _make_importable(folder: Path) -> None:
     if str(folder) not in sys.path:
-        sys.path.append(str(folder))  # last, so that a file there cannot hide a library
+        sys.path.append(str(folder))  # It goes last, so that a file there cannot shadow a library.

@@ -1,4 +1,4 @@
-"""`elbowroom-grpo train` and `plan`. Everything that can be checked is, before torch is imported."""
+"""The `train` and `plan` commands. They validate as much as they can before they import torch."""
 
 import os
 import shutil
@@ -20,6 +20,7 @@ from .reward_specs import load_reward
 
 
 def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
+    """Train and save a model. With `only_plan`, print the memory plan instead, and load no weights."""
     assert job.model_name_or_path
     train_rows, eval_rows = _load_data(job, config)
     datasets = [rows for rows in (train_rows, eval_rows) if rows is not None]
@@ -29,7 +30,7 @@ def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
         raise InputError(f"There is no model folder {model}.")
     output_dir = Path(str(config.output_dir))
     if not only_plan and world()[0] == 0:
-        with claimed(output_dir):  # The trainer takes it too, but only once the model is loaded.
+        with claimed(output_dir):  # The trainer takes this lock too, but only after loading the model.
             pass
 
     from ..trainer.inputs import Inputs
@@ -38,22 +39,19 @@ def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
     loading = {"revision": job.model_revision, "dtype": job.dtype, "attn_implementation": job.attn_implementation}
     config.model_init_kwargs = (config.model_init_kwargs or {}) | {k: v for k, v in loading.items() if v}
     source = str(model) if model.is_dir() else job.model_name_or_path
+    arguments = source, rewards, config, train_rows, eval_rows
     try:
         adapter = _lora_config(job) if job.use_peft else None
         quantization = _four_bit_config(config) if job.load_in_4bit else None
         if only_plan:
-            inputs = Inputs(
-                source, rewards, config, train_rows, eval_rows, None, None, quantization, adapter, to_plan=True
-            )
+            inputs = Inputs(*arguments, None, None, quantization, adapter, to_plan=True)
             print(inputs.plan)
             return
-        kind = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)
-        trainer = kind(
-            source, rewards, config, train_rows, eval_rows, peft_config=adapter, quantization_config=quantization
-        )
+        trainer_class = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)
+        trainer = trainer_class(*arguments, peft_config=adapter, quantization_config=quantization)
     except InputError:
         raise
-    except (ValueError, TypeError, ImportError) as error:  # how transformers and peft refuse an option
+    except (ValueError, TypeError, ImportError) as error:  # transformers and peft refuse options with these.
         raise InputError(f"The model could not be set up: {error}") from error
     try:
         trainer.train()
@@ -65,12 +63,12 @@ def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
         raise
     with StopRequests() as stop_requests, stop_requests.held():
         trainer.save_model()
-    what = "adapter" if hasattr(trainer.model, "peft_config") else "model"
-    trainer.accelerator.print(f"The {what} and its metrics are in {output_dir}.")
+    saved = "adapter" if hasattr(trainer.model, "peft_config") else "model"
+    trainer.accelerator.print(f"The {saved} and its metrics are in {output_dir}.")
 
 
 def _link_as_interrupted(checkpoint: Path) -> None:
-    """The checkpoint's model under a name that scripts know. Hard links take no more space."""
+    """Hard-link a checkpoint's model into `interrupted`, a fixed name for scripts that takes no extra space."""
     with suppress(OSError):
         if (folder := checkpoint.with_name("interrupted")).exists():
             set_folder_aside(folder)
@@ -79,6 +77,7 @@ def _link_as_interrupted(checkpoint: Path) -> None:
 
 
 def _load_data(job: Job, config: GRPOConfig) -> tuple[Rows, Rows | None]:
+    """Return the training rows and any evaluation rows. Evaluation data turns on a final evaluation in `config`."""
     assert job.dataset_name
     shape = RowShape(job.prompt_column, job.as_chat, job.system_prompt)
     train_rows = load_rows(job.dataset_name, shape, job.dataset_train_split, job.dataset_config)
@@ -87,12 +86,13 @@ def _load_data(job: Job, config: GRPOConfig) -> tuple[Rows, Rows | None]:
     if job.eval_dataset_name is None and Path(job.dataset_name).expanduser().is_file():
         raise InputError("Evaluation is asked for, so give --eval-dataset.")
     if config.eval_strategy == "no":
-        config.eval_strategy, config.eval_steps = "steps", 2**62  # never due, so it runs after the last step only
+        config.eval_strategy, config.eval_steps = "steps", 2**62  # It is never due, so it runs only at the end.
     source = job.eval_dataset_name or job.dataset_name
     return train_rows, load_rows(source, shape, job.dataset_test_split, job.dataset_config)
 
 
 def _lora_config(job: Job) -> Any:
+    """Return peft's config for the job's LoRA options."""
     from peft import LoraConfig
 
     targets = job.lora_target_modules or ["all-linear"]
@@ -106,6 +106,7 @@ def _lora_config(job: Job) -> Any:
 
 
 def _four_bit_config(config: GRPOConfig) -> Any:
+    """Return the bitsandbytes config for NF4, with the compute dtype that suits the hardware."""
     if find_spec("bitsandbytes") is None:
         raise InputError("--load-in-4bit needs bitsandbytes: pip install bitsandbytes")
     import torch

@@ -1,4 +1,4 @@
-"""YAML within limits. A few lines of aliases can stand for billions of values."""
+"""Parsing YAML with size limits, because a few lines of aliases can expand to billions of values."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ _TOO_LARGE = f"with its aliases written out, it is past the limit of {MAX_YAML_V
 
 
 class _Loader(yaml.SafeLoader):
-    """Takes 1e-5 for a number, as YAML 1.2 does."""
+    """A safe loader that parses 1e-5 as a number, as YAML 1.2 does."""
 
 
 _Loader.add_implicit_resolver(
@@ -23,7 +23,7 @@ _Loader.add_implicit_resolver(
 
 
 def read_yaml(path: Path) -> tuple[Any, Any]:
-    """A file's root node, which has each value's line and text, and its values."""
+    """Return a YAML file's root node, which has each value's line and text, and its parsed values."""
     text = ""
     for chunk in text_chunks(path, str(path)):
         if len(text := text + chunk) > MAX_YAML_SIZE:
@@ -38,37 +38,37 @@ def read_yaml(path: Path) -> tuple[Any, Any]:
 
 
 def parse_yaml(text: str, name: str) -> Any:
-    """`name` is what errors call the text. Text that is not YAML raises yaml's own error."""
+    """Parse YAML text that errors call `name`. Raise `InputError` past a limit, and `YAMLError` if it is invalid."""
     _check_limits(text, name)
     try:
         return yaml.load(text, _Loader)
-    except ValueError as error:  # of a date or a number that Python cannot make
+    except ValueError as error:  # Python cannot represent one of its dates or numbers.
         raise yaml.YAMLError(str(error)) from None
 
 
 def _check_limits(text: str, name: str) -> None:
-    """It counts the parser's events, so it builds nothing and does not recurse."""
+    """Refuse YAML that expands too far. Counting parser events builds no values and needs no recursion."""
     values = characters = 0
-    anchors: dict[str | None, tuple[int, int, int]] = {}  # each one's values, characters and depth
-    opened: list[tuple[str | None, int, int]] = []  # each open collection's anchor, and the counts at its start
-    depths = [0]  # of what each open collection holds so far
+    anchors: dict[str | None, tuple[int, int, int]] = {}  # Each has its values, characters and depth.
+    opened: list[tuple[str | None, int, int]] = []  # Each open collection has its anchor and starting counts.
+    depths = [0]  # These are the depths of what each open collection holds so far.
     for event in yaml.parse(text, yaml.SafeLoader):
         assert event.start_mark is not None
-        where, own = f"{name}, line {event.start_mark.line + 1}", (0, 0, 0)
+        where, added = f"{name}, line {event.start_mark.line + 1}", (0, 0, 0)
         if isinstance(event, yaml.ScalarEvent):
-            own = anchors[event.anchor] = 1, len(event.value), 0
+            added = anchors[event.anchor] = 1, len(event.value), 0
         elif isinstance(event, yaml.AliasEvent):
             if any(anchor == event.anchor for anchor, _, _ in opened):
-                raise InputError(f"{where}: the alias *{event.anchor} is inside its own anchor.")
-            own = anchors.get(event.anchor, own)
+                raise InputError(f"{where}: the alias *{event.anchor} is inside its added anchor.")
+            added = anchors.get(event.anchor, added)
         elif isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, values, characters))
             depths.append(0)
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, values_before, characters_before = opened.pop()
-            own = 1, 0, depths.pop() + 1
-            anchors[anchor] = values + 1 - values_before, characters - characters_before, own[2]
-        values, characters, depths[-1] = values + own[0], characters + own[1], max(depths[-1], own[2])
+            added = 1, 0, depths.pop() + 1
+            anchors[anchor] = values + 1 - values_before, characters - characters_before, added[2]
+        values, characters, depths[-1] = values + added[0], characters + added[1], max(depths[-1], added[2])
         if len(opened) + depths[-1] > MAX_NESTING:
             raise InputError(f"{where}: {TOO_DEEP}.")
         if values > MAX_YAML_VALUES or characters > MAX_YAML_SIZE:

@@ -1,1 +1,1 @@
-"""Prompts: reading them, checking them, and the order in which a run takes them."""
+"""Reading prompts, validating them, and choosing the order in which a run takes them."""

@@ -1,4 +1,4 @@
-"""What one start has found out about large data, kept for the next. Anything in the cache may be deleted."""
+"""A disk cache of what was parsed and measured in large data sets. Any entry may be deleted at any time."""
 
 import hashlib
 import json
@@ -15,13 +15,13 @@ from ..files.locks import locked
 
 logger = logging.getLogger(__name__)
 
-SMALL_DATA = 2**20  # bytes. Up to this, data is quick to read again, and is never cached.
-_VERSION = 1  # Raise it when rows are read, checked or measured in another way.
-_UNUSED_FOR = 30 * 24 * 3600  # seconds, after which an entry is deleted
+SMALL_DATA = 2**20  # Data of up to this many bytes is quick to read again, so it is never cached.
+_VERSION = 1  # Increase this when the way that rows are read, checked or measured changes.
+_MAX_IDLE_SECONDS = 30 * 24 * 3600  # An entry that is unused for this many seconds is deleted.
 
 
 class FileVersion(NamedTuple):
-    """What changes when a file is edited or replaced."""
+    """The attributes of a file that change when it is edited or replaced."""
 
     inode: int
     size: int
@@ -35,18 +35,18 @@ def file_versions(paths: Iterable[Path]) -> list[FileVersion]:
 
 
 def cached_file(subject: object, version: object, write: Callable[[IO[bytes]], object]) -> IO[bytes]:
-    """Open what `write` writes. It is called only if the cache lacks that. Other processes wait for the first.
+    """Open a cache entry, creating it first if it is missing. Other processes wait while one creates it.
 
     Args:
         subject: What the entry is about. Its `repr` is the key.
-        version: The subject's state. A new one takes the place of the last.
-        write: Fills a file.
+        version: The subject's state. An entry of a new version replaces the old one.
+        write: Writes the entry to the file that it is given.
     """
     folder = _folder()
     with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
-        logger.warning("%s cannot be written to, so each start reads the data anew. XDG_CACHE_HOME moves it.", folder)
+        logger.warning("%s cannot be written to, so the data is not cached. Set XDG_CACHE_HOME to move it.", folder)
         write(file := tempfile.TemporaryFile())  # noqa: SIM115
         file.seek(0)
         return file
@@ -69,7 +69,7 @@ def cached_file(subject: object, version: object, write: Callable[[IO[bytes]], o
 
 
 def cached_value(subject: object, version: object, compute: Callable[[], Any]) -> Any:
-    """As `cached_file`, for a JSON value. With a `version` of None, it is always computed."""
+    """Return the JSON value of `compute`, cached as by `cached_file`. A `version` of None skips the cache."""
     if version is None:
         return compute()
     with cached_file(subject, version, lambda new: new.write(json.dumps(compute()).encode())) as file:
@@ -81,10 +81,10 @@ def _folder() -> Path:
 
 
 def _prune(folder: Path, stem: str) -> None:
-    """A run that has one of these open goes on reading it."""
+    """Delete unused entries and older versions of `stem`. A run that has one open can still read it."""
     for path in folder.iterdir():
         with suppress(OSError):
-            is_unused = time.time() - path.stat().st_mtime > _UNUSED_FOR and path.name != f"{stem}.lock"
+            is_unused = time.time() - path.stat().st_mtime > _MAX_IDLE_SECONDS and path.name != f"{stem}.lock"
             if is_unused or path.name.startswith(f"{stem}-"):
                 path.unlink()
 

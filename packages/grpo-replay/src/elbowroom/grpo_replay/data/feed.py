@@ -18,6 +18,7 @@ def is_indexable(dataset: Any) -> bool:
 
 
 def checked_rows(dataset: Any, name: str) -> Iterator[Row]:
+    """Yield a data set's rows, and raise `InputError` at an invalid one. Errors call the data set `name`."""
     if isinstance(dataset, str | Mapping) or not (is_indexable(dataset) or isinstance(dataset, Iterable)):
         hint = f" Choose one of its splits: {list(dataset)}." if hasattr(dataset, "num_rows") else ""
         raise InputError(f"`{name}` must be a data set or a list of rows, not {type(dataset).__name__}.{hint}")
@@ -32,20 +33,20 @@ def checked_rows(dataset: Any, name: str) -> Iterator[Row]:
 
 
 class RowFeed:
-    """Rows without end. The order of an epoch depends on the seed and the epoch's number alone."""
+    """An endless stream of training rows. The order of an epoch depends only on the seed and the epoch's number."""
 
     def __init__(self, dataset: Any, rows_per_batch: int, settings: SourceSettings) -> None:
         self._dataset = without_resident_pages(dataset)
         self._shuffle = settings.shuffle_dataset
         self._seed = settings.seed if settings.data_seed is None else settings.data_seed
-        # As in TRL, an epoch is whole batches. A data set smaller than one batch repeats to fill it.
-        self.batches_per_epoch = max(len(dataset) // rows_per_batch, 1) if is_indexable(dataset) else None
         self._length = len(dataset) if is_indexable(dataset) else None
+        # As in TRL, an epoch has only full batches. A data set smaller than one batch repeats to fill it.
+        self.batches_per_epoch = None if self._length is None else max(self._length // rows_per_batch, 1)
         self._taken = 0
         self._rows = (row for epoch in count() for row in self._epoch(epoch, rows_per_batch))
 
     def take(self, rows: int) -> list[tuple[int, Row]]:
-        """Each with its serial number."""
+        """Return the next `rows` rows as pairs of a serial number and a row."""
         self._taken += rows
         return list(enumerate(map(self._row, islice(self._rows, rows)), self._taken - rows))
 
@@ -60,18 +61,18 @@ class RowFeed:
         return {serial: self._row(row) for serial, row in enumerate(islice(self._rows, self._taken)) if serial in keep}
 
     def _row(self, entry: Row | int) -> Row:
-        row: Row = self._dataset[entry] if isinstance(entry, int) else entry
-        return row
+        return self._dataset[entry] if isinstance(entry, int) else entry
 
     def _epoch(self, epoch: int, rows_per_batch: int) -> Iterable[Row | int]:
+        """Return an epoch's row indices, or the rows themselves for a streaming data set."""
         dataset = self._dataset
         if self.batches_per_epoch is None:
             if self._shuffle and hasattr(dataset, "shuffle"):
                 dataset = dataset.shuffle(seed=self._seed + epoch)
             return checked_rows(dataset, "train_dataset")
-        if not self._shuffle:  # The rows left over start the next batch: dropped, they would never be seen.
+        if not self._shuffle:  # Leftover rows start the next batch. If they were dropped, they would never be seen.
             return range(len(dataset))
-        order = array("I", range(len(dataset)))  # 4 bytes a row, where a list takes 40
+        order = array("I", range(len(dataset)))  # An array takes 4 bytes a row, and a list takes 40.
         random.Random(f"{self._seed}/{epoch}").shuffle(order)
         del order[self.batches_per_epoch * rows_per_batch :]
         return order

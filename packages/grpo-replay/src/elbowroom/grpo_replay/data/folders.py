@@ -1,4 +1,4 @@
-"""A folder or a hub name. `datasets` finds its splits. Tables and JSON in a folder are then read as files are."""
+"""Loading a split from a folder or the Hub. `datasets` finds the splits, and our readers parse CSV and JSON."""
 
 import logging
 import re
@@ -30,6 +30,8 @@ class SplitFiles:
         return [file for files in self.by_split.values() for file in files]
 
     def records(self, prompt_columns: Collection[str]) -> Iterator[Record]:
+        """Yield the records of the split, after applying any slices in its name."""
+
         def read(split: str) -> Iterator[Record]:
             return (record for file in self.by_split[split] for record in file.records(prompt_columns))
 
@@ -39,24 +41,27 @@ class SplitFiles:
         import datasets
 
         lengths = {split: sum(1 for _ in read(split)) for split in self.by_split}
-        with _naming(self.files[0].name, self.split):
+        with _as_input_error(self.files[0].name, self.split):
             parts = datasets.ReadInstruction.from_spec(self.split).to_absolute(lengths)
         for part in parts:
             yield from islice(read(part.splitname), part.from_, part.to)
 
 
 def text_files_in(folder: Path, split: str, config: str | None) -> SplitFiles | None:
-    """None unless it holds CSV or JSON with no instructions for reading them. `datasets` would guess their types."""
+    """Return a split's CSV or JSON files, to be read without the type guessing of `datasets`.
+
+    Return None if the folder has another format, or declares features or options for reading its files.
+    """
     if _is_saved_dataset(folder):
         return None
     import datasets
 
-    with _naming(str(folder), split):
+    with _as_input_error(str(folder), split):
         builder = datasets.load_dataset_builder(str(folder), config)
-        usual, named = type(builder.config)(), re.sub(r"\[.*?\]|\s", "", split).split("+")
-        options = (field.name for field in fields(usual) if field.name not in _NOT_READING_OPTIONS)
-        has_instructions = any(getattr(builder.config, name) != getattr(usual, name) for name in options)
-        if builder.name not in ("csv", "json") or builder.info.features or has_instructions:
+        defaults, named = type(builder.config)(), re.sub(r"\[.*?\]|\s", "", split).split("+")
+        options = (field.name for field in fields(defaults) if field.name not in _NOT_READING_OPTIONS)
+        has_options = any(getattr(builder.config, name) != getattr(defaults, name) for name in options)
+        if builder.name not in ("csv", "json") or builder.info.features or has_options:
             return None
         paths = {str(name): paths for name, paths in builder.config.data_files.items()}
         _warn_of_unread_files(folder, {Path(path).resolve() for files in paths.values() for path in files})
@@ -77,10 +82,10 @@ def text_files_in(folder: Path, split: str, config: str | None) -> SplitFiles | 
 
 
 def load_split(name: str, split: str, config: str | None) -> Any:
-    """A `datasets` data set, from the hub or a folder."""
+    """Load a split with `datasets`, from the Hub or a folder."""
     import datasets
 
-    with _naming(name, split):
+    with _as_input_error(name, split):
         if not _is_saved_dataset(Path(name)):
             return datasets.load_dataset(name, config, split=split)
         dataset = datasets.load_from_disk(name)
@@ -90,9 +95,7 @@ def load_split(name: str, split: str, config: str | None) -> Any:
 def _warn_of_unread_files(folder: Path, in_splits: Collection[Path]) -> None:
     unread = [path.name for path in folder.iterdir() if is_data_file(path.name) and path.resolve() not in in_splits]
     if unread:
-        logger.warning(
-            "%s has files that are in no split, by their name or format, and are not read: %s", folder, unread
-        )
+        logger.warning("%s has files whose name or format fits no split, so they are not read: %s", folder, unread)
 
 
 def _is_saved_dataset(folder: Path) -> bool:
@@ -100,7 +103,8 @@ def _is_saved_dataset(folder: Path) -> bool:
 
 
 @contextmanager
-def _naming(name: str, split: str) -> Iterator[None]:
+def _as_input_error(name: str, split: str) -> Iterator[None]:
+    """Turn any error from `datasets` into an `InputError` that names the data set and the split."""
     try:
         yield
     except Exception as error:  # datasets has no common class for a missing repository, split or network.

@@ -1,4 +1,4 @@
-"""Data files, and which reader takes each."""
+"""Choosing the reader for a data file by its suffix."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -22,12 +22,14 @@ _READERS: dict[str, Callable[[Path, str, Collection[str]], Iterator[Record]]] = 
 
 @dataclass(frozen=True)
 class DataFile:
+    """A data file on disk, with its format."""
+
     path: Path
-    name: str  # for errors. For a file that was unpacked, it is the archive's.
-    suffix: str  # of its format
+    name: str  # Errors use this name. For an extracted file, it is the archive's name.
+    suffix: str  # This selects the reader.
 
     def records(self, prompt_columns: Collection[str]) -> Iterator[Record]:
-        """`prompt_columns` are in lower case. A table's header is the first row that has one of them."""
+        """Read the file's records. A table's header is its first row with one of the lower-case `prompt_columns`."""
         if (reader := _READERS.get(self.suffix.lower())) is None:
             raise InputError(f"{self.name}: data files must end in one of {', '.join(_READERS)}.")
         return reader(self.path, self.name, prompt_columns)

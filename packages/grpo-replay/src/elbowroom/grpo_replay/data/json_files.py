@@ -1,4 +1,4 @@
-"""Records from JSON and JSONL: one array of objects, or objects one after another. Either ending is used for either."""
+"""Reading JSON and JSONL. With either suffix, a file may hold one array of objects or a sequence of objects."""
 
 import json
 import re
@@ -11,29 +11,30 @@ from ..errors import InputError
 from .records import Record
 from .text import text_chunks
 
-_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Files that were joined have a byte-order mark each.
-_LONGEST_WORD = 16  # characters. An error this near to the end of what was read may be a word that is cut in two.
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Concatenated files have several byte-order marks.
+_LONGEST_TOKEN = 16  # An error within this many characters of the buffer's end may come from a truncated token.
 
 
 def json_records(path: Path, name: str, _: Collection[str]) -> Iterator[Record]:
+    """Yield the records of a JSON or JSONL file. Errors call the file `name`."""
     reader = _Reader(text_chunks(path, name), name)
-    in_array = reader.takes("[")
+    in_array = reader.consume("[")
     while reader.peek() not in (("", "]") if in_array else ("",)):
         yield reader.record()
         if in_array:
-            reader.takes(",")
-    if in_array and not reader.takes("]"):
+            reader.consume(",")
+    if in_array and not reader.consume("]"):
         raise InputError(f"{reader.where}: the array is never closed.")
     if reader.peek():
         raise InputError(f"{reader.where}: there is more after the array.")
 
 
 class _Reader:
-    """Holds the text from the present value on, and reads more only where that value needs it."""
+    """An incremental JSON parser. It buffers text from the current value on, and reads more only when needed."""
 
     def __init__(self, chunks: Iterator[str], name: str) -> None:
         self._chunks, self._name = chunks, name
-        self._decoder = json.JSONDecoder(object_pairs_hook=_refuse_repeats)
+        self._decoder = json.JSONDecoder(object_pairs_hook=_refuse_duplicate_keys)
         self._text, self._at, self._line = "", 0, 1
 
     @property
@@ -41,7 +42,7 @@ class _Reader:
         return f"{self._name}, line {self._line}"
 
     def peek(self) -> str:
-        """Pass over white space, and give the next character. At the file's end there is none."""
+        """Skip white space and return the next character, or "" at the end of the file."""
         while (found := _NOT_SPACE.search(self._text, self._at)) is None:
             self._move_to(len(self._text))
             if not self._read_more():
@@ -49,13 +50,14 @@ class _Reader:
         self._move_to(found.start())
         return found[0]
 
-    def takes(self, character: str) -> bool:
-        """Pass over `character` if it comes next."""
+    def consume(self, character: str) -> bool:
+        """Consume `character` if it comes next, and return whether it did."""
         if is_next := self.peek() == character:
             self._at += 1
         return is_next
 
     def record(self) -> Record:
+        """Consume the next JSON value, and return it as a record."""
         while (end := self._end_of_value()) is None:
             pass
         if end - self._at > MAX_ROW_SIZE:
@@ -65,23 +67,23 @@ class _Reader:
         return record
 
     def _end_of_value(self) -> int | None:
-        """None if more text had to be read first."""
+        """Return the index at which the current value ends, or None if more text had to be read first."""
         try:
             return self._decoder.raw_decode(self._text, self._at)[1]
         except json.JSONDecodeError as error:
-            is_cut = error.msg.startswith("Unterminated string") or error.pos > len(self._text) - _LONGEST_WORD
+            is_cut = error.msg.startswith("Unterminated string") or error.pos > len(self._text) - _LONGEST_TOKEN
             if is_cut and self._read_more():
                 return None
             line = self._line + self._text.count("\n", self._at, error.pos)
-            fault = f"{error.msg.removesuffix(' at')} on line {line}"
+            problem = f"{error.msg.removesuffix(' at')} on line {line}"
         except ValueError as error:
-            fault = str(error)
+            problem = str(error)
         except RecursionError:
             raise InputError(f"{self.where}: {TOO_DEEP}.") from None
-        raise InputError(f"{self.where}: this row is not valid JSON: {fault}.")
+        raise InputError(f"{self.where}: this row is not valid JSON: {problem}.")
 
     def _read_more(self) -> bool:
-        """It doubles what is held, so that a long row is parsed a few times at most."""
+        """Double the buffer, so that a long row is parsed only a few times. Return False at the end of the file."""
         rest, new, size = self._text[self._at :], [], 0
         if len(rest) > MAX_ROW_SIZE:
             raise InputError(f"{self.where}: {TOO_LARGE}.")
@@ -99,7 +101,7 @@ class _Reader:
         self._at = index
 
 
-def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+def _refuse_duplicate_keys(pairs: list[tuple[str, Any]]) -> None:
     seen = set()
     for key, _ in pairs:
         if key in seen:

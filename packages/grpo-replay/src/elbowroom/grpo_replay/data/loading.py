@@ -1,4 +1,4 @@
-"""The command line's data: checked rows from a file, a folder or the hub. Large data stays on disk."""
+"""Loading validated rows for the command line from a file, a folder or the Hub. Large data stays on disk."""
 
 import json
 import re
@@ -14,22 +14,21 @@ from .folders import SplitFiles, load_split, text_files_in
 from .formats import DataFile, is_data_file
 from .mapped import without_resident_pages
 from .prompts import check_row
-from .record_file import RecordFile, write_records
-from .records import Record
+from .records import Record, RecordFile, write_records
 
-_FEW_ROWS = 10_000  # Up to this many are held in a list, if they are small.
+_FEW_ROWS = 10_000  # Up to this many rows are held in a list, if they are small.
 _CHAT_OPENING = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
-class PlacedRow(dict[str, Any]):
-    """A row that knows where it came from, for errors."""
+class LocatedRow(dict[str, Any]):
+    """A row whose `where` names its file and line, for error messages."""
 
     where: str
 
 
 @dataclass(frozen=True)
 class RowShape:
-    """How a record becomes a row."""
+    """The command line's options for turning a record into a row."""
 
     prompt_column: str | None = None
     as_chat: bool = False
@@ -41,12 +40,12 @@ class RowShape:
 
 
 class FileRows:
-    """The rows of large files, from a copy in the cache. The first start reads and checks the files to make it."""
+    """The rows of large files, read from a copy in the cache. The first run validates the files and makes it."""
 
     def __init__(self, split: SplitFiles, shape: RowShape) -> None:
         def checked() -> Iterator[Record]:
             for record in split.records(shape.prompt_columns):
-                self._row(record)
+                self._row(record)  # This validates the record.
                 yield record
 
         self._shape, paths = shape, [file.path.resolve() for file in split.files]
@@ -57,18 +56,18 @@ class FileRows:
     def __len__(self) -> int:
         return len(self._records)
 
-    def __getitem__(self, index: int) -> PlacedRow:
+    def __getitem__(self, index: int) -> LocatedRow:
         return self._row(self._records[range(len(self))[index]])
 
-    def __iter__(self) -> Iterator[PlacedRow]:
+    def __iter__(self) -> Iterator[LocatedRow]:
         return map(self._row, self._records)
 
-    def _row(self, record: Record) -> PlacedRow:
+    def _row(self, record: Record) -> LocatedRow:
         return _row(record.values(), record.where, self._shape)
 
 
 class DatasetRows:
-    """The rows of a `datasets` data set. Each is checked as it is read."""
+    """The rows of a `datasets` data set, validated as they are read."""
 
     def __init__(self, dataset: Any, name: str, shape: RowShape) -> None:
         self._dataset, self._name, self._shape = without_resident_pages(dataset), name, shape
@@ -78,21 +77,21 @@ class DatasetRows:
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getitem__(self, index: int) -> PlacedRow:
+    def __getitem__(self, index: int) -> LocatedRow:
         return self._row(index, self._dataset[index])
 
-    def __iter__(self) -> Iterator[PlacedRow]:
+    def __iter__(self) -> Iterator[LocatedRow]:
         return (self._row(index, values) for index, values in enumerate(self._dataset))
 
-    def _row(self, index: int, values: Any) -> PlacedRow:
+    def _row(self, index: int, values: Any) -> LocatedRow:
         return _row(values, f"{self._name}, row {index + 1}", self._shape)
 
 
-Rows = Sequence[PlacedRow] | FileRows | DatasetRows
+Rows = Sequence[LocatedRow] | FileRows | DatasetRows
 
 
 def load_rows(source: str, shape: RowShape, split: str = "train", config: str | None = None) -> Rows:
-    """`split` and `config` choose within a hub data set or a folder."""
+    """Load the rows of a file, a folder or a Hub data set. `split` and `config` apply to the last two."""
     path, files = Path(source).expanduser(), None
     if path.is_file():
         files = SplitFiles("train", {"train": [DataFile(path, str(path), path.suffix)]})
@@ -114,8 +113,8 @@ def load_rows(source: str, shape: RowShape, split: str = "train", config: str | 
     return rows
 
 
-def _small_rows(split: SplitFiles, shape: RowShape) -> list[PlacedRow] | None:
-    """None if they are too many to hold. A file's size does not tell, as Parquet is compressed."""
+def _small_rows(split: SplitFiles, shape: RowShape) -> list[LocatedRow] | None:
+    """Return all rows, or None if they are too large to hold. File size cannot tell, as Parquet is compressed."""
     rows, size = [], 0
     for record in split.records(shape.prompt_columns):
         rows.append(_row(record.values(), record.where, shape))
@@ -124,12 +123,13 @@ def _small_rows(split: SplitFiles, shape: RowShape) -> list[PlacedRow] | None:
     return rows
 
 
-def _row(record: Any, where: str, shape: RowShape) -> PlacedRow:
+def _row(record: Any, where: str, shape: RowShape) -> LocatedRow:
+    """Validate a record, and return it as a row with its prompt under "prompt"."""
     if not isinstance(record, Mapping):
         raise InputError(f"{where}: a row must be an object with a prompt, not {type(record).__name__}.")
     check_columns(len(record), where)
-    # A column answers to its own name and to its lower-case one, whichever a reward asks for.
-    row = PlacedRow({name.strip().lower(): value for name, value in record.items()})
+    # A reward may ask for a column by its original name or by its lower-case name.
+    row = LocatedRow({name.strip().lower(): value for name, value in record.items()})
     row.update(record)
     column = next((name for name in shape.prompt_columns if name in row), None)
     if column is None:
@@ -158,7 +158,7 @@ def _row(record: Any, where: str, shape: RowShape) -> PlacedRow:
 
 
 def _messages_from_text(prompt: Any, where: str) -> Any:
-    """A table's cell can hold a chat only as JSON."""
+    """Parse a prompt that is a chat written as JSON, which is the only way that a table's cell can hold one."""
     if not isinstance(prompt, str) or not _CHAT_OPENING.match(prompt):
         return prompt
     try:

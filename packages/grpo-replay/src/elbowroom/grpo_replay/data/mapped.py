@@ -1,4 +1,4 @@
-"""A `datasets` data set on disk. Its files are mapped, and each page that is read would stay in the process's RSS."""
+"""Keeping a memory-mapped `datasets` data set out of the RSS, where every page that is read would stay."""
 
 import ctypes
 import mmap
@@ -11,28 +11,28 @@ from typing import Any
 
 from .cache import SMALL_DATA, file_versions
 
-_RELEASE_AFTER = 2**22  # bytes of rows, at their mean size
+_RELEASE_AFTER = 2**22  # Pages are released after this many bytes, estimated from the mean row size.
 
 
 def without_resident_pages(dataset: Any) -> Any:
-    """A data set that is not mapped comes back as it is."""
+    """Wrap a memory-mapped data set in `MappedRows`. Return any other data set unchanged."""
     files = getattr(dataset, "cache_files", None)
     return MappedRows(dataset) if files and isinstance(files, list) else dataset
 
 
 class MappedRows:
-    """On Linux it gives pages back to the page cache once they have been read."""
+    """A memory-mapped data set that releases its pages to the page cache after reading them, on Linux."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset  # It keeps the mappings where they are.
+        self._dataset = dataset  # This reference keeps the mappings alive.
         self._paths = {Path(entry["filename"]).resolve() for entry in dataset.cache_files}
-        self._spans = self._own_mappings() if sys.platform == "linux" else []
+        self._spans = self._find_mappings() if sys.platform == "linux" else []
         self._release()
 
     @property
     def cache_version(self) -> object:
-        """What tells that large data is as it was at another start. None if nothing does."""
-        # A transform may give other rows at each reading.
+        """Return a value that is equal across runs while large data is unchanged, or None if there is none."""
+        # A transform may return different rows each time.
         if self._dataset.format["type"] == "custom" or not all(path.exists() for path in self._paths):
             return None
         versions = file_versions(sorted(self._paths))
@@ -48,6 +48,7 @@ class MappedRows:
         return row
 
     def __iter__(self) -> Iterator[Any]:
+        """Yield the rows, releasing their pages at intervals."""
         mapped = sum(end - start for start, end in self._spans)
         # After `shuffle` or `select`, each row is somewhere else, and reading it maps its neighbours too.
         in_order = self._dataset._indices is None
@@ -62,8 +63,11 @@ class MappedRows:
         for start, end in self._spans:
             _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
-    def _own_mappings(self) -> list[tuple[int, int]]:
-        """Not another data set's of the same files, which could be unmapped and their addresses used again."""
+    def _find_mappings(self) -> list[tuple[int, int]]:
+        """Return the address ranges of this data set's mappings.
+
+        Another data set's mappings of the same files are left out. They could be unmapped, and their addresses reused.
+        """
         chunks = (chunk for column in self._dataset.data.table.columns for chunk in column.chunks)
         addresses = sorted(buffer.address for chunk in chunks for buffer in chunk.buffers() if buffer)
         spans, names = [], set(map(str, self._paths))

@@ -1,4 +1,4 @@
-"""Records from Parquet, a few rows at a time."""
+"""Reading Parquet files, a few rows at a time."""
 
 from collections.abc import Collection, Iterator
 from itertools import count
@@ -13,6 +13,7 @@ _BATCH_BYTES, _BATCH_ROWS = 2**20, 64
 
 
 def parquet_records(path: Path, name: str, _: Collection[str]) -> Iterator[Record]:
+    """Yield the records of a Parquet file. Errors call the file `name`."""
     import pyarrow
     import pyarrow.parquet
 
@@ -46,6 +47,7 @@ def _batch_size(metadata: Any, name: str) -> int:
 
 
 def _fits_json(data_type: Any) -> bool:
+    """Return whether JSON can hold values of an Arrow type without loss."""
     from pyarrow import types
 
     if types.is_struct(data_type) or types.is_list(data_type) or types.is_large_list(data_type):
@@ -55,6 +57,7 @@ def _fits_json(data_type: Any) -> bool:
 
 
 def _arrow_stream(row: Any) -> bytes:
+    """Serialize a one-row Arrow batch."""
     import pyarrow
 
     sink = pyarrow.BufferOutputStream()

@@ -1,4 +1,4 @@
-"""Between rows and tokens: checking prompts, encoding them, and decoding completions for rewards."""
+"""Validating prompts, encoding them as tokens, and decoding completions for reward functions."""
 
 import json
 import re
@@ -11,20 +11,20 @@ from ..types import Messages, Prompt, Row
 from .thinking import TextWithThinking, after_thinking, opened_thinking
 from .tokenizing import ChatTemplate, content_text, encode_text, ends_in_answer
 
-LONG_TEXT = 2**16  # characters that a tokenizer is given at once
-_TOKENS_AT_A_CUT = 32  # that cutting a text may add or save, and that a tokenizer may put around it
+LONG_TEXT = 2**16  # A tokenizer is given at most this many characters at once.
+_TOKENS_AT_A_CUT = 32  # Cutting a text, and the tokenizer's special tokens, change its count by at most this.
 _EXCERPT_LENGTH = 200
-_MARKER_TOKENS = 16  # at a prompt's end, which is more than any marker of thinking takes
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_MARKER_TOKENS = 16  # Every thinking marker at a prompt's end fits in this many tokens.
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _ROLES = ("system", "user", "assistant", "tool")
 
 
-def prompt_fault(prompt: Any) -> str | None:
-    """What is wrong with a prompt, if anything."""
+def _prompt_problem(prompt: Any) -> str | None:
+    """Return what is wrong with a prompt, or None if it is valid."""
     if prompt is None or (isinstance(prompt, str | list) and not prompt):
         return "the prompt is empty"
     text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str)
-    if not text.isascii() and _HALF_CHARACTER.search(text):
+    if not text.isascii() and _LONE_SURROGATE.search(text):
         return "the prompt has half of a character, as when an emoji is cut in two"
     if isinstance(prompt, str):
         return None if prompt.strip() else "the prompt is empty"
@@ -46,87 +46,92 @@ def prompt_fault(prompt: Any) -> str | None:
 
 
 def check_row(row: Any, where: str) -> None:
+    """Raise an `InputError` that starts with `where` unless `row` is a valid row with a text or chat prompt."""
     if not isinstance(row, Mapping):
         raise InputError(f"{where}: a row must be a mapping with a `prompt`, not {type(row).__name__}.")
     if "prompt" not in row:
         raise InputError(f"{where}: there is no `prompt` among the columns {list(row)!s:.500}.")
     if len(row) > MAX_COLUMNS:
-        check_columns(len({str(name).strip().lower() for name in row}), where)  # A file's have two spellings.
+        # A row from a file has each column under two spellings.
+        check_columns(len({str(name).strip().lower() for name in row}), where)
     check_nesting(row if isinstance(row, dict) else dict(row), where)
-    if fault := prompt_fault(row["prompt"]):
-        raise InputError(f"{where}: {fault}.")
+    if problem := _prompt_problem(row["prompt"]):
+        raise InputError(f"{where}: {problem}.")
     for column in ("image", "images"):
         if row.get(column) is not None and not isinstance(row[column], str):
             raise InputError(f"{where}: it has `{column}`, and only text is supported.")
 
 
 def text_of(value: Any) -> str:
-    """The text of a prompt or a completion: itself, or its last message's."""
+    """Return the text of a prompt or a completion. For a chat, that is its last message's text."""
     return value if isinstance(value, str) else content_text(value[-1].get("content"))
 
 
 def excerpt(value: Any) -> str:
-    """That text, short and quoted, with control characters escaped."""
+    """Return the text of a prompt or a completion, shortened and quoted, with control characters escaped."""
     text = text_of(value)
     half = _EXCERPT_LENGTH // 2
     return repr(text if len(text) <= _EXCERPT_LENGTH else f"{text[:half]} ... {text[-half:]}")
 
 
-def _place(row: Row, where: str | None) -> str:
+def _location(row: Row, where: str | None) -> str:
+    """Return the prefix that names a row in an error message. The row's own location takes precedence."""
     where = getattr(row, "where", where)
     return f"{where}: " if where else ""
 
 
 class PromptCodec:
+    """Encodes rows as prompt tokens, and decodes completion tokens for reward functions.
+
+    Attributes:
+        context: The model's context length in tokens, or None if it has no limit.
+    """
+
     def __init__(self, tokenizer: Any, template_options: Mapping[str, Any] | None, context: int | None) -> None:
         self._tokenizer = tokenizer
         self._template_options = dict(template_options or {})
         self._template = ChatTemplate(tokenizer, template_options)
-        self._context = context
-
-    @property
-    def context(self) -> int | None:
-        return self._context
+        self.context = context
 
     @property
     def turn_end_text(self) -> str | None:
-        """How the token that ends the assistant's turn is spelt in a chat that has been rendered to text."""
+        """Return the text of the token that ends the assistant's turn in a rendered chat, if there is one."""
         token = self._template.turn_end
         return None if token is None else str(self._tokenizer.convert_ids_to_tokens(token))
 
     def identity(self) -> object:
-        """What a prompt's tokens depend on, beside the vocabulary's entries."""
+        """Return everything that a prompt's tokens depend on, except the vocabulary's entries."""
         tokenizer = self._tokenizer
-        kind = type(tokenizer).__name__, tokenizer.name_or_path, len(tokenizer), tokenizer.all_special_ids
-        return kind, tokenizer.chat_template, self._template_options, self._context
+        vocabulary = type(tokenizer).__name__, tokenizer.name_or_path, len(tokenizer), tokenizer.all_special_ids
+        return vocabulary, tokenizer.chat_template, self._template_options, self.context
 
     def render(self, row: Row, where: str | None = None) -> str:
-        """The text that the model reads. `where` names the row in errors."""
+        """Return a row's prompt as the text that the model reads. `where` names the row in errors."""
         prompt = row["prompt"]
         try:
             return prompt if isinstance(prompt, str) else self._template.prompt(prompt)
         except InputError as error:
-            raise InputError(f"{_place(row, where)}{error}") from error.__cause__
+            raise InputError(f"{_location(row, where)}{error}") from error.__cause__
 
     def count_tokens(self, texts: Sequence[str], add_special_tokens: bool) -> list[int]:
         options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False, "verbose": False}
         return list(map(len, self._tokenizer(list(texts), **options)["input_ids"])) if texts else []
 
     def encode(self, row: Row, where: str | None = None) -> Prompt:
-        """Refuses a prompt that has no tokens, or fills the context. `where` names the row in errors."""
-        text, place = self.render(row, where), _place(row, where)
+        """Tokenize a row's prompt. Raise an `InputError` naming `where` if it has no tokens or fills the context."""
+        text, location = self.render(row, where), _location(row, where)
         if len(text) > LONG_TEXT:
             self.bound_tokens(text, row, where)
         ids = self._text_ids(text) if isinstance(row["prompt"], str) else self._bare_ids(text)
         if not ids:
-            raise InputError(f"{place}The prompt {excerpt(row['prompt'])} has no tokens.")
+            raise InputError(f"{location}The prompt {excerpt(row['prompt'])} has no tokens.")
         self._check_room(len(ids), str(len(ids)), row, where)
         return Prompt(row, tuple(ids))
 
     def bound_tokens(self, text: str, row: Row, where: str | None) -> int:
-        """At most how many tokens a long text has. It stops at the first piece that is surely past the context.
+        """Return an upper bound on a long text's token count. Raise as soon as it surely exceeds the context.
 
-        A tokenizer takes 200 bytes for each character of its input, so it is given a piece at a time.
+        A tokenizer needs 200 bytes of memory for each character of its input, so it gets one piece at a time.
         """
         total = error = 0
         for start in range(0, len(text), LONG_TEXT):
@@ -136,14 +141,14 @@ class PromptCodec:
         return total + error
 
     def _check_room(self, tokens: int, amount: str, row: Row, where: str | None) -> None:
-        if self._context is not None and tokens >= self._context:
+        if self.context is not None and tokens >= self.context:
             raise InputError(
-                f"{_place(row, where)}The prompt {excerpt(row['prompt'])} has {amount} tokens, which leaves no room "
-                f"in the model's context of {self._context}."
+                f"{_location(row, where)}The prompt {excerpt(row['prompt'])} has {amount} tokens, which leaves no room "
+                f"in the model's context of {self.context}."
             )
 
     def could_give(self, row: Row, token_ids: list[int]) -> bool:
-        """Whether a checkpoint's tokens are this row's. Older ones have a prompt just as the tokenizer gives it."""
+        """Return whether a checkpoint's tokens match a row. Older checkpoints hold the tokenizer's raw output."""
         if list(self.encode(row).token_ids) == token_ids:
             return True
         if isinstance(prompt := row["prompt"], str):
@@ -152,7 +157,7 @@ class PromptCodec:
         return self._bare_ids(self._tokenizer.apply_chat_template(prompt, **options)) == token_ids
 
     def decode(self, prompt: Prompt, token_ids: Sequence[int]) -> str | Messages:
-        """A completion as rewards take it: text for a text prompt, one assistant message for a chat."""
+        """Decode a completion for rewards: text for a text prompt, and one assistant message for a chat."""
         text: str = self._tokenizer.decode(list(token_ids), skip_special_tokens=True)
         marked = self._start_of_answer(prompt) + self._tokenizer.decode(list(token_ids))
         if (answer := after_thinking(marked)) != marked:
@@ -163,7 +168,7 @@ class PromptCodec:
         return [self._parsed(prompt, token_ids) or {"role": "assistant", "content": text}]
 
     def stop_ids(self, model: Any, chat: bool) -> set[int]:
-        """Every token that the model or the tokenizer ends a completion with, and for a `chat` the template's."""
+        """Return the EOS tokens of the model and the tokenizer, and for a `chat` the end-of-turn token too."""
         declared = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         ids = {self._tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
         if chat:
@@ -171,7 +176,7 @@ class PromptCodec:
         return {token for token in ids if token is not None}
 
     def _text_ids(self, text: str) -> list[int]:
-        """A tokenizer that ends each text with EOS would tell the model that the prompt is all there is."""
+        """Tokenize a text prompt without an added EOS, which would tell the model that the text is over."""
         ids, ending = encode_text(self._tokenizer, text), [self._tokenizer.eos_token_id]
         adds_eos = ids[-1:] == ending and self._tokenizer("a")["input_ids"][-1:] == ending
         return ids[:-1] if adds_eos else ids
@@ -181,13 +186,13 @@ class PromptCodec:
         return ids
 
     def _start_of_answer(self, prompt: Prompt) -> str:
-        """What the prompt has of the answer, as far as it bears on thinking."""
+        """Return the part of the answer that is in the prompt, as far as it can open or close thinking."""
         chat = prompt.row["prompt"]
         started = text_of(chat) if not isinstance(chat, str) and ends_in_answer(chat) else ""
         return started + opened_thinking(self._tokenizer.decode(list(prompt.token_ids[-_MARKER_TOKENS:])))
 
     def _parsed(self, prompt: Prompt, token_ids: Sequence[int]) -> dict[str, Any] | None:
-        """The message with its reasoning set apart, where the tokenizer knows how and the text allows."""
+        """Parse a completion into reasoning and content. Return None if the tokenizer cannot parse it."""
         if getattr(self._tokenizer, "response_template", None) is None:
             return None
         try:

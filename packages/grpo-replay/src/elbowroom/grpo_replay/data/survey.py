@@ -14,19 +14,24 @@ from .mapped import without_resident_pages
 from .prompts import LONG_TEXT, PromptCodec
 
 _BATCH_ROWS = 256
-_FIRST_ROWS = 100  # that are checked before anything is downloaded
-_DROPPED_TOKENS = 2  # that `PromptCodec.encode` may leave out: a second BOS, and an EOS
+_FIRST_ROWS = 100  # This many rows are checked before anything is downloaded.
+_DROPPED_TOKENS = 2  # `PromptCodec.encode` may leave out a second BOS and an EOS.
 
 
 @dataclass
 class Survey:
-    columns: dict[str, None] = field(default_factory=dict)  # an ordered set
-    has_chat: bool = False  # as messages, or rendered to text
-    longest_prompt: int = 1  # in tokens. No prompt has more. It is close only if the survey was `exact`.
+    """What one pass over the data sets found: their columns, whether they have chats, and the longest prompt."""
+
+    columns: dict[str, None] = field(default_factory=dict)  # This is an ordered set.
+    has_chat: bool = False  # A chat counts both as messages and as rendered text.
+    longest_prompt: int = 1  # This is an upper bound in tokens. It is tight only if the survey was `exact`.
 
 
 def check_first_rows(datasets: Iterable[tuple[str, Any]]) -> dict[str, None]:
-    """Of each named data set. That takes no time and no tokenizer. Gives the columns, if these were all the rows."""
+    """Validate the first rows of each named data set, which is quick and needs no tokenizer.
+
+    Return the columns if no data set has more rows than were read, and an empty dict otherwise.
+    """
     columns: dict[str, None] = {}
     has_more = False
     for name, dataset in datasets:
@@ -42,9 +47,9 @@ def survey(datasets: Iterable[tuple[str, Any]], codec: PromptCodec, exact: bool)
     """Check and measure all rows of each data set, or the first of a stream. For large data the result is cached.
 
     Args:
-        datasets: Each with its name, for errors.
-        codec: Makes the prompts' tokens, and knows the model's context.
-        exact: Whether the longest prompt's length is needed. If not, one that surely fits is not tokenized.
+        datasets: Pairs of a name for error messages and a data set.
+        codec: Tokenizes the prompts, and knows the model's context length.
+        exact: Whether the longest prompt's length is needed. If not, a prompt that surely fits is not tokenized.
     """
     found = Survey()
     for name, given in datasets:
@@ -61,6 +66,7 @@ def survey(datasets: Iterable[tuple[str, Any]], codec: PromptCodec, exact: bool)
 
 
 def _measure(dataset: Any, name: str, codec: PromptCodec, exact: bool) -> dict[str, Any]:
+    """Validate and measure one data set, and return its `Survey` as a JSON value."""
     found, lengths, turn_end = Survey(), _Lengths(codec, exact), codec.turn_end_text
     for index, row in enumerate(islice(checked_rows(dataset, name), None if is_indexable(dataset) else 1)):
         found.columns.update(dict.fromkeys(row))
@@ -76,16 +82,17 @@ class _Lengths:
 
     def __init__(self, codec: PromptCodec, exact: bool) -> None:
         self._codec, self._exact, self._context = codec, exact, codec.context or float("inf")
-        self._batch: list[tuple[str, Row, str]] = []  # the text, the row's prompt alone, and its place
+        self._batch: list[tuple[str, Row, str]] = []  # Each entry has the text, a prompt-only row and its location.
         self._characters, self._longest = 0, 1
 
     def add(self, row: Row, where: str) -> None:
+        """Measure a row's prompt, now or in a later batch. A prompt whose upper bound is enough is not tokenized."""
         text = self._codec.render(row, where)
         bound = _most_tokens(text)
         if bound <= self._longest or (bound < self._context and not self._exact):
             self._longest = max(self._longest, bound)
         elif len(text) > LONG_TEXT:
-            self._note(self._codec.bound_tokens(text, row, where), row, where)
+            self._record_length(self._codec.bound_tokens(text, row, where), row, where)
         else:
             self._batch.append((text, {"prompt": row["prompt"]}, where))
             self._characters += len(text)
@@ -97,19 +104,23 @@ class _Lengths:
         return self._longest
 
     def _count_batch(self) -> None:
+        """Tokenize the waiting prompts, and record their lengths."""
         for is_text in (True, False):  # A chat template writes the special tokens itself.
             entries = [entry for entry in self._batch if isinstance(entry[1]["prompt"], str) == is_text]
             counts = self._codec.count_tokens([text for text, _, _ in entries], add_special_tokens=is_text)
             for count, (_, row, where) in zip(counts, entries, strict=True):
-                self._note(count, row, where)
+                self._record_length(count, row, where)
         self._batch, self._characters = [], 0
 
-    def _note(self, count: int, row: Row, where: str) -> None:
+    def _record_length(self, count: int, row: Row, where: str) -> None:
         if not _DROPPED_TOKENS < count < self._context:  # Only its real tokens tell whether it can be used.
             count = len(self._codec.encode(row, where).token_ids)
         self._longest = max(self._longest, count)
 
 
 def _most_tokens(text: str) -> int:
-    """A token has a byte at least, and may follow a mark for a space. Normalizing makes at most 11 bytes of one."""
+    """Return an upper bound on a text's token count, without tokenizing it.
+
+    A token covers at least one byte, and may follow a space marker. Normalization turns one byte into at most 11.
+    """
     return 2 * (len(text) if text.isascii() else 11 * len(text.encode())) + 16

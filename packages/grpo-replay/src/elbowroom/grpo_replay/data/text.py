@@ -1,4 +1,4 @@
-"""A text file, a piece at a time."""
+"""Reading a text file in chunks."""
 
 import re
 from collections.abc import Iterator
@@ -9,12 +9,12 @@ import webencodings
 
 from ..errors import InputError
 
-_CHUNK = 2**18  # bytes
+_CHUNK = 2**18  # This many bytes are read at a time.
 _LINE_END = re.compile(r"\r{1,8}\n|\r")
 
 
 def text_chunks(path: Path, name: str) -> Iterator[str]:
-    """The text of a file in UTF-8, or with a byte-order mark. Every line ends in a plain newline.
+    """Yield the text of a file that is UTF-8 or has a byte-order mark, with every line ending as a plain newline.
 
     Args:
         path: The file.
@@ -27,7 +27,7 @@ def text_chunks(path: Path, name: str) -> Iterator[str]:
             for number, chunk in enumerate(chunks):
                 if not number and "\0" in chunk[:100]:
                     raise _not_text(name, line)
-                # A line's end may go on in the next chunk, and DOS ends a file with Ctrl-Z.
+                # A line ending may continue in the next chunk, and DOS ends a file with Ctrl-Z.
                 chunk = held + chunk
                 held = chunk[len(chunk.rstrip("\r\x1a")) :][-8:]
                 chunk = _plain_newlines(chunk.removesuffix(held))

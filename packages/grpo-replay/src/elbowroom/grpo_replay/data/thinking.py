@@ -1,6 +1,6 @@
-"""Telling a reasoning model's thinking from its answer."""
+"""Separating a reasoning model's thinking from its answer."""
 
-# How thinking opens and closes: in most models, and in Mistral's, gpt-oss, Gemma 4, Seed-OSS and Cohere's.
+# These open and close thinking in most models, and then in Mistral's, gpt-oss, Gemma 4, Seed-OSS and Cohere's.
 _MARKERS = (
     ("<think>", "</think>"),
     ("<thinking>", "</thinking>"),
@@ -13,28 +13,24 @@ _MARKERS = (
 
 
 class TextWithThinking(str):
-    """A completion that knows its `answer`, which is what follows its thinking.
+    """A completion whose `answer` is the text that follows its thinking.
 
-    Its text may not show that: the prompt may have opened the thinking, and special tokens are not decoded.
+    The completion's text may not show where that is. The prompt may open the thinking, and special tokens are skipped.
     """
 
     answer = ""
 
 
-def ends_in_thinking(text: str) -> bool:
-    return any(text.rfind(opening) > text.rfind(closing) for opening, closing in _MARKERS)
-
-
 def opened_thinking(prompt_end: str) -> str:
-    """The marker that a prompt ends with, or nothing. One further back may be part of an instruction."""
+    """Return the opening marker that a prompt ends with, or "". An earlier one may be part of an instruction."""
     return next((opening for opening, _ in _MARKERS if prompt_end.rstrip().endswith(opening)), "")
 
 
 def after_thinking(text: str) -> str:
-    """What a completion says after its thinking. That is nothing if the thinking does not end."""
+    """Return what a completion says after its thinking, or "" if the thinking never ends."""
     if isinstance(text, TextWithThinking):
         return text.answer
-    if ends_in_thinking(text):
+    if any(text.rfind(opening) > text.rfind(closing) for opening, closing in _MARKERS):
         return ""
     for _, closing in _MARKERS:
         text = text.rpartition(closing)[2]

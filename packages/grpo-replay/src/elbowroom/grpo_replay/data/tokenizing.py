@@ -1,4 +1,4 @@
-"""From text or a chat to the tokens that a model was trained to read."""
+"""Tokenizing text and rendering chats in the form that a model was trained on."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -13,7 +13,7 @@ _SAMPLE = "the text of a message"
 
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:
-    """With the tokenizer's special tokens, but for a first one that the text has already, as a rendered chat does."""
+    """Tokenize text with special tokens, without doubling a BOS that it already has, as a rendered chat does."""
     ids: list[int] = tokenizer(text)["input_ids"]
     first = tokenizer.bos_token_id if tokenizer.bos_token_id is not None else tokenizer.cls_token_id
     if ids[:2] == [first, first] and tokenizer(text, add_special_tokens=False)["input_ids"][:2] != [first, first]:
@@ -22,12 +22,12 @@ def encode_text(tokenizer: Any, text: str) -> list[int]:
 
 
 def content_text(content: Any) -> str:
-    """A message's content is text, a list of text parts, or None."""
+    """Return the text of a message's content, which is a string, a list of text parts or None."""
     return content if isinstance(content, str) else "".join(part["text"] for part in content or ())
 
 
 def ends_in_answer(messages: Messages) -> bool:
-    """Whether the last message is the start of the assistant's answer."""
+    """Return whether a chat's last message is the start of the assistant's answer."""
     return messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
 
 
@@ -37,27 +37,22 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None) -> None:
         self._tokenizer, self._options = tokenizer, dict(options or {})
 
-    @property
-    def exists(self) -> bool:
-        return bool(self._tokenizer.chat_template or self._options.get("chat_template"))
-
     def prompt(self, messages: Messages) -> str:
-        """The chat, up to where the model goes on: in a new turn, or in an answer that has been started."""
-        asked = self._options
-        continues = ends_in_answer(messages) and asked.get(
-            "continue_final_message", not asked.get("add_generation_prompt")
-        )
-        if asked.get("continue_final_message") and asked.get("add_generation_prompt") is False:
-            continues = asked["continue_final_message"]  # whoever's the last message is
+        """Render a chat up to where the model continues, in a new turn or in an answer that has been started."""
+        options = self._options
+        continues = options.get("continue_final_message", not options.get("add_generation_prompt"))
+        # A last message of another role is continued only if both options ask for that.
+        is_forced = options.get("continue_final_message") and options.get("add_generation_prompt") is False
+        continues = (ends_in_answer(messages) or is_forced) and continues
         if continues and not content_text(messages[-1].get("content")) and len(messages[-1]) == 2 and messages[1:]:
             return self.render(messages[:-1], add_generation_prompt=True)  # An empty answer is a new turn.
         if continues:
             return self.render(messages, continue_final_message=continues)
-        return self.render(messages, add_generation_prompt=asked.get("add_generation_prompt", True))
+        return self.render(messages, add_generation_prompt=options.get("add_generation_prompt", True))
 
     def render(self, messages: Messages, **ending: Any) -> str:
-        """`ending` is how the text ends. By default, the last turn is closed."""
-        if not self.exists:
+        """Render a chat. `ending` has keywords for `apply_chat_template`. By default, the last turn is closed."""
+        if not (self._tokenizer.chat_template or self._options.get("chat_template")):
             raise InputError("The prompts are chat messages, but the tokenizer has no chat template.")
         try:
             return self._apply([self._in_known_form(message) for message in messages], **ending)
@@ -66,9 +61,7 @@ class ChatTemplate:
 
     @cached_property
     def turn_end(self) -> int | None:
-        """The special token that closes the assistant's turn, if there is one."""
-        if not self.exists:
-            return None
+        """Return the special token that closes the assistant's turn, or None if there is none."""
         try:
             text = self.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAMPLE}])
         except InputError:
@@ -78,15 +71,18 @@ class ChatTemplate:
         return ids[-1] if ids and ids[-1] in self._tokenizer.get_added_vocab().values() else None
 
     def _in_known_form(self, message: dict[str, Any]) -> dict[str, Any]:
-        """Some templates take only text, and others only parts. Given the other form, they print nothing or a list."""
+        """Convert a message's content to a string or to a list of parts, whichever the template accepts.
+
+        Given the wrong form, a template prints nothing or prints the list.
+        """
         content = message.get("content")
-        if content is None or self._takes[type(content) is list] or not any(self._takes):
+        if content is None or self._accepts[type(content) is list] or not any(self._accepts):
             return message
-        return message | {"content": content_text(content) if self._takes[0] else [{"type": "text", "text": content}]}
+        return message | {"content": content_text(content) if self._accepts[0] else [{"type": "text", "text": content}]}
 
     @cached_property
-    def _takes(self) -> tuple[bool, bool]:
-        """Whether it prints a content that is text, and one that is a list of parts."""
+    def _accepts(self) -> tuple[bool, bool]:
+        """Return whether the template prints content that is a string, and content that is a list of parts."""
 
         def prints(content: Any) -> bool:
             try:

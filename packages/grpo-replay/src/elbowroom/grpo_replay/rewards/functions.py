@@ -1,4 +1,4 @@
-"""Calling one reward function in TRL's convention, and naming it with its prompt when it misbehaves."""
+"""Calling one reward function in TRL's convention, and naming the prompt at which it fails."""
 
 import copy
 import inspect
@@ -15,37 +15,39 @@ from ..background_loop import BackgroundLoop, TimeIsUp
 from ..data.prompts import excerpt
 from ..errors import RewardError, SignalExit
 
-# Given to every reward beside the data's columns: lists with an entry for each completion, then the rest.
+# Every reward gets these beside the data's columns. The first three are lists with one entry per completion.
 COMPLETION_ARGUMENTS = ("prompts", "completions", "completion_ids")
 RUN_ARGUMENTS = ("trainer_state", "log_metric", "log_extra")
+Lists = Mapping[str, list[Any]]
 
 
 @dataclass
 class BatchRewards:
+    """The rewards of a batch of completions, and what the reward functions logged.
+
+    Attributes:
+        by_function: For each function's name, one reward per completion.
+        metrics: The values that were passed to `log_metric`, by name.
+        extras: The values that were passed to `log_extra`, by column.
+    """
+
     by_function: dict[str, list[float | None]] = field(default_factory=dict)
-    # What the functions gave to `log_metric` and to `log_extra`.
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     extras: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
 
-    def run_arguments(self, state: Any) -> dict[str, Any]:
-        return {
-            "trainer_state": state,
-            "log_metric": lambda name, value: self.metrics[name].append(float(value)),
-            "log_extra": lambda column, values: self.extras[column].extend(values),
-        }
-
     def extend(self, later: "BatchRewards") -> None:
         """Append the next completions' rewards. A column that only some have logged gets None for the others."""
-        count, later_count = self._count, later._count
+        count, later_count = (len(next(iter(part.by_function.values()), ())) for part in (self, later))
         for column in dict.fromkeys([*self.extras, *later.extras]):
-            own, others = self.extras.get(column, []), later.extras.get(column, [])
-            self.extras[column] = _resized(own, count) + _resized(others, later_count)
-        for part in ("by_function", "metrics"):
-            for name, values in getattr(later, part).items():
-                getattr(self, part).setdefault(name, []).extend(values)
+            earlier_cells = _resized(self.extras.get(column, []), count)
+            self.extras[column] = earlier_cells + _resized(later.extras.get(column, []), later_count)
+        for name, rewards in later.by_function.items():
+            self.by_function.setdefault(name, []).extend(rewards)
+        for name, values in later.metrics.items():
+            self.metrics[name].extend(values)
 
     def join(self, other: "BatchRewards") -> None:
-        """Add another function's rewards for the same completions. Where both fill a cell, the first stays."""
+        """Add another function's rewards for the same completions. If both logged a cell, keep the first value."""
         self.by_function |= other.by_function
         for name, values in other.metrics.items():
             self.metrics[name].extend(values)
@@ -53,31 +55,40 @@ class BatchRewards:
             pairs = zip_longest(self.extras[column], cells)
             self.extras[column] = [second if first is None else first for first, second in pairs]
 
-    @property
-    def _count(self) -> int:
-        return len(next(iter(self.by_function.values()), ()))
-
 
 class RewardFunction:
+    """A user's reward function, with checks of its arguments and results. An async one runs on `loop`."""
+
     def __init__(self, function: Callable[..., Any], loop: BackgroundLoop) -> None:
         if not callable(function):
             raise TypeError(f"A reward must be a function, a model or a model's name, not {function!r}.")
-        self.function = inner = function
-        while isinstance(inner, partial):
-            inner = inner.func
+        self.function, inner = function, without_partials(function)
         self.name: str = getattr(inner, "__name__", type(inner).__name__)
         self.is_async = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
         self._loop = loop
-        parameters = own_signature(function).parameters.values()
+        parameters = call_signature(function).parameters.values()
         self._takes_everything = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
 
     def missing_arguments(self, columns: Iterable[str]) -> list[str]:
+        """Return the function's required parameters that neither `columns` nor the trainer supplies."""
         given = {*columns, *COMPLETION_ARGUMENTS, *RUN_ARGUMENTS}
         return [p.name for p in self._named if p.default is p.empty and p.name not in given]
 
-    def score(self, lists: Mapping[str, list[Any]], run: Mapping[str, Any]) -> list[float | None]:
-        """`lists` has an entry for each completion, and `run` has the `RUN_ARGUMENTS`."""
+    def score(self, name: str, lists: Lists, state: Any) -> BatchRewards:
+        """Score a batch, and return the rewards under `name` with whatever the function logged.
+
+        Args:
+            name: The function's unique name in this run.
+            lists: The `COMPLETION_ARGUMENTS` and the data's columns, each with one entry per completion.
+            state: The trainer's state.
+        """
+        rewards = BatchRewards()
+        run = {
+            "trainer_state": state,
+            "log_metric": lambda name, value: rewards.metrics[name].append(float(value)),
+            "log_extra": lambda column, values: rewards.extras[column].extend(values),
+        }
         try:
             result = self._call(lists, run)
         except (CancelledError, TimeIsUp, SignalExit):
@@ -94,30 +105,33 @@ class RewardFunction:
                 f"The reward `{self.name}` returned {got} for {expected} completions {_in_batch(lists)}. "
                 "It must return one reward for each."
             )
-        return [self._checked(value, lists, index) for index, value in enumerate(values)]
+        rewards.by_function[name] = [self._checked(value, lists, index) for index, value in enumerate(values)]
+        return rewards
 
-    def _call(self, lists: Mapping[str, list[Any]], run: Mapping[str, Any]) -> Any:
-        arguments = {**{name: _own_copy(values) for name, values in lists.items()}, **run}
+    def _call(self, lists: Lists, run: Mapping[str, Any]) -> Any:
+        """Call the function with copies of the arguments that it accepts, and await the result if needed."""
+        arguments = {**{name: _copied(values) for name, values in lists.items()}, **run}
         if not self._takes_everything:
             arguments = {p.name: arguments[p.name] for p in self._named if p.name in arguments}
-        if isinstance(self.function, partial):  # a column must not replace an option that was bound
+        if isinstance(self.function, partial):  # A column must not replace an option that was bound.
             arguments = {k: v for k, v in arguments.items() if k not in self.function.keywords}
         result = self.function(**arguments)
         return self._loop.wait_for(result) if inspect.isawaitable(result) else result
 
-    def _find_failure(self, lists: Mapping[str, list[Any]], run: Mapping[str, Any], kind: type) -> str:
-        """The function took the whole batch, so the completion at fault is found by trying each alone."""
+    def _find_failure(self, lists: Lists, run: Mapping[str, Any], error_type: type) -> str:
+        """Call the function on each completion alone, and describe the first that raises `error_type`."""
         for index in range(len(lists["prompts"])):
             try:
                 self._call({name: values[index : index + 1] for name, values in lists.items()}, run)
             except (CancelledError, TimeIsUp, SignalExit):
                 raise
             except (Exception, SystemExit) as error:
-                if type(error) is kind:
+                if type(error) is error_type:
                     return _at(lists, index)
         return _in_batch(lists)
 
-    def _checked(self, value: Any, lists: Mapping[str, list[Any]], index: int) -> float | None:
+    def _checked(self, value: Any, lists: Lists, index: int) -> float | None:
+        """Return one reward as a finite float or None, or raise a `RewardError` that names its completion."""
         if value is None:
             return None
         try:
@@ -132,34 +146,39 @@ class RewardFunction:
         return number
 
 
-def own_signature(function: Callable[..., Any]) -> inspect.Signature:
-    """A decorator's wrapper is what gets called, so its parameters count, unless it only passes them on."""
+def without_partials(function: Any) -> Any:
+    while isinstance(function, partial):
+        function = function.func
+    return function
+
+
+def call_signature(function: Callable[..., Any]) -> inspect.Signature:
+    """Return the signature to call a function by: its decorator's, unless that takes only `*args, **kwargs`."""
     try:
-        own = inspect.signature(function, follow_wrapped=False)
+        outer = inspect.signature(function, follow_wrapped=False)
     except ValueError:
         return inspect.signature(function)
-    passes_on = [p.kind.name for p in own.parameters.values()] == ["VAR_POSITIONAL", "VAR_KEYWORD"]
-    return inspect.signature(function) if passes_on else own
+    passes_on = [p.kind.name for p in outer.parameters.values()] == ["VAR_POSITIONAL", "VAR_KEYWORD"]
+    return inspect.signature(function) if passes_on else outer
 
 
 def _resized(values: list[Any], count: int) -> list[Any]:
     return values[:count] + [None] * (count - len(values))
 
 
-def _own_copy(value: Any) -> Any:
-    """A group's completions share one row, and a reward may edit what it is given."""
+def _copied(value: Any) -> Any:
+    """Copy an argument deeply, because a group's completions share one row and a reward may edit it."""
     if isinstance(value, dict):
-        return {key: _own_copy(item) for key, item in value.items()} if type(value) is dict else copy.deepcopy(value)
+        return {key: _copied(item) for key, item in value.items()} if type(value) is dict else copy.deepcopy(value)
     if type(value) is list:
-        return [_own_copy(item) for item in value]
+        return [_copied(item) for item in value]
     return copy.deepcopy(value) if isinstance(value, set | list | tuple) or hasattr(value, "__array__") else value
 
 
-def _at(lists: Mapping[str, list[Any]], index: int) -> str:
-    return (
-        f"for the prompt {excerpt(lists['prompts'][index])} and the completion {excerpt(lists['completions'][index])}"
-    )
+def _at(lists: Lists, index: int) -> str:
+    prompt, completion = lists["prompts"][index], lists["completions"][index]
+    return f"for the prompt {excerpt(prompt)} and the completion {excerpt(completion)}"
 
 
-def _in_batch(lists: Mapping[str, list[Any]]) -> str:
+def _in_batch(lists: Lists) -> str:
     return f"in the batch that starts with the prompt {excerpt(lists['prompts'][0])}"

@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 from unicodedata import normalize
 
-_LONGEST_NUMBER = 1000  # characters. Python refuses to read integers much longer.
+_LONGEST_NUMBER = 1000  # Python refuses to parse integers of many more characters than this.
 _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 # A minus straight after a word or a number is a hyphen or a subtraction. Commas group thousands.
 _NUMBER = re.compile(
@@ -22,12 +22,12 @@ _SPELLINGS = [
         (r"[\u2010-\u2013\u2212]", "-"),
         (r"\{,\}|,\\!", ","),
         (r"(?<=\d) / (?=\d)", "/"),
-        (r"(?<=[A-Za-z])_\{?\d+\}?", ""),  # a subscript
+        (r"(?<=[A-Za-z])_\{?\d+\}?", ""),  # Drop a subscript.
         (r"(?<=\d)(?:\\[,!; ]|[\u2009\u202f])(?=\d{3}(?!\d))", ","),
         (r"\\(?=[$%])|\\[,!;]|\\left|\\right|\\displaystyle|\^\{?\\circ\}?", ""),
         (r"\\times|\\cdot|\u00d7|(?<=\d) x (?=10\^)", "*"),
         (r"\\[dt]?frac *(?:(\d)|\{ *([^{}]{0,100}?) *\}) *(?:(\d)|\{ *([^{}]{0,100}?) *\})", r"\\frac{\1\2}{\3\4}"),
-        (r"(?<=[A-Za-z}])\^\{?-?\d\}?", ""),  # a unit's power, as in m^2
+        (r"(?<=[A-Za-z}])\^\{?-?\d\}?", ""),  # Drop a unit's power, as in m^2.
         (r"(?<![\w)] )(?<![\w)\n])- (?=[\d\\])", "-"),  # On a new line, it is a list's bullet.
     )
 ]
@@ -36,7 +36,7 @@ _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
 _WORDS_IN_LATEX = re.compile(r"\\(?:text[a-z]*|math[a-z]+|mbox|boldsymbol|bm|q?quad|Omega|mu)\b")
 _EQUALS = re.compile(r"(?<![<>!])=|\\approx\b|\u2248")
 _SECOND_EQUATION = re.compile(r"=.*(?:[,;]\W*[A-Za-z]|\b(?:or|and)\b).*=", re.DOTALL)
-# What makes a number part of an expression: anywhere in its box, just before it, or just after it.
+# These make a number part of an expression when they come anywhere in its box, just before it, or just after it.
 _SYMBOL = re.compile(r"\\(?!frac\{)[A-Za-z]|[<>=\u03c0\u221a\u00b1\u2260\u2264\u2265]|\b(?:sqrt|log|ln|sin|cos|tan)\b")
 _OPERATOR_BEFORE = re.compile(r"[\w)}] *[-+*/^][ {(]*$|\b[a-z] *$")
 _OPERATOR_AFTER = re.compile(r"[a-dfin-rt-z](?![A-Za-z])| +[nxyz]\b|[ )]*(?:[-+*^] *[\w({]|!|/ *[nxyz]\b)")
@@ -45,7 +45,7 @@ _BOX = re.compile(r"\\(?:boxed|fbox) *\{")
 
 
 def last_box(text: str) -> str | None:
-    """What the last `\\boxed{}` holds, or None if there is none. One that is never closed holds nothing."""
+    r"""Return the content of the last `\boxed{}`, None if there is no box, or "" if it is never closed."""
     if not (boxes := list(_BOX.finditer(text))):
         return None
     start, depth = boxes[-1].end(), 1
@@ -56,7 +56,10 @@ def last_box(text: str) -> str | None:
 
 
 def final_number(text: str) -> Fraction | None:
-    """The number in the last box, which must hold just one. With no box, the last number of the text."""
+    """Return the number in the last box, or with no box the text's last number.
+
+    Return None if there is no such number, or if the box holds an expression or several numbers.
+    """
     box = last_box(text)
     if box is None:
         plain = _plain(text)
@@ -81,7 +84,7 @@ def final_number(text: str) -> Fraction | None:
 
 
 def expected_number(answer: object) -> Fraction:
-    """A row's answer: a number, or a worked one that ends in `#### number` or has it in a box."""
+    """Parse a row's answer: a number, or a worked solution with a box or a final `#### number`."""
     text = str(answer).rpartition("####")[2].strip()
     if last_box(text) is not None:
         value = final_number(text)
@@ -96,6 +99,7 @@ def expected_number(answer: object) -> Fraction:
 
 
 def _plain(text: str) -> str:
+    """Rewrite Unicode and LaTeX spellings of numbers into the forms that `_NUMBER` matches."""
     text = _RAISED.sub(lambda match: "^{" + normalize("NFKC", match[0]) + "}", text)
     text = _VULGAR_FRACTION.sub(
         lambda match: "\\frac{" + normalize("NFKC", match[0]).replace("\u2044", "}{") + "}", text
@@ -106,6 +110,8 @@ def _plain(text: str) -> str:
 
 
 def _value(match: re.Match[str]) -> Fraction | None:
+    """Return the value of a match of `_NUMBER`, or None if it divides by zero."""
+
     def number(name: str, default: int) -> Fraction:
         return Fraction(match[name].replace(",", "")) if match[name] else Fraction(default)
 

@@ -1,7 +1,7 @@
 """Scoring a batch of completions with every reward function."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -11,16 +11,17 @@ from ..config.settings import RewardSettings
 from ..data.prompts import excerpt
 from ..errors import InputError
 from ..types import Row
-from .functions import COMPLETION_ARGUMENTS, RUN_ARGUMENTS, BatchRewards, RewardFunction
+from .functions import COMPLETION_ARGUMENTS, RUN_ARGUMENTS, BatchRewards, Lists, RewardFunction
 from .workers import Workers
 
 logger = logging.getLogger(__name__)
 
 _NOT_COLUMNS = {"prompt", *COMPLETION_ARGUMENTS, *RUN_ARGUMENTS}
-_Lists = Mapping[str, list[Any]]
 
 
 class Scorer:
+    """Runs a trainer's reward functions: in the calling thread, on an event loop, or in worker processes."""
+
     def __init__(self, functions: Sequence[Callable[..., Any]], settings: RewardSettings) -> None:
         if not functions:
             raise InputError("`reward_funcs` needs at least one reward function.")
@@ -29,7 +30,7 @@ class Scorer:
                 f"{len(settings.reward_weights)} `reward_weights` were given for {len(functions)} reward functions."
             )
         self._passes_columns = not settings.remove_unused_columns
-        self._columns: dict[str, None] = {}  # an ordered set
+        self._columns: dict[str, None] = {}  # This is an ordered set.
         self._loop = BackgroundLoop(settings.reward_timeout)
         self._functions: dict[str, RewardFunction] = {}
         for number, function in enumerate((RewardFunction(f, self._loop) for f in functions), 1):
@@ -48,7 +49,7 @@ class Scorer:
         self._settings = settings
 
     def check_arguments(self, columns: Collection[str]) -> None:
-        """With no `columns`, the data is not known yet, and nothing is checked."""
+        """Refuse a reward that needs a column that the data lacks. Empty `columns` are unknown, and pass."""
         self._note_columns(columns)
         for name, function in self._functions.items() if columns else ():
             if missing := function.missing_arguments(self._columns):
@@ -61,7 +62,7 @@ class Scorer:
     def score(
         self, rows: Sequence[Row], completions: Sequence[Any], token_ids: Sequence[Sequence[int]], state: Any
     ) -> BatchRewards:
-        """`rows`, `completions` and `token_ids` each have an entry for each completion."""
+        """Score completions with every function. `rows`, `completions` and `token_ids` have one entry for each."""
         self._note_columns(name for row in rows for name in row)
         lists = {
             "prompts": [row["prompt"] for row in rows],
@@ -70,56 +71,55 @@ class Scorer:
             **{column: [row.get(column) for row in rows] for column in self._columns},
         }
         rewards = BatchRewards()
-        for parts in self._call_all(lists, _spans(rows), state):
-            of_function = BatchRewards()
+        for parts in self._call_all(lists, _group_slices(rows), state):
+            function_rewards = BatchRewards()
             for part in parts:
-                of_function.extend(part)
-            rewards.join(of_function)
+                function_rewards.extend(part)
+            rewards.join(function_rewards)
         return rewards
 
     def close(self) -> None:
-        """From any thread. It ends the rewards that can be stopped, and the workers."""
+        """Cancel the async rewards and stop the workers. Any thread may call this."""
         self._loop.cancel_all()
         self._workers.close()
 
     def _note_columns(self, names: Iterable[str]) -> None:
-        """Rewards get every column seen so far, with None where a row lacks it."""
+        """Remember new column names. Rewards get every column seen so far, with None where a row lacks it."""
         if self._passes_columns:
             self._columns.update((name, None) for name in names if name not in _NOT_COLUMNS)
 
-    def _call_all(self, lists: _Lists, groups: list[slice], state: Any) -> list[list[BatchRewards]]:
-        """For each function, its rewards in parts that follow each other.
+    def _call_all(self, lists: Lists, groups: list[slice], state: Any) -> list[list[BatchRewards]]:
+        """Return each function's rewards, as consecutive parts of the batch.
 
-        Async functions and workers run together. The rest run meanwhile in the caller's thread, where they may use
-        signals, as maths checkers do for their time limits.
+        Async functions and workers run concurrently. Meanwhile, the others run in the calling thread, where they may
+        use signals, as maths checkers do for their time limits.
         """
-        call, jobs = self._workers.caller(), {}
+        in_worker, here = partial(self._workers.caller(), state=state), partial(self._call_here, state=state)
+        jobs = {}
         with ThreadPoolExecutor(len(self._functions) + self._settings.reward_num_workers) as waiters:
             for name, function in self._functions.items():
                 if function.is_async:
-                    jobs[name] = [waiters.submit(self._timed, name, lists, partial(self._call_here, state=state))]
+                    jobs[name] = [waiters.submit(self._score_part, name, lists, here)]
             for name in self._in_workers:
                 parts = ({column: values[group] for column, values in lists.items()} for group in groups)
-                jobs[name] = [waiters.submit(self._timed, name, part, partial(call, state=state)) for part in parts]
+                jobs[name] = [waiters.submit(self._score_part, name, part, in_worker) for part in parts]
             try:
-                here = partial(self._call_here, state=state)
-                done = {name: [self._timed(name, lists, here)] for name in self._functions if name not in jobs}
+                done = {name: [self._score_part(name, lists, here)] for name in self._functions if name not in jobs}
                 return [done.get(name) or [job.result() for job in jobs[name]] for name in self._functions]
             except BaseException:
-                self.close()  # so that the waiters end
+                self.close()  # This unblocks the waiting threads.
                 raise
             finally:
                 self._loop.cancel_all()
 
-    def _call_here(self, name: str, lists: _Lists, state: Any) -> BatchRewards | None:
-        rewards = BatchRewards()
+    def _call_here(self, name: str, lists: Lists, state: Any) -> BatchRewards | None:
         try:
-            rewards.by_function[name] = self._functions[name].score(lists, rewards.run_arguments(state))
+            return self._functions[name].score(name, lists, state)
         except TimeIsUp:
             return None
-        return rewards
 
-    def _timed(self, name: str, lists: _Lists, call: Callable[[str, _Lists], BatchRewards | None]) -> BatchRewards:
+    def _score_part(self, name: str, lists: Lists, call: Callable[[str, Lists], BatchRewards | None]) -> BatchRewards:
+        """Return the rewards from `call`. If it times out, warn and give every completion None."""
         rewards = call(name, lists)
         if is_late := rewards is None:
             logger.warning(
@@ -132,7 +132,7 @@ class Scorer:
         return rewards
 
 
-def _spans(rows: Sequence[Row]) -> list[slice]:
-    """A group's completions share one row."""
+def _group_slices(rows: Sequence[Row]) -> list[slice]:
+    """Return the slice of each group. A group's completions share one row object."""
     starts = [index for index in range(len(rows)) if not index or rows[index] is not rows[index - 1]]
     return [slice(start, end) for start, end in zip(starts, [*starts[1:], len(rows)], strict=True)]

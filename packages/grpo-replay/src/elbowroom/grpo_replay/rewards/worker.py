@@ -1,4 +1,4 @@
-"""The other end of `workers`: it reads jobs until its input ends."""
+"""The main loop of a reward worker process, which `workers.py` starts."""
 
 import math
 import os
@@ -14,30 +14,32 @@ from typing import Any
 from ..background_loop import BackgroundLoop
 from .functions import BatchRewards, RewardFunction
 
-_GRACE = 5  # seconds
+_GRACE_SECONDS = 5
 
 
 def serve() -> None:
+    """Load the reward functions from stdin, then answer jobs on stdout until stdin closes."""
     jobs, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that a reward may read and print
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # A reward may read and print without corrupting the pipes.
     os.dup2(2, 1)
-    loop, functions = BackgroundLoop(), {}
+    loop = BackgroundLoop()
+    functions: dict[str, RewardFunction] = {}
 
     def load(pickled: dict[str, bytes]) -> None:
         functions.update({name: RewardFunction(pickle.loads(data), loop) for name, data in pickled.items()})
 
     def score(name: str, lists: Any, state: Any, timeout: float | None) -> BatchRewards:
+        """Run one job, with seeded random generators and an alarm past its time limit."""
         alarm = getattr(signal, "alarm", lambda _: 0)
-        alarm(math.ceil(min(timeout, 2**30)) + _GRACE if timeout else 0)  # ends a hung worker whose trainer is gone
-        # By the job, so that a reward's random numbers do not depend on which worker takes it.
+        # The alarm ends a hung worker whose trainer is gone.
+        alarm(math.ceil(min(timeout, 2**30)) + _GRACE_SECONDS if timeout else 0)
+        # The seed comes from the job, so a reward's random numbers do not depend on which worker runs it.
         random.seed(f"{state.global_step}/{name}/{lists['completion_ids']}")
         for module, seed in (("numpy.random", "seed"), ("torch", "manual_seed")):
             if module in sys.modules:
                 getattr(sys.modules[module], seed)(random.getrandbits(32))
         try:
-            rewards = BatchRewards()
-            rewards.by_function[name] = functions[name].score(lists, rewards.run_arguments(state))
-            return rewards
+            return functions[name].score(name, lists, state)
         finally:
             alarm(0)
 
@@ -49,9 +51,10 @@ def serve() -> None:
         os._exit(0)
 
 
-def _answer(replies: Any, work: Callable[[], Any]) -> None:
+def _answer(replies: Any, job: Callable[[], Any]) -> None:
+    """Run `job`, and write its result or its error with a traceback to `replies`."""
     try:
-        data = pickle.dumps((work(), None))
+        data = pickle.dumps((job(), None))
     except Exception as error:
         data = pickle.dumps((None, f"{error}\n{''.join(traceback.format_exception(error.__cause__ or error))}"))
     replies.write(data)

@@ -1,4 +1,4 @@
-"""Reward functions in processes of their own, which can be stopped. Each call takes one group."""
+"""Running reward functions in worker processes that can be killed. Each call scores one group."""
 
 import contextlib
 import json
@@ -18,13 +18,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..errors import InputError, RewardError
+from .functions import Lists, without_partials
 
-# Not multiprocessing: a fork is unsafe beside threads and CUDA, and a spawn runs the user's script again.
+# This avoids multiprocessing. Its fork is unsafe beside threads and CUDA, and its spawn runs the user's script again.
 _START = "import sys, json; sys.path[:] = json.loads(sys.argv[1]); from {0}.worker import serve; serve()"
 
 
 class Workers:
-    """They start at their first use, and again after `close`."""
+    """A pool of reward workers. A worker starts when it is first needed, and again after `close`."""
 
     def __init__(self, functions: Mapping[str, Callable[..., Any]], count: int, timeout: float | None) -> None:
         self._functions = {name: _pickled(name, function) for name, function in functions.items()}
@@ -33,30 +34,30 @@ class Workers:
         for _ in range(count):
             self._idle.put(None)
         self._running: set[subprocess.Popen[bytes]] = set()
-        self._closings = 0
+        self._close_count = 0
         weakref.finalize(self, _end_all, self._running)
 
     def caller(self) -> Callable[..., Any]:
-        """`call`, for one batch. Once `close` is called, its calls are cancelled."""
-        return partial(self._call, self._closings)
+        """Return a function that scores in a worker, for one batch. `close` cancels its calls."""
+        return partial(self._call, self._close_count)
 
     def close(self) -> None:
-        self._closings += 1
+        self._close_count += 1
         _end_all(self._running)
 
-    def _call(self, closings: int, name: str, lists: Mapping[str, list[Any]], state: Any) -> Any:
-        """The rewards, and what the function logged. None if it passed the time limit."""
+    def _call(self, close_count: int, name: str, lists: Lists, state: Any) -> Any:
+        """Score `lists` with the function `name` in an idle worker. Return None if it times out."""
         import cloudpickle
 
-        plain = {key: each for key, each in vars(state).items() if isinstance(each, int | float | str | None)}
+        plain = {key: value for key, value in vars(state).items() if isinstance(value, int | float | str | None)}
         job = cloudpickle.dumps((name, lists, SimpleNamespace(**plain), self.timeout))
         worker, late = self._idle.get(), threading.Event()
         try:
-            if closings != self._closings:
+            if close_count != self._close_count:
                 raise CancelledError
             if worker not in self._running:
                 worker = self._start()
-                _check(_exchange(worker, pickle.dumps(self._functions)))  # imports do not count against the limit
+                _check(_exchange(worker, pickle.dumps(self._functions)))  # Import time is outside the time limit.
             assert worker is not None
             with _deadline(self.timeout, worker, late):
                 reply = _exchange(worker, job)
@@ -67,7 +68,7 @@ class Workers:
             if isinstance(error, RewardError) or worker is None:
                 raise
             _end(worker, self._running)
-            if closings != self._closings:
+            if close_count != self._close_count:
                 raise CancelledError from None
             if late.is_set():
                 return None
@@ -77,19 +78,21 @@ class Workers:
 
     def _start(self) -> "subprocess.Popen[bytes]":
         command = [sys.executable, "-c", _START.format(__package__), json.dumps(list(map(str, sys.path)))]
-        # In a session of its own, so that Ctrl-C leaves the step to finish.
+        # A worker has its own session, so Ctrl-C does not reach it and the step can finish.
         worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
         self._running.add(worker)
         return worker
 
 
 def _exchange(worker: Any, message: bytes) -> Any:
+    """Send a pickled message to a worker, and wait for its reply."""
     worker.stdin.write(message)
     worker.stdin.flush()
-    return pickle.load(worker.stdout)  # from our own child
+    return pickle.load(worker.stdout)  # The data comes from our own child process.
 
 
 def _check(reply: tuple[Any, str | None]) -> Any:
+    """Return the result in a worker's reply, or raise the error that it reports."""
     if reply[1] is not None:
         raise RewardError(reply[1])
     return reply[0]
@@ -97,6 +100,8 @@ def _check(reply: tuple[Any, str | None]) -> Any:
 
 @contextlib.contextmanager
 def _deadline(seconds: float | None, worker: "subprocess.Popen[bytes]", late: threading.Event) -> Any:
+    """Kill `worker` and set `late` if the block takes longer than `seconds`."""
+
     def expire() -> None:
         late.set()
         _kill(worker)
@@ -111,7 +116,7 @@ def _deadline(seconds: float | None, worker: "subprocess.Popen[bytes]", late: th
 
 
 def _kill(worker: "subprocess.Popen[bytes]") -> None:
-    """With whatever the reward has started."""
+    """Kill a worker and every process that its reward has started."""
     with contextlib.suppress(OSError):
         if hasattr(os, "killpg") and worker.returncode is None:
             os.killpg(worker.pid, signal.SIGKILL)
@@ -119,6 +124,7 @@ def _kill(worker: "subprocess.Popen[bytes]") -> None:
 
 
 def _end(worker: Any, running: set[Any]) -> None:
+    """Kill a worker, wait for it and close its pipes."""
     running.discard(worker)
     _kill(worker)
     worker.wait()
@@ -133,13 +139,10 @@ def _end_all(running: set[Any]) -> None:
 
 
 def _pickled(name: str, function: Any) -> bytes:
-    """With its module's code, if a worker could not import that."""
+    """Pickle a reward function, including its module's code if a worker could not import that module."""
     import cloudpickle
 
-    inner = function
-    while isinstance(inner, partial):
-        inner = inner.func
-    module = sys.modules.get(getattr(inner, "__module__", ""))
+    module = sys.modules.get(getattr(without_partials(function), "__module__", ""))
     top = None if module is None else module.__name__.partition(".")[0]
     by_value = top not in (None, "__main__", "elbowroom") and PathFinder.find_spec(str(top)) is None
     if by_value:
