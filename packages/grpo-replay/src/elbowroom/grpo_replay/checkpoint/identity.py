@@ -1,4 +1,4 @@
-"""What a checkpoint notes of the model that its run began with, to refuse another."""
+"""Identifying the model that a run began with, so that a checkpoint can refuse a different one."""
 
 import json
 import math
@@ -14,8 +14,8 @@ from ..errors import InputError
 from ..model.architecture import adapter_config, adapter_names
 from ..model.towers import tower_weights
 
-_CHUNK = {"cpu": 2**19, "cuda": 2**22}  # elements. Summing widens each to 8 bytes.
-# With another value, the same tensors would be another adapter.
+_CHUNK = {"cpu": 2**19, "cuda": 2**22}  # This many elements are summed at once, at 8 bytes each.
+# If one of these changes, the same tensors make a different adapter.
 _ADAPTER_OPTIONS = (
     *("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "alpha", "scaling"),
     *("alora_invocation_tokens", "trainable_token_indices", "projection_prng_key", "random_loc_seed"),
@@ -25,14 +25,23 @@ _ARCHITECTURE = ("hidden_act", "hidden_activation", "rope_theta", "rope_type")
 
 @dataclass(frozen=True)
 class ModelIdentity:
-    frozen_checksum: int  # of the base weights that do not train
-    trainable_checksum: int  # of those that do, before the first step
+    """The checksums and settings that identify a run's starting model.
+
+    Attributes:
+        frozen_checksum: The checksum of the frozen base weights.
+        trainable_checksum: The checksum of the trainable base weights, before the first step.
+        adapter: The adapter's options that give its tensors their meaning.
+        architecture: The settings that change the model's output without changing any weight.
+    """
+
+    frozen_checksum: int
+    trainable_checksum: int
     adapter: dict[str, Any]
-    architecture: dict[str, Any] = field(default_factory=dict)  # These settings change the model, and no weight.
+    architecture: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: Any) -> "ModelIdentity":
-        """Call it before the model is trained or sharded. It reads each weight that text reaches once."""
+        """Identify a model before it is trained or sharded. This reads every weight of the text model once."""
         weights, config = base_weights(model).values(), adapter_config(model)
         options = {name: getattr(config, name) for name in _ADAPTER_OPTIONS if hasattr(config, name)}
         settings = vars(model.config.get_text_config())
@@ -45,6 +54,7 @@ class ModelIdentity:
         )
 
     def check_adapter(self, stored: Mapping[str, Any], folder: Path) -> None:
+        """Refuse to resume if the adapter's options differ from the `stored` ones."""
         for name, value in self.adapter.items():
             if name in stored and (stored[name] or None) != (value or None):
                 raise InputError(
@@ -54,7 +64,7 @@ class ModelIdentity:
 
 
 def base_weights(model: Any) -> dict[str, Tensor]:
-    """Without an adapter's and the towers'."""
+    """Return a model's weights, without those of adapters and of multimodal towers."""
     adapters, towers = set(adapter_names(model)), set(map(id, tower_weights(model)))
     return {
         name: weight
@@ -65,10 +75,10 @@ def base_weights(model: Any) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def checksum(tensors: Iterable[Tensor]) -> int:
-    """The sum of every value's bits, as bf16.
+    """Return the sum of every value's bits, after casting floats to bf16.
 
-    So it is the same on any device, whether weights are held in bf16 or float32, and however a later transformers
-    names, splits or stacks them. It tells models apart, and is no defence against one that is made to match.
+    The sum is the same on any device, in bf16 or float32, and however a later transformers names, splits or stacks
+    the weights. It tells models apart, but is no defence against a model that was crafted to match.
     """
     totals: dict[torch.device, Tensor] = {}
     for tensor in tensors:

@@ -17,12 +17,12 @@ from ..errors import CheckpointWriteError, InputError
 from ..model.architecture import adapter_names
 from ..model.policy import Policy
 from ..model.saving import ModelSaver, whole_state
+from ..model.towers import TextOnlyNames, tower_names
 from ..model.weights import check_weights, load_weights, trainable
 from ..types import Stateful
-from .earlier_names import renamed, without_towers
 from .folders import CheckpointFolders, find_checkpoint, folder_for
 from .identity import ModelIdentity, base_weights, checksum
-from .options import batch_size_in, changes_taken, check_options, options_to_store
+from .options import STORED_OPTIONS, batch_size_in, check_options, describe_changes
 from .progress import from_json, to_json
 from .tensors import random_state, read_tensors, set_random_state, write_tensors
 
@@ -90,7 +90,7 @@ class CheckpointManager:
         self.first_step, self.last_folder = state.global_step, folder
         if folder.resolve() == folder_for(self._output_dir, state.global_step).resolve():
             self.last_step = state.global_step
-        self._tensors, self._changes = tensors, changes_taken(options, self._options)
+        self._tensors, self._changes = tensors, describe_changes(options, self._options)
 
         position = progress["position"] = from_json(progress["position"])
         position["batches_taken"] = position["batches_taken"] * batch_size_in(options) // batch_size_in(self._options)
@@ -115,6 +115,7 @@ class CheckpointManager:
             raise InputError(f"This run may save under the name of its base model, {base}. Give another `output_dir`.")
 
     def snapshot(self, state: TrainerState, progress: dict[str, Any]) -> Snapshot:
+        """Capture the trainer's state and this rank's random state, with the loop's `progress`."""
         state = copy.copy(state)
         state.log_history = list(state.log_history)
         return Snapshot(state, progress, random_state(self._policy.device))
@@ -138,7 +139,7 @@ class CheckpointManager:
             "random": ranks.gather(snapshot.random),
         }
         progress = snapshot.progress | {
-            "options": options_to_store(self._options),
+            "options": {name: self._options[name] for name in STORED_OPTIONS},
             "model": vars(self._identity),
             "reference_is_adapter_off": reference["is_adapter_off"],
         }
@@ -168,9 +169,12 @@ class CheckpointManager:
     def _read_tensors(self, folder: Path, progress: dict[str, Any]) -> dict[str, Any]:
         """Read and check a checkpoint's tensors, and return them as each part's `load_state_dict` takes them."""
         model, tensors = self._policy.model, read_tensors(folder)
-        weights, reference = renamed(tensors["weights"], model), renamed(tensors["reference"], model)
+        # A multimodal model's checkpoint may come from its text-only class, such as Qwen3_5ForCausalLM.
+        rename = TextOnlyNames(model)
+        weights = {rename(name): tensor for name, tensor in tensors["weights"].items()}
+        reference = {rename(name): tensor for name, tensor in tensors["reference"].items()}
         tensors["stepper"]["dimensions"] = {name: weight.dim() for name, weight in weights.items()}
-        weights = without_towers(weights, model)
+        weights = _without_towers(weights, model)
         check_weights(weights, trainable(model))
         if "model" in progress:
             self._check_base(ModelIdentity(**progress["model"]), weights, bool(reference), folder)
@@ -193,6 +197,16 @@ class CheckpointManager:
             if (now := present.architecture.get(name, value)) != value:
                 raise InputError(f"The base model's `{name}` was {value} in the run of {folder}, and is {now} now.")
         self._identity = stored
+
+
+def _without_towers(stored: dict[str, Any], model: Any) -> dict[str, Any]:
+    """Drop tower weights that a checkpoint lists as trainable. Text gave them no gradient, so they did not change."""
+    towers, trained = tuple(f"{name}." for name in tower_names(model)), trainable(model)
+    return {
+        name: tensor
+        for name, tensor in stored.items()
+        if name in trained or not name.removeprefix("base_model.model.").startswith(towers)
+    }
 
 
 def _read_json(path: Path) -> dict[str, Any]:

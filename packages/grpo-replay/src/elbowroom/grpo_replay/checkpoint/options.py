@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import InputError
 
-# With another value, the stored position, weights or optimiser state would mean something else.
+# If one of these changed, the stored position, weights or optimiser state would mean something else.
 _FIXED = (
     *("num_generations", "num_iterations", "seed", "data_seed", "shuffle_dataset", "fp8"),
     *("optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
@@ -14,10 +14,7 @@ _FIXED = (
 _BATCH = ("generation_batch_size", "steps_per_generation", "gradient_accumulation_steps")
 _SCHEDULE = ("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
 _OBJECTIVE = ("loss_type", "beta", "reward_weights", "temperature", "max_completion_length")
-
-
-def options_to_store(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in (*_FIXED, *_BATCH, *_SCHEDULE)}
+STORED_OPTIONS = (*_FIXED, *_BATCH, *_SCHEDULE)  # `progress.json` records these.
 
 
 def batch_size_in(options: Mapping[str, Any]) -> int:
@@ -43,8 +40,8 @@ def check_options(stored: Mapping[str, Any], present: Mapping[str, Any], folder:
             )
 
 
-def changes_taken(stored: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
-    """Return a sentence for each option whose new value the run goes on with."""
+def describe_changes(stored: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
+    """Return a warning for each changed option whose new value the resumed run uses."""
     changes = [
         f"`{name}` was {stored[name]}, and is {present[name]} from here on."
         for name in (*_SCHEDULE, *_OBJECTIVE)

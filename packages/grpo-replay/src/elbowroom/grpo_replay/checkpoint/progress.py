@@ -1,4 +1,4 @@
-"""Prompts and groups as JSON values. A row may hold anything, so only its serial number is stored."""
+"""Converting prompts and groups to and from JSON. A row may hold anything, so only its serial number is stored."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ _TYPES_BY_FIELD = {"serial": Prompt, "sampling_logps": Completion, "policy_versi
 
 
 def to_json(value: Prompt | Completion | Group) -> dict[str, Any]:
-    """The `default` hook of `json.dumps`."""
+    """Return an object's fields without its row. This is the `default` hook of `json.dumps`."""
     return {name: member for name, member in vars(value).items() if name != "row"}
 
 

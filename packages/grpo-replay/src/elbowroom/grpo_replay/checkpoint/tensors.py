@@ -1,4 +1,4 @@
-"""`training_state.pt`: exact weights, the optimiser and each rank's random state."""
+"""Reading and writing `training_state.pt`, which has exact weights, the optimiser and weight rank's random state."""
 
 import pickle
 import random
@@ -17,32 +17,36 @@ _FILE = "training_state.pt"
 
 
 def write_tensors(folder: Path, state: dict[str, Any]) -> None:
-    """Weights that the model's own files hold, under the same name and bit for bit, are not stored twice."""
+    """Write `training_state.pt`. A weight that the model's files hold bit for bit is stored as None."""
     files = _model_files(folder)
     weights = {
-        name: None if name in files and torch.equal(_read(files[name], name), each.cpu()) else each.detach()
-        for name, each in state["weights"].items()
+        name: None if name in files and torch.equal(_read(files[name], name), weight.cpu()) else weight.detach()
+        for name, weight in state["weights"].items()
     }
     torch.save(_plain(state | {"weights": weights}), folder / _FILE)
 
 
 def read_tensors(folder: Path) -> dict[str, Any]:
+    """Read `training_state.pt` without running code, and fill in the weights that the model's files hold."""
     try:
         state: dict[str, Any] = torch.load(folder / _FILE, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise InputError(f"{folder / _FILE} holds more than tensors and numbers. Code in it is never run.") from None
     files, weights = _model_files(folder), state["weights"]
-    return state | {"weights": {n: _read(files[n], n) if each is None else each for n, each in weights.items()}}
+    missing = {name: _read(files[name], name) for name, weight in weights.items() if weight is None}
+    return state | {"weights": weights | missing}
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
-    kind, keys, *rest = np.random.get_state()
+    """Return the states of Python's, NumPy's and torch's random generators as plain values."""
+    algorithm, keys, *rest = np.random.get_state()
     on_gpu = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
-    numpy = [kind, np.asarray(keys).tolist(), *rest]
+    numpy = [algorithm, np.asarray(keys).tolist(), *rest]
     return {"python": random.getstate(), "numpy": numpy, "cpu": torch.get_rng_state().tolist(), "cuda": on_gpu}
 
 
 def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
+    """Restore the generators from the result of `random_state`."""
     random.setstate(state["python"])
     np.random.set_state(tuple(state["numpy"]))
     torch.set_rng_state(torch.tensor(state["cpu"], dtype=torch.uint8))
@@ -51,15 +55,16 @@ def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """`weights_only` refuses numpy's numbers, which a user's schedule may give."""
+    """Convert NumPy scalars to Python numbers. A user's schedule may return them, and `weights_only` refuses them."""
     if type(value) is dict:
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: _plain(member) for key, member in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_plain, value))
     return value.item() if isinstance(value, np.generic) else value
 
 
 def _model_files(folder: Path) -> dict[str, Path]:
+    """Return the safetensors file that holds weight of the saved model's weights."""
     files: dict[str, Path] = {}
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:
@@ -68,7 +73,7 @@ def _model_files(folder: Path) -> dict[str, Path]:
 
 
 def _read(path: Path, name: str) -> Tensor:
-    """Through a mapping of its own, so that its pages leave the process with it."""
+    """Read one tensor through its own mapping, so that its pages leave the RSS when it is freed."""
     with safe_open(path, "pt") as file:
         tensor: Tensor = file.get_tensor(name)
     return tensor

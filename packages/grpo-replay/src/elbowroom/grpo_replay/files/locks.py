@@ -19,7 +19,7 @@ def locked(path: Path, wait: bool) -> Iterator[None]:
     except Timeout:
         raise
     except (OSError, NotImplementedError) as error:  # Some network file systems have no locks.
-        logger.warning("%s cannot be locked, so nothing keeps another run out of that folder: %s", path, error)
+        logger.warning("%s cannot be locked, so another run could use that folder too: %s", path, error)
     try:
         yield
     finally:

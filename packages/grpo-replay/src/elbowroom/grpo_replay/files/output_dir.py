@@ -1,4 +1,4 @@
-"""What earlier runs left in a folder. Their results are set aside, and their unfinished saves are deleted."""
+"""Sharing `output_dir` with earlier runs. Their results are set aside, and their unfinished saves are deleted."""
 
 import logging
 import shutil
@@ -20,7 +20,7 @@ SAVING, CHECKPOINTING = ".saving-", ".checkpointing-"
 
 @contextmanager
 def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
-    """An empty folder in `parent` for a save under way. Its lock tells it from one that a kill has left."""
+    """Yield an empty folder in `parent` for a save. Its lock distinguishes it from one that a killed run left."""
     clear_unfinished_saves(parent)
     with (
         tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True) as scratch,
@@ -31,6 +31,7 @@ def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
 
 
 def clear_unfinished_saves(folder: Path) -> None:
+    """Delete the scratch folders in `folder` that no live process has locked."""
     for scratch in [*folder.glob(f"{SAVING}*"), *folder.glob(f"{CHECKPOINTING}*")]:
         with suppress(Timeout):
             with locked(scratch / ".lock", wait=False):
@@ -39,7 +40,7 @@ def clear_unfinished_saves(folder: Path) -> None:
 
 
 def place_for_earlier(folder: Path, what: str) -> Path:
-    """`earlier-<what>` in `folder`, or the first of `earlier-<what>-2` and so on that is free."""
+    """Return the first free path in `folder` among `earlier-<what>`, `earlier-<what>-2` and so on."""
     place, number = folder / f"earlier-{what}", 1
     while place.exists():
         number += 1
@@ -48,6 +49,7 @@ def place_for_earlier(folder: Path, what: str) -> Path:
 
 
 def report_set_aside(what: str, place: Path) -> None:
+    """Warn that an earlier `what` has moved to `place`, and say how much disk space such folders take."""
     total = sum(map(_size, place.parent.glob("earlier-*")))
     logger.warning(
         "%s held an earlier %s, which is now in %s (%s). The `earlier-*` folders take %s, and are never deleted.",
@@ -56,6 +58,7 @@ def report_set_aside(what: str, place: Path) -> None:
 
 
 def set_folder_aside(folder: Path) -> None:
+    """Rename a folder to `earlier-<name>`, with a warning."""
     folder.replace(place := place_for_earlier(folder.parent, folder.name))
     report_set_aside(folder.name, place)
 
@@ -77,5 +80,5 @@ def claimed(output_dir: Path) -> Iterator[None]:
             clear_unfinished_saves(output_dir)
             yield
         finally:
-            with suppress(OSError):  # It would be uploaded with the model.
+            with suppress(OSError):  # A leftover lock file would be uploaded with the model.
                 path.unlink()

@@ -1,1 +1,1 @@
-"""What people see of a run: metrics, files, the terminal and trackers."""
+"""Reporting a run's metrics and completions to files, the terminal and trackers."""

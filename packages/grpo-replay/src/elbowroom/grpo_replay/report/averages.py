@@ -21,14 +21,14 @@ class Averages:
         self._sums, self._weights = (defaultdict(float, values) for values in state["since_log"])
 
     def add(self, metrics: Metrics, weight: float = 1.0, weights: Metrics | None = None) -> None:
-        """Each metric counts with its entry in `weights`, or else with `weight`. NaN does not count."""
+        """Add metrics, weighted by their entries in `weights` or else by `weight`. NaN values are ignored."""
         for name, value in metrics.items():
             known, share = not math.isnan(value), (weights or {}).get(name, weight)
             self._sums[name] += value * share if known else 0.0
             self._weights[name] += share if known else 0.0
 
     def take(self) -> Metrics:
-        """The means since the last call. NaN for a metric that never had a value."""
+        """Return the means since the last call, and reset them. A metric that never had a value is NaN."""
         means = {name: self._sums[name] / weight if weight else math.nan for name, weight in self._weights.items()}
         self._sums.clear()
         self._weights.clear()

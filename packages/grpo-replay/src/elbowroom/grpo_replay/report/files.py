@@ -16,27 +16,22 @@ from ..files.output_dir import place_for_earlier, report_set_aside
 logger = logging.getLogger(__name__)
 
 METRICS, EVAL_METRICS, COMPLETIONS, PLOT = ("metrics.jsonl", "eval_metrics.jsonl", "completions.jsonl", "reward.png")
-_TREND_SHARE = 0.1  # of the run, in the plot's moving mean
+_TREND_SHARE = 0.1  # The plot's moving average spans this share of the run.
 
 
 def without_nan(record: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or infinity."""
+    """Replace a record's NaN and infinite values with None, because JSON does not have them."""
     return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
 
 
-def _line(record: Mapping[str, Any]) -> str:
+def _json_line(record: Mapping[str, Any]) -> str:
     return json.dumps(without_nan(record), default=str)
-
-
-def _has_line(path: Path, record: Mapping[str, Any]) -> bool:
-    with path.open(encoding="utf-8", errors="replace") as file:
-        return f"{_line(record)}\n" in file
 
 
 def _size_up_to(path: Path, step: int) -> int:
     """Return the number of bytes in a file's complete lines up to `step`."""
     size = 0
-    with path.open("rb") as file, contextlib.suppress(ValueError, KeyError, TypeError):  # A crash may tear a line.
+    with path.open("rb") as file, contextlib.suppress(ValueError, KeyError, TypeError):  # A crash may truncate a line.
         for line in file:
             if not line.endswith(b"\n") or json.loads(line)["step"] > step:
                 break
@@ -54,17 +49,21 @@ class RunFiles:
         self._folder, self._last_line, self._is_ours = folder, last_line, False
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        """Append records to the JSONL file `name`."""
         if not self._is_ours:
             self._take_over()
         with (self._folder / name).open("a", encoding="utf-8") as file:
-            file.writelines(f"{_line(record)}\n" for record in records)
+            file.writelines(f"{_json_line(record)}\n" for record in records)
 
     def _take_over(self) -> None:
+        """Move an earlier run's files aside, or truncate a resumed run's files to its checkpoint."""
         folder, last_line, self._is_ours = self._folder, self._last_line, True
         earlier = [folder / name for name in (METRICS, EVAL_METRICS, COMPLETIONS, PLOT) if (folder / name).exists()]
         kept: dict[Path, int] = {}
-        if last_line and folder / METRICS in earlier and _has_line(folder / METRICS, last_line):
-            kept = {file: _size_up_to(file, last_line["step"]) for file in earlier if file.name != PLOT}
+        if last_line and folder / METRICS in earlier:
+            with (folder / METRICS).open(encoding="utf-8", errors="replace") as lines:
+                if f"{_json_line(last_line)}\n" in lines:
+                    kept = {file: _size_up_to(file, last_line["step"]) for file in earlier if file.name != PLOT}
         if all(kept.get(file) == file.stat().st_size for file in kept or earlier):
             return
         (aside := place_for_earlier(folder, "run")).mkdir()
@@ -77,6 +76,7 @@ class RunFiles:
         report_set_aside("run", aside)
 
     def plot_reward(self) -> None:
+        """Plot the training and evaluation rewards to `reward.png`, if this run has written metrics."""
         steps, rewards = self._series(METRICS, "reward")
         if not steps or not self._is_ours:
             return
@@ -102,7 +102,8 @@ class RunFiles:
         figure.savefig(self._folder / PLOT, dpi=120)
 
     def _series(self, name: str, metric: str) -> tuple[list[int], list[float]]:
+        """Return the steps and values of one metric in the JSONL file `name`."""
         path = self._folder / name
-        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []  # The last may be torn.
+        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []  # Skip a partial line.
         records = [record for record in map(json.loads, lines) if record.get(metric) is not None]
         return [record["step"] for record in records], [record[metric] for record in records]

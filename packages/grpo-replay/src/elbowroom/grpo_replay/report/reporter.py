@@ -1,4 +1,4 @@
-"""Gathering a run's figures, and passing them to the terminal, the files and the trackers."""
+"""Collecting a run's metrics, and passing them to the terminal, the files and the trackers."""
 
 import math
 import sys
@@ -22,7 +22,7 @@ _BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix} [{elapsed}, 
 
 
 def say(text: str) -> None:
-    """Print above the progress bar. A model may write characters that the terminal's encoding lacks."""
+    """Print above the progress bar, escaping any characters that the terminal's encoding lacks."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), sys.stdout)
 
@@ -57,6 +57,7 @@ class Reporter:
         self._bar = tqdm(total=total, initial=done, disable=bool(self._settings.disable_tqdm), bar_format=_BAR)
 
     def add_rollout(self, batch: GenerationBatch, replay_metrics: Metrics) -> None:
+        """Record a generation batch and its replay metrics for the current step."""
         lengths = (len(g.prompt.token_ids) + len(c.token_ids) for g in batch.groups for c in g.completions)
         self._state.num_input_tokens_seen += sum(lengths)
         self._step_rollouts.add(batch)
@@ -64,6 +65,7 @@ class Reporter:
         self._latest = batch
 
     def add_step(self, update_metrics: Metrics) -> None:
+        """Finish a step: add its metrics to the averages, write its line and advance the progress bar."""
         # A step that sampled nothing new trained on the last rollouts, so it reports those.
         if self._step_rollouts:
             self._rollout_metrics = self._step_rollouts.take() | self._step_replay.take()
@@ -80,11 +82,12 @@ class Reporter:
         self._last_line = line  # A resumed run recognizes its file by this line, so it is written first.
 
     def take_averages(self) -> Metrics:
-        """The means since the last call, or nothing if there has been no step."""
+        """Return the mean metrics since the last call, or an empty dict if there has been no step."""
         means = self._since_log.take()
         return means and with_finished_length(means) | self._latest_values()
 
     def log(self, logs: Mapping[str, Any]) -> None:
+        """On rank 0, send `logs` and the latest completions to the files, the trackers and the terminal."""
         if self._files is None:
             return
         step = self._state.global_step
@@ -107,10 +110,11 @@ class Reporter:
             say("\n".join([f"step {step}: {', '.join(shown)}", *self._sample_lines(completions)]))
 
     def close(self) -> None:
+        """On rank 0, close the progress bar and the trackers, and plot the reward."""
         if self._files is None:
             return
         if not self._has_logged_rewards and (lines := self._sample_lines(self._completions())):
-            say("\n".join(lines))  # the run was shorter than `logging_steps`
+            say("\n".join(lines))  # The run was shorter than `logging_steps`.
         self._bar.close()
         try:
             self._trackers.close()
@@ -121,6 +125,7 @@ class Reporter:
         return {"learning_rate": self._learning_rate, "num_tokens": self._state.num_input_tokens_seen}
 
     def _completions(self) -> Table:
+        """Return a table row for each completion of the latest generation batch."""
         if self._latest is None or self._settings.log_completions is False:
             return []
         pairs = [(group.prompt, c) for group in self._latest.groups for c in group.completions]
@@ -133,6 +138,7 @@ class Reporter:
         ]
 
     def _sample_lines(self, rows: Table) -> list[str]:
+        """Format completions for the terminal. Without `log_completions`, show one group's best and worst."""
         if rows and self._latest and not self._settings.log_completions:
             group = sorted(rows[: len(self._latest.groups[0].completions)], key=lambda row: -row["advantage"])
             rows = [group[0], group[-1]]

@@ -1,4 +1,4 @@
-"""The figures of sampled completions. They come from all completions at once, so batching does not change them."""
+"""Metrics of sampled completions. They are computed over all completions at once, so batching has no effect."""
 
 import math
 import statistics
@@ -13,32 +13,33 @@ _FINISHED_LENGTH = "completions/mean_terminated_length"
 
 
 class RolloutMetrics:
-    """Gathers the generation batches of one step, or of one evaluation."""
+    """Accumulates metrics over the generation batches of one step or one evaluation."""
 
     def __init__(self) -> None:
         self._lengths: list[int] = []
         self._finished_lengths: list[int] = []
-        self._rewards: dict[str, list[float]] = defaultdict(list)  # those that were given, by function
+        self._rewards: dict[str, list[float]] = defaultdict(list)  # Each function's rewards leave out None.
         self._totals: list[float] = []
-        self._is_flat: list[bool] = []  # for each group
-        self._logged = Averages()  # what reward functions gave to `log_metric`
+        self._has_no_advantage: list[bool] = []  # There is one entry per group.
+        self._logged = Averages()  # Reward functions passed these to `log_metric`.
 
     def __bool__(self) -> bool:
         return bool(self._lengths)
 
     def add(self, batch: GenerationBatch) -> None:
+        """Add a generation batch's completions and rewards."""
         completions = completions_of(batch.groups)
         self._lengths += [len(c.token_ids) for c in completions]
         self._finished_lengths += [len(c.token_ids) for c in completions if not c.truncated]
         for name, rewards in batch.rewards.by_function.items():
             self._rewards[name] += [reward for reward in rewards if reward is not None]
         self._totals += [c.reward for c in completions if c.reward is not None]
-        self._is_flat += [not any(c.advantage for c in group.completions) for group in batch.groups]
+        self._has_no_advantage += [not any(c.advantage for c in group.completions) for group in batch.groups]
         logged = {name: statistics.fmean(values) for name, values in batch.rewards.metrics.items()}
         self._logged.add(logged, weight=len(completions))
 
     def take(self) -> Metrics:
-        """Under TRL's names. NaN stands for a figure that these completions do not have."""
+        """Return the metrics under TRL's names. A metric that is undefined for these completions is NaN."""
         count = len(self._lengths)
         metrics: Metrics = {"completions/clipped_ratio": (count - len(self._finished_lengths)) / count}
         for name, values in (("length", self._lengths), ("terminated_length", self._finished_lengths or [0])):
@@ -48,18 +49,18 @@ class RolloutMetrics:
         for name, rewards in self._rewards.items():
             metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean_and_std(rewards)
         metrics["reward"], metrics["reward_std"] = _mean_and_std(self._totals)
-        metrics["frac_reward_zero_std"] = statistics.fmean(self._is_flat)
+        metrics["frac_reward_zero_std"] = statistics.fmean(self._has_no_advantage)
         return self._logged.take() | metrics
 
     def shares(self) -> Metrics:
-        """For each mean that only some completions count in, their share. It is that mean's weight among others."""
+        """Return the share of completions that count in each partial mean, to weight it across steps."""
         counted = {f"rewards/{name}/mean": rewards for name, rewards in self._rewards.items()}
         counted |= {"reward": self._totals, _FINISHED_LENGTH: self._finished_lengths}  # type: ignore[dict-item]
         return {name: len(values) / len(self._lengths) for name, values in counted.items()}
 
 
 def with_finished_length(means: Metrics) -> Metrics:
-    """Where no completion finished, TRL reports a length of 0."""
+    """Report a mean terminated length of 0 if no completion finished, as TRL does."""
     return means | {_FINISHED_LENGTH: 0.0} if math.isnan(means.get(_FINISHED_LENGTH, 0.0)) else means
 
 

@@ -38,6 +38,7 @@ class Trackers:
             self._wandb = wandb
 
     def log(self, state: Any, logs: Mapping[str, Any], completions: Table) -> None:
+        """Send the scalars in `logs` to every tracker, and the table of completions to Weights & Biases."""
         if self._wandb and completions:
             rows = [[v if isinstance(v, int | float | None) else str(v) for v in row.values()] for row in completions]
             self._wandb.log({"completions": self._wandb.Table(columns=list(completions[0]), data=rows)}, commit=False)
