@@ -1,4 +1,4 @@
-"""The planner's profile, and its choices. tests_integration holds its predictions to real runs."""
+"""The model profile and the planner's strategies. tests_integration holds its predictions to real runs."""
 
 import random
 import re
@@ -12,21 +12,28 @@ import transformers
 from elbowroom.grpo_replay import GRPOConfig
 from elbowroom.grpo_replay.config.settings import LoadingSettings, MemorySettings, RewardSettings, WorkloadSettings
 from elbowroom.grpo_replay.memory.footprint import memory_by_phase
-from elbowroom.grpo_replay.memory.frozen import Frozen
+from elbowroom.grpo_replay.memory.frozen import FrozenBytes
 from elbowroom.grpo_replay.memory.plan import MemoryStrategy, Workload
 from elbowroom.grpo_replay.memory.planner import make_plan
 from elbowroom.grpo_replay.memory.profile import ModelProfile
-from elbowroom.grpo_replay.memory.trace import Saved
+from elbowroom.grpo_replay.memory.trace import SavedBytes
 from elbowroom.grpo_replay.memory.workload import describe_workload
 from elbowroom.grpo_replay.model.hardware import Hardware
 from elbowroom.grpo_replay.model.loading.spec import resolve_model
 from elbowroom.grpo_replay.rewards.models import reward_callables
 
 GIB = 2**30
-WIDE = Frozen(13 * GIB, GIB // 4, GIB // 4, GIB // 12, 0, casts=0, lasting_casts=0, is_fp8=False, can_stream=True)
+UNQUANTIZED = FrozenBytes(
+    13 * GIB, GIB // 4, GIB // 4, GIB // 12, 0, casts=0, lasting_casts=0, is_fp8=False, can_stream=True
+)
 SEVEN_B = ModelProfile(
-    **{"frozen": WIDE, "frozen_in_fp8": replace(WIDE, total=7 * GIB, largest=GIB // 20, is_fp8=True)},
-    **{"trainable_bytes": GIB // 8, "is_adapted": True, "can_checkpoint": True, "saved": Saved(5 * 2**20, 0, True)},
+    **{"frozen": UNQUANTIZED, "frozen_in_fp8": replace(UNQUANTIZED, total=7 * GIB, largest=GIB // 20, is_fp8=True)},
+    **{
+        "trainable_bytes": GIB // 8,
+        "is_adapted": True,
+        "can_checkpoint": True,
+        "saved": SavedBytes(5 * 2**20, 0, True),
+    },
     **{"itemsize": 2, "layers": 32, "width": 4096, "inner_width": 11008, "cache_width": 2048, "vocabulary": 32000},
     **{"context": None, "longest_shared": None, "head_gradient_bytes": 0, "is_tied": False},
     **{"largest_trainable": 2**20, "eager_heads": 0, "has_soft_cap": False},
@@ -44,7 +51,7 @@ def plan(budget, profile=SEVEN_B, shape=(256, 256, 4), is_gpu=True, **options):
 
 @pytest.fixture
 def describe():
-    def work(source, adapter=None, rewards=None, **options):
+    def workload_of(source, adapter=None, rewards=None, **options):
         config, hardware = GRPOConfig(max_completion_length=4, **options), Hardware(torch.device("cpu"), None)
         source = resolve_model(source, LoadingSettings.of(config), hardware, adapter, None)
         rewards = reward_callables(rewards, None, RewardSettings.of(config), hardware)
@@ -52,21 +59,21 @@ def describe():
             source, rewards, 3, MemorySettings.of(config), WorkloadSettings.of(config), hardware, adapter
         )
 
-    return work
+    return workload_of
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_plan_fits_and_a_refusal_names_a_budget_that_does(seed):
     rng = random.Random(seed)
     profile = replace(SEVEN_B, longest_shared=rng.choice([None, 0]), can_checkpoint=rng.random() < 0.8)
-    work = profile, (rng.randint(1, 4000), rng.randint(1, 2000), rng.randint(1, 9)), seed % 2
+    arguments = profile, (rng.randint(1, 4000), rng.randint(1, 2000), rng.randint(1, 9)), seed % 2
     with pytest.raises(ValueError, match="does not fit") as refusal:
-        plan("1MiB", *work)
-    least = plan(re.search(r"would do is (\S+iB)", str(refusal.value))[1], *work).budget
+        plan("1MiB", *arguments)
+    least = plan(re.search(r"would do is (\S+iB)", str(refusal.value))[1], *arguments).budget
     with pytest.raises(ValueError, match="does not fit"):
-        plan(least * 0.98, *work)
+        plan(least * 0.98, *arguments)
     for budget in (least, *(int(least * rng.uniform(1, 30)) for _ in range(5))):
-        found = plan(budget, *work)
+        found = plan(budget, *arguments)
         assert found.peak <= budget
         assert profile.can_checkpoint or not found.strategy.activation_checkpointing
 
@@ -80,7 +87,7 @@ def test_savings_come_only_as_they_are_needed_and_fp8_is_only_suggested():
 
 
 def test_a_refusal_suggests_fp8_where_that_would_fit():
-    resident = replace(SEVEN_B, frozen=replace(WIDE, can_stream=False))
+    resident = replace(SEVEN_B, frozen=replace(UNQUANTIZED, can_stream=False))
     with pytest.raises(ValueError, match=r"would do is 1\d\.\d+GiB\. With `fp8`"):
         plan("12GiB", resident)
 
@@ -102,27 +109,29 @@ def test_a_budget_is_cut_to_what_the_device_has():
 
 
 def test_checkpointing_spares_autocasts_copies_of_the_weights():
-    profile = replace(SEVEN_B, frozen=replace(WIDE, casts=13 * GIB))
+    profile = replace(SEVEN_B, frozen=replace(UNQUANTIZED, casts=13 * GIB))
     assert plan(None, profile).peak >= plan(None).peak + 13 * GIB
     assert plan("4GiB", profile).peak <= 4 * GIB
 
 
 def test_a_gpus_rollout_holds_autocasts_copies_and_a_workspace_for_each_thread():
     def rollout(profile, **options):
-        work = Workload(*settings(**options), profile, 256, 256, 4, is_gpu=True)
-        return memory_by_phase(work, MemoryStrategy(8, None, False, False, None))["rollout"]
+        workload = Workload(*settings(**options), profile, 256, 256, 4, is_gpu=True)
+        return memory_by_phase(workload, MemoryStrategy(8, None, False, False, None))["rollout"]
 
-    with_casts = replace(SEVEN_B, frozen=replace(WIDE, lasting_casts=3 * GIB))
+    with_casts = replace(SEVEN_B, frozen=replace(UNQUANTIZED, lasting_casts=3 * GIB))
     assert rollout(with_casts)["rollout"] - rollout(SEVEN_B)["rollout"] == 3 * GIB
     assert [rollout(SEVEN_B, async_grpo=on)["libraries"] for on in (False, True)] == [64 * 2**20, 96 * 2**20]
 
 
-@pytest.mark.parametrize("kind", ["llama", "mixtral", "gpt2"])
-def test_weights_from_a_folder_are_those_of_the_loaded_model(describe, make_model, make_trainer, lora, tmp_path, kind):
-    make_model(kind).bfloat16().save_pretrained(tmp_path / kind)
-    profile = describe(tmp_path / kind, lora).profile
-    weights = list(make_trainer(tmp_path / kind, peft_config=lora).model.parameters())
-    sizes = [sum(each.nbytes for each in weights if each.requires_grad == trains) for trains in (False, True)]
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])
+def test_weights_from_a_folder_are_those_of_the_loaded_model(
+    describe, make_model, make_trainer, lora, tmp_path, family
+):
+    make_model(family).bfloat16().save_pretrained(tmp_path / family)
+    profile = describe(tmp_path / family, lora).profile
+    weights = list(make_trainer(tmp_path / family, peft_config=lora).model.parameters())
+    sizes = [sum(weight.nbytes for weight in weights if weight.requires_grad == trains) for trains in (False, True)]
     assert [profile.frozen.total, profile.trainable_bytes] == sizes
 
 
@@ -138,22 +147,22 @@ def test_a_checkpoint_that_cannot_be_read_in_place_is_held_while_it_loads(descri
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     frozen = describe(tmp_path, lora).profile.frozen
     assert not frozen.can_stream
-    assert frozen.loading >= sum(each.nbytes for each in model.parameters())
+    assert frozen.loading >= sum(weight.nbytes for weight in model.parameters())
 
 
 def test_a_reward_model_counts_by_name_and_as_an_object(describe, make_model, tmp_path):
-    judge = make_model(auto=transformers.AutoModelForSequenceClassification, num_labels=1)
-    judge.save_pretrained(tmp_path)
-    work = describe(make_model(), rewards=[len, str(tmp_path), judge])
-    assert make_plan(work).parts["reward models"] == 2 * sum(each.nbytes for each in judge.parameters())
-    assert not work.reward_loading_bytes
-    judge.bfloat16().save_pretrained(tmp_path)
-    assert describe(make_model(), rewards=str(tmp_path)).reward_loading_bytes == 2 * judge.num_parameters()
+    reward_model = make_model(auto=transformers.AutoModelForSequenceClassification, num_labels=1)
+    reward_model.save_pretrained(tmp_path)
+    workload = describe(make_model(), rewards=[len, str(tmp_path), reward_model])
+    assert make_plan(workload).parts["reward models"] == 2 * sum(weight.nbytes for weight in reward_model.parameters())
+    assert not workload.reward_loading_bytes
+    reward_model.bfloat16().save_pretrained(tmp_path)
+    assert describe(make_model(), rewards=str(tmp_path)).reward_loading_bytes == 2 * reward_model.num_parameters()
 
 
 def test_eager_attentions_scores_and_an_unfused_optimisers_copies_count(describe, make_model):
-    fused, eager = (describe(make_model(attn_implementation=kind), share_prompts=False) for kind in ("sdpa", "eager"))
-    fused_peak, eager_peak = (make_plan(replace(work, prompt_tokens=2000)).peak for work in (fused, eager))
+    fused, eager = (describe(make_model(attn_implementation=name), share_prompts=False) for name in ("sdpa", "eager"))
+    fused_peak, eager_peak = (make_plan(replace(workload, prompt_tokens=2000)).peak for workload in (fused, eager))
     assert eager_peak - fused_peak > eager.profile.layers * eager.profile.eager_heads * 8 * 2000**2 * 4 > 0
     model = make_model(vocab_size=2**16)
     parts = make_plan(describe(model, optim="adafactor", num_generations=2, per_device_train_batch_size=2)).parts
@@ -161,18 +170,20 @@ def test_eager_attentions_scores_and_an_unfused_optimisers_copies_count(describe
 
 
 @pytest.mark.parametrize(
-    ("kind", "adapter"),
+    ("family", "adapter"),
     [
-        *((kind, {}) for kind in ("llama", "gpt2", "qwen3", "gemma2", "gpt_neox", "opt", "mixtral", "bloom")),
+        *((family, {}) for family in ("llama", "gpt2", "qwen3", "gemma2", "gpt_neox", "opt", "mixtral", "bloom")),
         ("llama", None),
         ("llama", {"lora_dropout": 0.1}),
         ("llama", {"use_dora": True}),
     ],
 )
-def test_predicted_activations_are_those_that_a_pass_saves(
-    describe, make_model, make_policy, make_group, kind, adapter
+def test_predicted_activations_are_those_that_a_micro_batch_saves(
+    describe, make_model, make_policy, make_group, family, adapter
 ):
-    model = make_model(kind, hidden_size=128, intermediate_size=384, ffn_dim=384, word_embed_proj_dim=128, head_dim=32)
+    model = make_model(
+        family, hidden_size=128, intermediate_size=384, ffn_dim=384, word_embed_proj_dim=128, head_dim=32
+    )
     if adapter is not None:
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **adapter))
     profile, policy, saved = describe(model).profile, make_policy(model), {}
@@ -183,8 +194,8 @@ def test_predicted_activations_are_those_that_a_pass_saves(
 
     group = make_group([5] * 8, [[6] * 9] * 2)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), policy.scoring([group], training=True):
-        weights = {each.data_ptr() for each in model.parameters()}
+        weights = {weight.data_ptr() for weight in model.parameters()}
     real = sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
-    assert (profile.longest_shared == 0) == (kind == "bloom")
-    tokens = 32 if kind == "bloom" else 24
-    assert tokens * profile.saved.per_token + profile.saved.per_pass == pytest.approx(real, rel=0.15)
+    assert (profile.longest_shared == 0) == (family == "bloom")
+    tokens = 32 if family == "bloom" else 24
+    assert tokens * profile.saved.per_token + profile.saved.per_micro_batch == pytest.approx(real, rel=0.15)

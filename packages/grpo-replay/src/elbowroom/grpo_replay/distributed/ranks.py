@@ -90,7 +90,7 @@ class Ranks:
         return cast("_Value", self.gather_results(action if self.index == 0 else lambda: None)[0])
 
     def meet(self, step: int) -> bool:
-        """On the way out of a run, tell whether every rank gets here within a few seconds, and at this step."""
+        """On the way out of a run, tell whether every rank gets here within a few seconds, and is at `step`."""
         steps = [step] * self.count
         try:
             if self.count > 1:
@@ -111,6 +111,7 @@ def join_ranks(settings: HardwareSettings, device: torch.device) -> Ranks:
 
 @cache
 def _process_groups(host_group: Any, sequence_parallel_size: int) -> tuple[Any, Any, Any]:
+    """Create the sequence-parallel, host and exit groups, once for the job."""
     atexit.register(_process_groups.cache_clear)  # This runs before the default group is destroyed.
     sequence_group = dist.new_subgroups(sequence_parallel_size)[0] if sequence_parallel_size > 1 else None
     dist.barrier(host_group)  # The next group's short timeout also applies to creating it.

@@ -1,9 +1,9 @@
-"""Data parallelism with a whole model on each rank.
+"""Data parallelism with a full copy of the model on each rank.
 
-torch's DDP wrapper sums during backward, so every rank would need a pass to sum in. Here a rank may have none.
+torch's DDP wrapper sums gradients during backward, so every rank would need a micro-batch. Here a rank may have none.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -11,33 +11,37 @@ from torch import Tensor
 
 from .ranks import Ranks
 
-_BUCKET = 2**25  # bytes that travel together
+_BUCKET = 2**25  # Tensors are sent together in buckets of this many bytes.
 
 
-@torch.no_grad()
 def broadcast_weights(weights: Sequence[Tensor]) -> None:
-    for bucket in _buckets(weights):
-        dist.broadcast(flat := torch.cat([each.flatten() for each in bucket]), 0)
-        _scatter(flat, bucket)
+    """Give every rank the values that these weights have on rank 0."""
+    _run_in_buckets(lambda flat: dist.broadcast(flat, 0), weights)
+
+
+def sum_gradients(weights: Sequence[Tensor], ranks: Ranks) -> None:
+    """Sum the gradients over the ranks. Each rank's loss is its share of the step's, so no mean is taken."""
+    has_grad = ranks.gather([weight.grad is not None for weight in weights])
+    for weight, *on_ranks in zip(weights, *has_grad, strict=True):
+        if weight.grad is None and any(on_ranks):
+            weight.grad = torch.zeros_like(weight)
+    _run_in_buckets(dist.all_reduce, [weight.grad for weight in weights if weight.grad is not None])
 
 
 @torch.no_grad()
-def sum_gradients(weights: Sequence[Tensor], ranks: Ranks) -> None:
-    """Each rank's loss is its share of the step's, so the sum is the step's gradient."""
-    used = [any(flags) for flags in zip(*ranks.gather([each.grad is not None for each in weights]), strict=True)]
-    grads = []
-    for weight in (weight for weight, is_used in zip(weights, used, strict=True) if is_used):
-        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        grads.append(weight.grad)
-    for bucket in _buckets(grads):
+def _run_in_buckets(collective: Callable[[Tensor], object], tensors: Sequence[Tensor]) -> None:
+    """Apply an in-place collective to all the tensors, with one call for each bucket."""
+    for bucket in _buckets(tensors):
         if len(bucket) == 1 and bucket[0].is_contiguous():
-            dist.all_reduce(bucket[0])
+            collective(bucket[0].detach())
         else:
-            dist.all_reduce(flat := torch.cat([each.flatten() for each in bucket]))
-            _scatter(flat, bucket)
+            collective(flat := torch.cat([tensor.flatten() for tensor in bucket]))
+            for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Yield runs of tensors that have one dtype and fit in a bucket. A larger tensor comes alone."""
     bucket: list[Tensor] = []
     size = 0
     for tensor in tensors:
@@ -48,8 +52,3 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         size += tensor.nbytes
     if bucket:
         yield bucket
-
-
-def _scatter(flat: Tensor, tensors: list[Tensor]) -> None:
-    for tensor, part in zip(tensors, flat.split([each.numel() for each in tensors]), strict=True):
-        tensor.copy_(part.view(tensor.shape))

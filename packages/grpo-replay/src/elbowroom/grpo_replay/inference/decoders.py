@@ -25,7 +25,7 @@ class Decoder(Protocol):
 
 
 class SharedPromptDecoder:
-    """Runs inside `own_attention`."""
+    """Runs inside `shared_attention`."""
 
     def __init__(self, model: Any, head: OutputHead, prompts: Sequence[TokenIds], count: int) -> None:
         self._model, self._head, self._prompts = model, head, prompts

@@ -17,7 +17,7 @@ from ..model.policy import Policy
 from ..oom_retry import OomRetry
 from ..types import Completion
 from .decoders import Decoder
-from .lengths import Lengths
+from .lengths import CompletionLimit
 from .runner import ModelRunner
 from .sampler import Sampling, draw
 
@@ -26,8 +26,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class _Row:
+    """A completion while it is decoded. `room` is the most tokens that it may have."""
+
     prompt: Sequence[int]
-    room: int  # most tokens that it may have
+    room: int
     rng: random.Random
     token_ids: list[int] = field(default_factory=list)
     logps: list[float] = field(default_factory=list)
@@ -45,33 +47,36 @@ class LocalEngine:
         self._policy, self._oom_retry = policy, oom_retry or OomRetry("A rollout")
         self._runner, self._stop = ModelRunner(policy), threading.Event()
         self.sampling = sampling
-        self._lengths = Lengths(sampling.max_tokens, context_length(policy.model))
-        self._rotary_switch = rotary_switch_length(policy.model)  # None once it has been said
+        self._limit = CompletionLimit(sampling.max_tokens, context_length(policy.model))
+        self._rotary_switch = rotary_switch_length(policy.model)  # This becomes None after the warning.
 
     def generate(
         self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int = 0
     ) -> list[list[Completion]]:
+        """Sample `count` completions for each prompt, as `RolloutEngine.generate` describes."""
         self._stop.clear()
-        with self._policy.whole():
+        with self._policy.unsharded():
             attempt = partial(self._generate, prompts, count, seed, first)
             return self._oom_retry.run(attempt, len(prompts) * count) if prompts else []
 
     def _generate(
-        self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int, most: int
+        self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int, max_rows: int
     ) -> list[list[Completion]]:
-        rooms = [self._lengths.room_after(len(prompt)) for prompt in prompts]
+        """Decode at most `max_rows` rows at once. Each row has its own rng, so batching does not change its draws."""
+        rooms = [self._limit.room_after(len(prompt)) for prompt in prompts]
         groups = [
             [_Row(prompt, room, random.Random(f"{seed}/{index}/{n}")) for n in range(count)]
             for index, (prompt, room) in enumerate(zip(prompts, rooms, strict=True), first)
         ]
         longest = max(len(rows[0].prompt) + rows[0].room for rows in groups)
-        for start, first_row in product(range(0, len(groups), max(most // count, 1)), range(0, count, most)):
-            batch = [rows[first_row : first_row + most] for rows in groups[start : start + max(most // count, 1)]]
+        max_groups = max(max_rows // count, 1)
+        for start, first_row in product(range(0, len(groups), max_groups), range(0, count, max_rows)):
+            batch = [rows[first_row : first_row + max_rows] for rows in groups[start : start + max_groups]]
             with self._runner.decoding([rows[0].prompt for rows in batch], len(batch[0]), longest) as decoders:
                 for indices, decoder in decoders:
-                    self._fill([row for index in indices for row in batch[index]], decoder, len(batch[0]))
-                    del decoder  # with its cache, before the next is made
-        self._note_rotary_switch(max(len(row.prompt) + len(row.token_ids) for rows in groups for row in rows))
+                    self._decode([row for index in indices for row in batch[index]], decoder, len(batch[0]))
+                    del decoder  # Free its KV cache before the next decoder is made.
+        self._warn_of_rotary_switch(max(len(row.prompt) + len(row.token_ids) for rows in groups for row in rows))
         return [[row.completion() for row in rows] for rows in groups]
 
     def interrupt(self) -> None:
@@ -80,7 +85,8 @@ class LocalEngine:
     def close(self) -> None:
         """This engine holds nothing outside the process."""
 
-    def _note_rotary_switch(self, longest: int) -> None:
+    def _warn_of_rotary_switch(self, longest: int) -> None:
+        """Warn once if sequences have grown long enough to change the model's position embeddings."""
         if self._rotary_switch is not None and longest > self._rotary_switch:
             logger.warning(
                 "This model changes its position embeddings in batches of over %d tokens, so it now samples and "
@@ -90,7 +96,8 @@ class LocalEngine:
             )
             self._rotary_switch = None
 
-    def _fill(self, rows: list[_Row], decoder: Decoder, count: int) -> None:
+    def _decode(self, rows: list[_Row], decoder: Decoder, count: int) -> None:
+        """Sample tokens into the rows until each stops or runs out of room. There are `count` rows for each prompt."""
         device = self._policy.device
         logits = decoder.start().to(device).repeat_interleave(count, 0)
         seen = None
@@ -120,19 +127,19 @@ class LocalEngine:
             tokens = drawn.tokens
             if seen is not None:
                 seen.scatter_(1, tokens[:, None], True)
-            going = _fewest_moves([not row.stopped and len(row.token_ids) < row.room for row in rows])
-            if not going:
+            unfinished = _fewest_moves([not row.stopped and len(row.token_ids) < row.room for row in rows])
+            if not unfinished:
                 return
-            if len(going) < len(rows):
-                kept = torch.tensor(going, device=device)
-                rows, tokens = [rows[index] for index in going], tokens[kept]
+            if len(unfinished) < len(rows):
+                kept = torch.tensor(unfinished, device=device)
+                rows, tokens = [rows[index] for index in unfinished], tokens[kept]
                 seen = None if seen is None else seen[kept]
                 decoder.keep(kept)
             logits = decoder.step(tokens).to(device)
 
 
-def _fewest_moves(goes_on: list[bool]) -> list[int]:
-    """The indices that go on, with the last ones moved into the gaps and the rest left in their places."""
-    count = sum(goes_on)
-    movers = (index for index in range(count, len(goes_on)) if goes_on[index])
-    return [index if goes_on[index] else next(movers) for index in range(count)]
+def _fewest_moves(is_unfinished: list[bool]) -> list[int]:
+    """Return the unfinished rows' indices, with the last ones moved into the gaps and the rest left in place."""
+    count = sum(is_unfinished)
+    movers = (index for index in range(count, len(is_unfinished)) if is_unfinished[index])
+    return [index if is_unfinished[index] else next(movers) for index in range(count)]

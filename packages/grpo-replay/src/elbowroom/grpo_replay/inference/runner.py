@@ -18,7 +18,9 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class CacheUse:
+class _CacheUse:
+    """Whether a model's own KV cache can be used, and whether its prompts can be padded on the left."""
+
     cached: bool
     left_padded: bool
 
@@ -57,22 +59,23 @@ class ModelRunner:
         return _decodes_right(self._policy, SharedPromptDecoder, prompt_lengths=(3, 2))
 
     @cached_property
-    def _cache_use(self) -> CacheUse:
-        """The fastest way that gives the model's own logits. RoBERTa's positions, for one, do not start at 0."""
+    def _cache_use(self) -> _CacheUse:
+        """Probe for the fastest way that gives the model's own logits. RoBERTa's positions do not start at 0."""
         model, decoder_class = self._policy.model, partial(ModelCacheDecoder, cached=True)
         if takes_left_padding(model) and _decodes_right(self._policy, decoder_class, prompt_lengths=(4, 1)):
-            return CacheUse(cached=True, left_padded=True)
+            return _CacheUse(cached=True, left_padded=True)
         if _decodes_right(self._policy, decoder_class, prompt_lengths=(3, 3)):
-            return CacheUse(cached=True, left_padded=False)
+            return _CacheUse(cached=True, left_padded=False)
         logger.warning(
             "%s's KV cache cannot be copied among completions, so rollout rereads each sequence for every token.",
             type(unwrapped(model)).__name__,
         )
-        return CacheUse(cached=False, left_padded=False)
+        return _CacheUse(cached=False, left_padded=False)
 
 
 @torch.no_grad()
 def _decodes_right(policy: Policy, decoder_class: Callable[..., Decoder], prompt_lengths: tuple[int, int]) -> bool:
+    """Probe a decoder: tell whether a step after reordering its rows gives the logits of a plain forward pass."""
     model, head = policy.model, policy.head
     tokens = list(probe_tokens(head, 10))
     # A model may sample its padding token. RoBERTa gives that no position, unless it is in the KV cache.

@@ -11,11 +11,13 @@ from ..config.settings import SamplingSettings
 from ..errors import InputError
 from ..model.forward.logprobs import entropy_of, scaled_log_softmax
 
-_NUCLEUS_GUESS = 256  # top-p looks among this many tokens before it sorts the whole vocabulary
+_NUCLEUS_GUESS = 256  # Top-p looks among this many tokens before it sorts the whole vocabulary.
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How tokens are drawn, and where a completion ends."""
+
     stop_ids: frozenset[int]
     max_tokens: int | None
     min_tokens: int = 0
@@ -26,7 +28,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     suppressed_ids: tuple[int, ...] = ()
     greedy: bool = False
-    suppressed_first_ids: tuple[int, ...] = ()  # ruled out as a completion's first token
+    suppressed_first_ids: tuple[int, ...] = ()  # These are ruled out as a completion's first token.
 
     @property
     def is_plain(self) -> bool:
@@ -37,14 +39,13 @@ class Sampling:
     def from_settings(
         cls, settings: SamplingSettings, stop_ids: Collection[int], vocabulary: int, generation_config: Any = None
     ) -> "Sampling":
-        """Of the model's own `generation_config`, only the tokens that it rules out apply."""
+        """Build it from the run's options. Of the model's `generation_config`, only the tokens that it bans apply."""
         extras = settings.generation_kwargs or {}
 
         def ruled_out(name: str) -> list[int]:
-            """`bad_words_ids` has lists of tokens, of which those with one token count."""
-            words = [
-                each if isinstance(each, list) else [each] for each in getattr(generation_config, name, None) or ()
-            ]
+            """Return the tokens that a setting bans. Of the lists in `bad_words_ids`, those of one token count."""
+            banned = getattr(generation_config, name, None) or ()
+            words = [word if isinstance(word, list) else [word] for word in banned]
             return [word[0] for word in words if len(word) == 1 and 0 <= word[0] < vocabulary]
 
         def token_ids(key: str) -> list[int]:
@@ -74,16 +75,22 @@ class Sampling:
 
 
 class Draw(NamedTuple):
-    tokens: Tensor  # [rows]
-    logps: Tensor  # of the temperature-scaled distribution, as is the entropy
+    """One token for each row, with its log-probability and the entropy after temperature. All are [rows]."""
+
+    tokens: Tensor
+    logps: Tensor
     entropy: Tensor
 
 
 def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling, position: int, seen: Tensor | None) -> Draw:
-    """Each row's token is the one at `uniforms[row]` of the way through its distribution.
+    """Draw each row's token at the quantile `uniforms[row]` of its distribution, so that other rows play no part.
 
-    So a row's tokens do not depend on which other rows are sampled beside it. `position` counts the tokens
-    drawn so far. `seen` is [rows, vocabulary], for the repetition penalty.
+    Args:
+        logits: The next token's logits, [rows, vocabulary].
+        uniforms: Random float64 numbers in [0, 1), [rows].
+        sampling: The temperature, truncation, penalty and banned tokens.
+        position: The number of tokens drawn so far.
+        seen: A mask of [rows, vocabulary] for the repetition penalty, or None.
     """
     logps = scaled_log_softmax(logits, sampling.temperature)
     weights = logps.exp()
@@ -102,10 +109,10 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling, position: int, se
     if sampling.greedy:
         tokens = weights.argmax(-1, keepdim=True)
     else:
-        # float64: in float32 a running sum near 1 cannot tell tokens under 1e-7 from impossible ones.
+        # In float32, a running sum near 1 could not tell tokens under 1e-7 from impossible ones.
         ends = _truncated(weights, sampling).cumsum(-1, dtype=torch.float64)
         tokens = torch.searchsorted(ends, uniforms[:, None] * ends[:, -1:], right=True)
-        tokens = tokens.clamp_(max=ends.shape[1] - 1)  # only where the logits hold a NaN
+        tokens = tokens.clamp_(max=ends.shape[1] - 1)  # This matters only where the logits hold a NaN.
     return Draw(tokens[:, 0], logps.gather(1, tokens)[:, 0], entropy)
 
 

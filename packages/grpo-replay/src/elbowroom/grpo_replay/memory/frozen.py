@@ -1,4 +1,4 @@
-"""The memory that a model's frozen weights take, from the tensors of its skeleton."""
+"""The memory that a model's frozen weights take, read from its meta model."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,73 +15,82 @@ from .trace import stacked_experts
 
 
 @dataclass(frozen=True)
-class Frozen:
-    """The bytes of the weights that do not train, in one form. Towers that leave the device are not among them."""
+class FrozenBytes:
+    """The sizes of the weights that do not train, in one format. Towers that leave the device are not counted.
+
+    Attributes:
+        table: The embeddings that are only looked up in.
+        largest: The largest module other than the head and those embeddings.
+        loading: What is held beside the model while it loads.
+        casts: Autocast's copies of the frozen layers' weights, which are saved as activations are.
+        lasting_casts: Its copies of the head and of trainable weights, which it keeps for a whole forward pass.
+    """
 
     total: int
     head: int
-    table: int  # of the embeddings that are only looked up in
-    largest: int  # of any other module
-    loading: int  # held beside the model while it loads
-    casts: int  # that autocast makes of the frozen layers' weights, and that are saved as activations are
-    lasting_casts: int  # of the head, and of trainable weights, which autocast keeps for a whole forward
+    table: int
+    largest: int
+    loading: int
+    casts: int
+    lasting_casts: int
     is_fp8: bool
     can_stream: bool
 
 
-def read_frozen(model: Any, source: ModelSpec | nn.Module, hardware: Hardware, quantization: Quantization) -> Frozen:
-    """`model` is the skeleton of `source`, and `quantization` is how its weights are to be held."""
-    base, narrowing, mixed = unwrapped(model), quantized_format(quantization), hardware.mixed_dtype
+def measure_frozen(
+    model: Any, source: ModelSpec | nn.Module, hardware: Hardware, quantization: Quantization
+) -> FrozenBytes:
+    """Measure the frozen weights of `model`, the meta model of `source`, as `quantization` would hold them."""
+    base, held_as, mixed = unwrapped(model), quantized_format(quantization), hardware.mixed_dtype
     head, quantized = base.get_output_embeddings().weight, quantized_sizes(base, quantization)
-    # A table that is tied is multiplied by too, even where `modules_to_save` has given the head a copy.
-    tied = {id(each.weight) for each in model.modules() if isinstance(each, nn.Linear)} | {id(head)}
-    tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)} - tied
+    # A tied table is also multiplied by, even where `modules_to_save` has given the head a copy.
+    tied = {id(module.weight) for module in model.modules() if isinstance(module, nn.Linear)} | {id(head)}
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)} - tied
 
     def size(weight: Tensor) -> int:
         return 0 if weight.requires_grad else quantized.get(id(weight), weight.nbytes)
 
-    towers = [each for each in tower_weights(model) if narrowing == "fp8" or id(each) not in quantized]
-    weights = {id(each): each for each in model.parameters()}
-    weights = {key: weights[key] for key in weights.keys() - set(map(id, towers))}
+    towers = {id(weight): weight for weight in tower_weights(model) if held_as == "fp8" or id(weight) not in quantized}
+    weights = {id(weight): weight for weight in model.parameters() if id(weight) not in towers}
     in_layers = weights.keys() - tables - {id(head)}
     total = sum(map(size, weights.values()))
-    can_stream, loading = bool(adapter_names(model)) and narrowing in (None, "fp8"), 0
-    if isinstance(source, ModelSpec) and not (source.can_read_in_place() and narrowing is None):
-        loading = sum(map(size, towers))  # They are loaded with the rest, and leave afterwards.
+    can_stream, loading = bool(adapter_names(model)) and held_as in (None, "fp8"), 0
+    if isinstance(source, ModelSpec) and not (source.can_read_in_place() and held_as is None):
+        loading = sum(map(size, towers.values()))  # They are loaded with the rest, and leave afterwards.
         if hardware.device.type == "cpu":
-            can_stream &= narrowing == "fp8"
-            loading += _held_while_loading(model, source, narrowing, quantized)
+            can_stream &= held_as == "fp8"
+            loading += _held_while_loading(model, source, held_as, quantized)
     given = source.parameters() if isinstance(source, nn.Module) else ()
-    if streamed := [each.nbytes for each in given if hasattr(each, "is_streamed")]:
-        can_stream, total = False, max(total - sum(streamed), 0) + max(streamed)  # its own budget holds
+    if streamed := [weight.nbytes for weight in given if hasattr(weight, "is_streamed")]:
+        can_stream, total = False, max(total - sum(streamed), 0) + max(streamed)  # Its own budget applies.
 
-    multiplied = [each for key, each in weights.items() if each.ndim > 1 and key not in quantized and key not in tables]
-    casts = {id(each): each.numel() * mixed.itemsize for each in multiplied if mixed and each.dtype != mixed}
+    multiplied = [weights[key] for key in weights.keys() - quantized.keys() - tables if weights[key].ndim > 1]
+    casts = {id(weight): weight.numel() * mixed.itemsize for weight in multiplied if mixed and weight.dtype != mixed}
     saved_casts = sum(casts.pop(key, 0) for key in in_layers if not weights[key].requires_grad)
-    modules = [[each for each in own.parameters(recurse=False) if id(each) in in_layers] for own in model.modules()]
-    return Frozen(
+    by_module = [module.parameters(recurse=False) for module in model.modules()]
+    return FrozenBytes(
         total=total,
         head=size(head),
         table=sum(size(weights[key]) for key in tables & weights.keys()),
-        largest=max(sum(map(size, own)) for own in modules),
+        largest=max(sum(size(weight) for weight in held if id(weight) in in_layers) for held in by_module),
         loading=loading,
         casts=saved_casts,
         lasting_casts=sum(casts.values()),
-        is_fp8=narrowing == "fp8",
+        is_fp8=held_as == "fp8",
         can_stream=can_stream,
     )
 
 
-def _held_while_loading(model: Any, source: ModelSpec, narrowing: str | None, quantized: dict[int, int]) -> int:
-    """On a CPU, beside the weights, where they are not read in place."""
-    stored, weights = (source.config.dtype or torch.float32).itemsize, list(model.parameters())
-    if narrowing == "fp8":  # What stays wide is cast last, and the rest is quantized a tensor at a time.
-        wide = sum(each.numel() for each in weights if not each.requires_grad and id(each) not in quantized)
-        one_at_a_time = (each.numel() * stored + quantized[id(each)] for each in weights if id(each) in quantized)
-        return max([wide * stored, *one_at_a_time])
+def _held_while_loading(model: Any, spec: ModelSpec, held_as: str | None, quantized: dict[int, int]) -> int:
+    """Return the bytes that a CPU holds beside the weights while it loads them, if they are not read in place."""
+    stored, weights = (spec.config.dtype or torch.float32).itemsize, list(model.parameters())
+    if held_as == "fp8":  # What stays unquantized is cast last, and the rest is quantized a tensor at a time.
+        unquantized = sum(
+            weight.numel() for weight in weights if not weight.requires_grad and id(weight) not in quantized
+        )
+        one_by_one = (weight.numel() * stored + quantized[id(weight)] for weight in weights if id(weight) in quantized)
+        return max([unquantized * stored, *one_by_one])
     # transformers maps the whole file while it makes the model, and stacks each layer's experts from copies.
-    stacking = 2 * max((each.nbytes for own in stacked_experts(model) for each in own.parameters()), default=0)
-    is_used_as_stored = (
-        bool(narrowing) if source.stored_quantization else not narrowing and stored == model.dtype.itemsize
-    )
-    return stacking + (0 if is_used_as_stored and not stacking else sum(map(Tensor.numel, weights)) * stored)
+    stacks = [weight.nbytes for experts in stacked_experts(model) for weight in experts.parameters()]
+    is_as_stored = bool(held_as) if spec.stored_quantization else not held_as and stored == model.dtype.itemsize
+    return 0 if is_as_stored and not stacks else 2 * max(stacks, default=0) + sum(map(Tensor.numel, weights)) * stored

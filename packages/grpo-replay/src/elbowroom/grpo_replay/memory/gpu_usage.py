@@ -8,14 +8,14 @@ USUAL_OVERHEAD = 768 * 2**20
 
 
 def expected_overhead(device: torch.device) -> int:
-    """The bytes to leave out of a budget. Libraries load as they are used, so it is never less than is usual."""
+    """Return the bytes to leave out of a budget. Libraries load as they are used, so it is at least the usual size."""
     return max((_process_bytes(device) or 0) - torch.cuda.memory_reserved(device), USUAL_OVERHEAD)
 
 
 def peak_bytes(device: torch.device) -> int:
-    """The allocator's peak, and the overhead as it is now, since that only grows.
+    """Return the allocator's peak plus the present overhead, which only grows.
 
-    Where NVML does not list this process, the driver's figure serves, which counts other processes too.
+    Where NVML does not list this process, the driver's figure is used, which counts other processes too.
     """
     if (held := _process_bytes(device)) is None:
         free, total = torch.cuda.mem_get_info(device)
@@ -24,7 +24,10 @@ def peak_bytes(device: torch.device) -> int:
 
 
 def _process_bytes(device: torch.device) -> int | None:
-    """None where NVML cannot say: with no NVIDIA driver, under WSL, or in a container that has its own process ids."""
+    """Return this process's GPU memory from NVML.
+
+    It is None with no NVIDIA driver, under WSL, or in a container that has its own process ids.
+    """
     try:
         import pynvml
     except ImportError:

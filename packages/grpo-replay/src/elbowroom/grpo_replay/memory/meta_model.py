@@ -19,17 +19,19 @@ from ..model.towers import tower_weights
 def build_meta_model(
     source: ModelSpec | nn.Module, settings: LoadingSettings, hardware: Hardware, peft_config: Any
 ) -> Any:
+    """Build the model that the run would train, with no weights. `source` is a spec or a loaded model."""
     if isinstance(source, ModelSpec):
         model, peft_config = source.meta_model(), source.adapter_config or peft_config
     else:
         loaded, peft_config = unwrapped(source), adapter_config(source) or peft_config
         # A user's subclass may take other arguments than a config.
-        known = (each for each in type(loaded).__mro__ if each.__module__.startswith("transformers"))
+        known = (parent for parent in type(loaded).__mro__ if parent.__module__.startswith("transformers"))
         model_class = type(loaded) if (found := next(known)) is PreTrainedModel else found
         model = meta_model(model_class, loaded.config, usable_dtype(loaded.dtype, hardware), settings.trust_remote_code)
     if peft_config is not None:
         peft_config = copy.deepcopy(peft_config)
-        vars(peft_config).update(inference_mode=False, init_lora_weights=True)  # others would read the weights
+        # Other initializations would read the base weights.
+        vars(peft_config).update(inference_mode=False, init_lora_weights=True)
         with torch.device("meta"):
             model = add_adapter(model, peft_config)
     if isinstance(source, nn.Module) and (peft_config is None or adapter_config(source) is not None):

@@ -1,4 +1,4 @@
-"""The planner's vocabulary: the work, the strategy for it, and a plan."""
+"""The planner's vocabulary: a workload, a memory strategy for it, and a plan."""
 
 import math
 from dataclasses import dataclass
@@ -11,39 +11,54 @@ from .profile import ModelProfile
 
 @dataclass(frozen=True)
 class MemoryStrategy:
+    """The batch sizes and the memory savings of a run.
+
+    Attributes:
+        rollout_batch_size: The rows that are decoded at once. None means all that are sampled.
+        weight_budget: The bytes of frozen weights on the device. None means that none is streamed.
+    """
+
     micro_batch_size: int
-    rollout_batch_size: int | None  # None: all that is sampled at once
+    rollout_batch_size: int | None
     activation_checkpointing: bool
     offload_activations: bool
-    weight_budget: int | None  # None: none is streamed
+    weight_budget: int | None
 
     @classmethod
-    def by_hand(cls, settings: MemorySettings) -> "MemoryStrategy":
+    def from_settings(cls, settings: MemorySettings) -> "MemoryStrategy":
+        """Return the strategy that the user's options give, with no planning."""
         weights = None if settings.weight_budget is None else byte_count("weight_budget", settings.weight_budget)
-        size = min(
-            settings.micro_batch_size or settings.batches.per_device_train_batch_size,
-            settings.batches.per_device_train_batch_size,
-        )
+        batch_size = settings.batches.per_device_train_batch_size
+        size = min(settings.micro_batch_size or batch_size, batch_size)
         switches = bool(settings.activation_checkpointing), bool(settings.offload_activations)
         return cls(size, settings.rollout_batch_size, *switches, weights)
 
 
 @dataclass(frozen=True)
 class Workload:
-    """At its largest: the longest prompt, with every completion at its longest."""
+    """A run at its largest: the longest prompt, with every completion at its longest.
+
+    Attributes:
+        prompts: The number of prompts that this rank samples at once.
+        held_bytes: What the process holds before any model is loaded.
+        device_bytes: The most that the process could hold.
+        reward_bytes: The size of the reward models' weights.
+        reward_loading_bytes: What is held beside those while they load.
+        scoring_bytes: The activations of one batch in a reward model.
+    """
 
     memory: MemorySettings
     settings: WorkloadSettings
     profile: ModelProfile
     prompt_tokens: int
     completion_tokens: int
-    prompts: int  # that this rank samples at once
+    prompts: int
     is_gpu: bool
-    held_bytes: int = 0  # by the process, before any model
-    device_bytes: int | None = None  # the most that it could hold
-    reward_bytes: int = 0  # of reward models' weights
+    held_bytes: int = 0
+    device_bytes: int | None = None
+    reward_bytes: int = 0
     reward_loading_bytes: int = 0
-    scoring_bytes: int = 0  # of a pass through one
+    scoring_bytes: int = 0
 
     @property
     def rows(self) -> int:
@@ -57,8 +72,8 @@ class Workload:
     def shares_prompts(self) -> bool:
         return self.profile.longest_shared is None or self.sequence_tokens <= self.profile.longest_shared
 
-    def largest_pass(self, strategy: MemoryStrategy) -> tuple[int, int]:
-        """Its completions, and its tokens on this rank."""
+    def largest_micro_batch(self, strategy: MemoryStrategy) -> tuple[int, int]:
+        """Return the largest micro-batch's completions, and its tokens on this rank."""
         size = min(strategy.micro_batch_size, self.memory.batches.num_generations)
         packed = self.prompt_tokens + size * self.completion_tokens
         groups = min(strategy.micro_batch_size // size, math.inf if self.is_gpu else ENOUGH_CPU_TOKENS // packed)
@@ -67,7 +82,7 @@ class Workload:
         return groups * size, groups * tokens // self.settings.ranks_per_sequence
 
     def rollout_batch(self, strategy: MemoryStrategy) -> tuple[int, int]:
-        """Its rows, and the tokens of its prompts."""
+        """Return the rows that are decoded at once, and the tokens of their prompts."""
         rows, count = min(strategy.rollout_batch_size or self.rows, self.rows), self.memory.batches.num_generations
         prompts = max(rows // count, 1)
         return min(rows, prompts * count), prompts * self.prompt_tokens
@@ -75,8 +90,10 @@ class Workload:
 
 @dataclass(frozen=True)
 class Plan:
+    """A strategy, the bytes by part that it is predicted to hold at its peak, and advice for the user."""
+
     strategy: MemoryStrategy
-    parts: dict[str, int]  # at the peak
+    parts: dict[str, int]
     budget: int | None
     advice: str = ""
 
@@ -85,12 +102,12 @@ class Plan:
         return sum(self.parts.values())
 
     def __str__(self) -> str:
-        own = self.strategy
-        shown = vars(own) | {
-            "rollout_batch_size": own.rollout_batch_size or "all",
-            "weight_budget": "all resident" if own.weight_budget is None else size_text(own.weight_budget),
+        strategy = self.strategy
+        shown = vars(strategy) | {
+            "rollout_batch_size": strategy.rollout_batch_size or "all",
+            "weight_budget": "all resident" if strategy.weight_budget is None else size_text(strategy.weight_budget),
         }
-        lines = ["Choices:", *(f"  {name:26}{value}" for name, value in shown.items()), "Predicted memory:"]
+        lines = ["Strategy:", *(f"  {name:26}{value}" for name, value in shown.items()), "Predicted memory:"]
         lines += [f"  {name:26}{size_text(size)}" for name, size in self.parts.items() if size]
         of_budget = "" if self.budget is None else f", of a budget of {size_text(self.budget)}"
         return "\n".join([*lines, f"  {'peak':26}{size_text(self.peak)}{of_budget}", *filter(None, [self.advice])])

@@ -1,4 +1,4 @@
-"""The fastest mix of savings that fits. It sees numbers, and no tensors."""
+"""Choosing the fastest memory strategy that fits a budget. The planner sees numbers, and no tensors."""
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -8,103 +8,114 @@ from typing import NoReturn
 
 from ..config.sizes import byte_count, size_text
 from ..errors import InputError
-from .footprint import gpu_fragmentation, kept_by_allocator, memory_by_phase, memory_parts
+from .footprint import gpu_fragmentation, kept_by_allocator, memory_by_phase
 from .plan import MemoryStrategy, Plan, Workload
 from .timing import step_time
 from .update_footprint import MIB
 
-_HEADROOM = 0.97  # of the budget, which a plan may fill
-_DRIFT = 16 * MIB  # of the process itself, from one start to the next, or to a second try
-_WORTH_FP8 = 0.85  # of the time or the budget without it
+_HEADROOM = 0.97  # A plan may fill this share of the budget.
+_DRIFT = 16 * MIB  # The process's own size varies by this much from one start, or one try, to the next.
+_WORTH_FP8 = 0.85  # FP8 is suggested if it cuts the time or the budget to this share.
 
 
-def make_plan(work: Workload) -> Plan:
-    """What the config sets by hand stays. With no budget, that is all."""
-    given, largest = MemoryStrategy.by_hand(work.memory), work.profile.frozen.largest
+def make_plan(workload: Workload) -> Plan:
+    """Choose the options that the user has left open, and predict the peak. With no budget, only predict it.
+
+    Raises:
+        InputError: No strategy fits `memory_budget`, or `weight_budget` is smaller than the largest module.
+    """
+    given, largest = MemoryStrategy.from_settings(workload.memory), workload.profile.frozen.largest
     if given.weight_budget is not None and given.weight_budget < largest:
         raise InputError(f"`weight_budget` must hold at least the largest module, which has {size_text(largest)}.")
-    if work.memory.memory_budget is None:
+    if workload.memory.memory_budget is None:
         budget, strategy, advice = None, given, ""
     else:
-        wanted = byte_count("memory_budget", work.memory.memory_budget)
-        budget = min(wanted, work.device_bytes or wanted)
-        cut = f"The device has only {size_text(budget)}, so that is the budget. " * (budget < wanted)
-        strategy = _fastest(work, budget) or _refuse(work, budget, cut)
-        advice = (cut + _advice(work, strategy, budget)).strip()
-    parts = memory_parts(work, strategy)
-    if not work.is_gpu and "loading" not in parts:
-        kept = kept_by_allocator(work, strategy)
-        parts["kept by the allocator"] = kept if budget is None else min(kept, _spare(work, strategy, budget))
+        wanted = byte_count("memory_budget", workload.memory.memory_budget)
+        budget = min(wanted, workload.device_bytes or wanted)
+        cut = f"The device has only {size_text(budget)}, so that is the budget. " if budget < wanted else ""
+        strategy = _fastest(workload, budget) or _refuse(workload, budget, cut)
+        advice = (cut + _advice(workload, strategy, budget)).strip()
+    parts = max(memory_by_phase(workload, strategy).values(), key=lambda parts: sum(parts.values()))
+    if not workload.is_gpu and "loading" not in parts:
+        kept = kept_by_allocator(workload, strategy)
+        parts["kept by the allocator"] = kept if budget is None else min(kept, _spare(workload, strategy, budget))
     return Plan(strategy, parts, budget, advice)
 
 
-def _advice(work: Workload, strategy: MemoryStrategy, budget: int) -> str:
-    if (narrow := _in_fp8(work)) is None or (other := _fastest(narrow, budget)) is None:
-        return ""
-    is_faster = step_time(narrow, other) < _WORTH_FP8 * step_time(work, strategy)
-    return "With `fp8`, which changes the numbers, more weights would stay, and a step would be faster." * is_faster
+def _advice(workload: Workload, strategy: MemoryStrategy, budget: int) -> str:
+    """Suggest `fp8` if it would make a step clearly faster within the budget."""
+    in_fp8 = _in_fp8(workload)
+    other = _fastest(in_fp8, budget) if in_fp8 else None
+    if in_fp8 and other and step_time(in_fp8, other) < _WORTH_FP8 * step_time(workload, strategy):
+        return "With `fp8`, which changes the numbers, fewer weights would be streamed, and a step would be faster."
+    return ""
 
 
-def _refuse(work: Workload, budget: int, opening: str) -> NoReturn:
-    smallest, narrow = _smallest_budget(work), _in_fp8(work)
+def _refuse(workload: Workload, budget: int, opening: str) -> NoReturn:
+    """Raise an `InputError` that names the smallest budget that would do, and ways to need less."""
+    smallest, in_fp8 = _smallest_budget(workload), _in_fp8(workload)
     message = f"{opening}This run does not fit in a `memory_budget` of {size_text(budget)}. "
     message += f"The smallest that would do is {size_text(smallest)}."
-    if not work.profile.is_adapted:
+    if not workload.profile.is_adapted:
         message += " With LoRA, gradients and optimiser state would take little, and weights could be streamed."
-    elif narrow and (other := _smallest_budget(narrow)) < max(budget, _WORTH_FP8 * smallest):
+    elif in_fp8 and (other := _smallest_budget(in_fp8)) < max(budget, _WORTH_FP8 * smallest):
         message += f" With `fp8`, which changes the numbers, it is {size_text(other)}."
-    if fixed := [f"`{each.name}`" for each in fields(MemoryStrategy) if getattr(work.memory, each.name) is not None]:
+    options = (field.name for field in fields(MemoryStrategy))
+    if fixed := [f"`{name}`" for name in options if getattr(workload.memory, name) is not None]:
         message += f" What you have set was left as it is: {', '.join(fixed)}."
     raise InputError(message)
 
 
-def _in_fp8(work: Workload) -> Workload | None:
-    frozen = work.profile.frozen_in_fp8
-    return None if frozen is None else replace(work, profile=replace(work.profile, frozen=frozen))
+def _in_fp8(workload: Workload) -> Workload | None:
+    frozen = workload.profile.frozen_in_fp8
+    return None if frozen is None else replace(workload, profile=replace(workload.profile, frozen=frozen))
 
 
-def _fastest(work: Workload, budget: int) -> MemoryStrategy | None:
-    fitting = (each for each in _candidates(work) if _spare(work, each, budget) >= 0)
-    return min((_with_most_weights(work, each, budget) for each in fitting), key=partial(step_time, work), default=None)
+def _fastest(workload: Workload, budget: int) -> MemoryStrategy | None:
+    """Return the fastest strategy that fits the budget, or None."""
+    fitting = (strategy for strategy in _candidates(workload) if _spare(workload, strategy, budget) >= 0)
+    filled = (_with_most_weights(workload, strategy, budget) for strategy in fitting)
+    return min(filled, key=partial(step_time, workload), default=None)
 
 
-def _spare(work: Workload, strategy: MemoryStrategy, budget: int) -> int:
-    return int(budget * _HEADROOM) - _needed(work, strategy)
+def _spare(workload: Workload, strategy: MemoryStrategy, budget: int) -> int:
+    return int(budget * _HEADROOM) - _needed(workload, strategy)
 
 
-def _needed(work: Workload, strategy: MemoryStrategy) -> int:
-    """A GPU's budget limits reserved memory, which is more than the tensors take."""
-    phases = memory_by_phase(work, strategy).values()
-    return max(sum(parts.values()) + (gpu_fragmentation(work, parts) if work.is_gpu else 0) for parts in phases)
+def _needed(workload: Workload, strategy: MemoryStrategy) -> int:
+    """Return the budget that a strategy needs. On a GPU that is reserved memory, which is more than tensors take."""
+    phases = memory_by_phase(workload, strategy).values()
+    return max(sum(parts.values()) + (gpu_fragmentation(workload, parts) if workload.is_gpu else 0) for parts in phases)
 
 
-def _with_most_weights(work: Workload, strategy: MemoryStrategy, budget: int) -> MemoryStrategy:
-    if strategy.weight_budget is None or work.memory.weight_budget is not None:
+def _with_most_weights(workload: Workload, strategy: MemoryStrategy, budget: int) -> MemoryStrategy:
+    """Raise a streaming strategy's weight budget by the memory that is spare."""
+    if strategy.weight_budget is None or workload.memory.weight_budget is not None:
         return strategy
     # Half of what the allocator would keep is left to it, as giving memory back takes time too.
-    spare = _spare(work, strategy, budget) - (0 if work.is_gpu else kept_by_allocator(work, strategy) // 2)
-    return replace(strategy, weight_budget=min(strategy.weight_budget + max(spare, 0), work.profile.frozen.total))
+    spare = _spare(workload, strategy, budget) - (0 if workload.is_gpu else kept_by_allocator(workload, strategy) // 2)
+    return replace(strategy, weight_budget=min(strategy.weight_budget + max(spare, 0), workload.profile.frozen.total))
 
 
-def _smallest_budget(work: Workload) -> int:
-    return int(min(_needed(work, each) for each in _candidates(work)) / _HEADROOM) + _DRIFT
+def _smallest_budget(workload: Workload) -> int:
+    return int(min(_needed(workload, strategy) for strategy in _candidates(workload)) / _HEADROOM) + _DRIFT
 
 
-def _candidates(work: Workload) -> Iterator[MemoryStrategy]:
-    """With the least weights that can be streamed through, or with all."""
-    memory, frozen, given = work.memory, work.profile.frozen, MemoryStrategy.by_hand(work.memory)
+def _candidates(workload: Workload) -> Iterator[MemoryStrategy]:
+    """Yield every allowed strategy. Each keeps all weights resident, or the fewest that streaming needs."""
+    memory, frozen, given = workload.memory, workload.profile.frozen, MemoryStrategy.from_settings(workload.memory)
     least, count = frozen.head + 2 * frozen.largest + MIB, memory.batches.num_generations
     may_stream = frozen.can_stream and least < frozen.total and given.weight_budget is None
-    may_checkpoint = work.profile.can_checkpoint and memory.activation_checkpointing is None
-    rollout_sizes = [count * prompts for prompts in _halves(work.prompts)] + _halves(count)[1:]
-    for each in product(
+    may_checkpoint = workload.profile.can_checkpoint and memory.activation_checkpointing is None
+    rollout_sizes = [count * prompts for prompts in _halves(workload.prompts)] + _halves(count)[1:]
+    for values in product(
         [given.micro_batch_size] if memory.micro_batch_size else _halves(given.micro_batch_size),
         [given.rollout_batch_size] if memory.rollout_batch_size else rollout_sizes,
         [False, True] if may_checkpoint else [given.activation_checkpointing],
         [False, True] if memory.offload_activations is None else [given.offload_activations],
         [None, least] if may_stream else [given.weight_budget],
     ):
-        yield MemoryStrategy(*each)
+        yield MemoryStrategy(*values)
 
 
 def _halves(size: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""What the planner needs to know of a model. It is read from a skeleton with no weights."""
+"""What the planner needs to know of a model. It is read from a meta model, so no weight is loaded."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,78 +21,91 @@ from ..model.loading.quantization import quantized_format, stored_quantization
 from ..model.loading.spec import ModelSpec
 from ..model.private_api import attention_implementation
 from ..model.towers import language_model
-from .frozen import Frozen, read_frozen
+from .frozen import FrozenBytes, measure_frozen
 from .meta_model import build_meta_model
-from .trace import CacheBytes, Saved, stacked_experts, trace
+from .trace import CacheBytes, SavedBytes, stacked_experts, trace
 
 _FP8 = {"quant_method": "fp8"}
 
 
 @dataclass(frozen=True)
 class ModelProfile:
-    frozen: Frozen
-    frozen_in_fp8: Frozen | None  # where `fp8` is off and could be on
+    """The sizes of a model that decide its memory. Each width is that of the widest layer, in elements.
+
+    Attributes:
+        frozen_in_fp8: The frozen weights as they would be with `fp8`, if that is off and could be on.
+        largest_trainable: The bytes of the largest trainable weight.
+        is_tied: Whether the head's weight is the embedding's.
+        itemsize: The bytes of one element of an activation.
+        inner_width: The width that a token takes in a layer's MLP or experts.
+        cache_width: The width of a token's keys and values in one layer.
+        eager_heads: The heads whose scores are held. It is 0 where attention is fused.
+        has_soft_cap: Whether attention scores are capped. Then shared-prompt attention is eager too.
+        longest_shared: The longest sequence whose prompt can be shared, or None for no limit.
+        window: Past this many tokens, the model's own attention has a mask.
+        has_float32_residual: Under autocast, float32 weights keep the residual stream in float32.
+        shared_cache: The KV cache where prompts are shared. None means `cache_width` in every layer.
+        model_cache: The same for the model's own KV cache.
+        copies_reference: Whether a KL reference needs its own copy of the trainable weights.
+    """
+
+    frozen: FrozenBytes
+    frozen_in_fp8: FrozenBytes | None
     trainable_bytes: int
-    largest_trainable: int  # bytes of one weight
+    largest_trainable: int
     head_gradient_bytes: int
-    is_tied: bool  # the head is the embedding
+    is_tied: bool
     is_adapted: bool
     can_checkpoint: bool
-    saved: Saved
-    itemsize: int  # of activations
+    saved: SavedBytes
+    itemsize: int
     layers: int
-    width: int  # This and the next three are those of the widest layer.
-    inner_width: int  # of a token's way through a layer's MLP or experts
-    cache_width: int  # of a token's keys and values in one layer
-    eager_heads: int  # none where attention is fused, and so holds no scores
-    has_soft_cap: bool  # then a shared prompt's attention is eager too
+    width: int
+    inner_width: int
+    cache_width: int
+    eager_heads: int
+    has_soft_cap: bool
     vocabulary: int
     context: int | None
-    longest_shared: int | None  # the longest sequence whose prompt can be shared
-    window: int | None = None  # Past this many tokens, the model's own attention has a mask.
+    longest_shared: int | None
+    window: int | None = None
     caps_logits: bool = False
-    has_wide_residual: bool = False  # Under autocast, float32 weights keep the residual stream in float32.
-    shared_cache: CacheBytes | None = None  # None for this and the next: `cache_width` in every layer
-    own_cache: CacheBytes | None = None
-    copies_reference: bool = False  # A KL reference needs its own copy of what trains.
+    has_float32_residual: bool = False
+    shared_cache: CacheBytes | None = None
+    model_cache: CacheBytes | None = None
+    copies_reference: bool = False
 
 
 def profile_model(
     source: ModelSpec | nn.Module, settings: WorkloadSettings, hardware: Hardware, peft_config: Any
 ) -> ModelProfile:
+    """Build the meta model of `source`, with its adapter, and measure it."""
     model = build_meta_model(source, settings.loading, hardware, peft_config)
     base, decoder, is_adapted = unwrapped(model), language_model(model), bool(adapter_names(model))
     stored = source.quantization if isinstance(source, ModelSpec) else stored_quantization(source.config)
-    is_quantized = quantized_format(stored) is not None
-    frozen = read_frozen(model, source, hardware, _FP8 if settings.loading.fp8 and not is_quantized else stored)
-    in_fp8 = (
-        read_frozen(model, source, hardware, _FP8)
-        if is_adapted and not (is_quantized or settings.loading.fp8)
-        else None
-    )
+    can_quantize, wants_fp8 = quantized_format(stored) is None, settings.loading.fp8
+    frozen = measure_frozen(model, source, hardware, _FP8 if can_quantize and wants_fp8 else stored)
+    in_fp8 = measure_frozen(model, source, hardware, _FP8) if can_quantize and is_adapted and not wants_fp8 else None
     trainable = [weight.nbytes for weight in model.parameters() if weight.requires_grad]
     head, table = base.get_output_embeddings().weight, base.get_input_embeddings().weight
     head_gradient, is_tied = head.nbytes * head.requires_grad, head is table
 
     itemsize = (hardware.mixed_dtype or model.dtype).itemsize
-    has_wide_residual = model.dtype.itemsize > itemsize
-    if hardware.mixed_dtype:  # the meta device has no autocast
+    has_float32_residual = model.dtype.itemsize > itemsize
+    if hardware.mixed_dtype:  # The meta device has no autocast.
         model.to(hardware.mixed_dtype)
     traced, layers = trace(model, not settings.loading.disable_dropout), _layer_count(decoder)
-    width = max(head.shape[1], table.shape[1], traced.query_width if traced else 0)
-    inner_width = _inner_width(decoder, traced.experts_per_token if traced else _largest(model, "num_experts_per_tok"))
-    own_cache = traced and traced.own_cache
-    cache_width = (traced and traced.cache_width) or (
-        own_cache.per_token // layers // itemsize if own_cache else 2 * width
-    )
+    width = max(head.shape[1], table.shape[1], traced.query_width)
+    experts_per_token = traced.experts_per_token if traced.saved else _largest(model, "num_experts_per_tok")
+    inner_width, cache = _inner_width(decoder, experts_per_token), traced.model_cache
+    cache_width = traced.cache_width or (cache.per_token // layers // itemsize if cache else 2 * width)
     # peft adapts stacked experts by adding to the whole stack, and autograd saves that sum. FP8 ones have none.
-    sums = sum(each.get_param().nbytes for each in model.modules() if isinstance(each, ParamWrapper))
-    # With no trace it is as in Llama: four tensors of the MLP's width, and the norms', projections' and attention's.
-    guess = Saved(layers * (4 * inner_width + 7 * width + 2 * cache_width) * itemsize, sums, True)
-    saved = traced.saved if traced else guess
-    saved = saved._replace(per_pass=max(saved.per_pass - sums * frozen.is_fp8, 0))
+    sums = sum(module.get_param().nbytes for module in model.modules() if isinstance(module, ParamWrapper))
+    # With no trace, assume Llama's: four tensors of the MLP's width, and the norms', projections' and attention's.
+    saved = traced.saved or SavedBytes(layers * (4 * inner_width + 7 * width + 2 * cache_width) * itemsize, sums, True)
+    saved = saved._replace(per_micro_batch=max(saved.per_micro_batch - sums * frozen.is_fp8, 0))
     can_share = settings.share_prompts and saved.can_share and has_only_attention_layers(model)
-    heads = (traced and traced.heads) or _largest(model, "num_attention_heads")
+    heads = traced.heads or _largest(model, "num_attention_heads")
     return ModelProfile(
         frozen=frozen,
         frozen_in_fp8=in_fp8,
@@ -115,15 +128,15 @@ def profile_model(
         longest_shared=attention_window(model) if can_share else 0,
         window=attention_window(model),
         caps_logits=any(layer_settings(model, "final_logit_softcapping")),
-        has_wide_residual=has_wide_residual,
-        shared_cache=traced.shared_cache if traced and traced.cache_width else None,
-        own_cache=own_cache,
+        has_float32_residual=has_float32_residual,
+        shared_cache=traced.shared_cache,
+        model_cache=cache,
         copies_reference=settings.sync_ref_model or not _starts_at_zero(model, peft_config),
     )
 
 
 def _largest(model: Any, setting: str) -> int:
-    """Only for a model whose forward does not show it."""
+    """Return the layers' largest value of a config setting. It is the fallback for what a trace does not show."""
     return max((value for value in layer_settings(model, setting) if isinstance(value, int)), default=1)
 
 
@@ -134,15 +147,15 @@ def _layer_count(decoder: nn.Module) -> int:
 
 
 def _inner_width(decoder: nn.Module, experts_per_token: int) -> int:
-    """The most that any projection reads for a token, which is an MLP's last."""
-    widths = [each.in_features for each in decoder.modules() if isinstance(each, nn.Linear)]
-    widths += [len(each.get_parameter("weight")) for each in decoder.modules() if type(each).__name__ == "Conv1D"]
-    widths += [each.down_proj.shape[2 - each.is_transposed] * experts_per_token for each in stacked_experts(decoder)]
+    """Return the widest input that any projection reads for a token, which is that of an MLP's last."""
+    widths = [layer.in_features for layer in decoder.modules() if isinstance(layer, nn.Linear)]
+    widths += [len(layer.get_parameter("weight")) for layer in decoder.modules() if type(layer).__name__ == "Conv1D"]
+    widths += [mlp.down_proj.shape[2 - mlp.is_transposed] * experts_per_token for mlp in stacked_experts(decoder)]
     return int(max(widths, default=0))
 
 
 def _starts_at_zero(model: nn.Module, peft_config: Any) -> bool:
-    """Whether all that trains is a new LoRA adapter with one of the usual starts."""
+    """Tell whether all that trains is a new LoRA adapter whose initialization leaves the output as it is."""
     names = [name for name, weight in model.named_parameters() if weight.requires_grad]
     is_lora = all(".lora_A." in name or ".lora_B." in name for name in names)
     return is_lora and getattr(peft_config, "init_lora_weights", None) in (True, "gaussian")

@@ -26,16 +26,14 @@ class MemoryRuntime:
 
     def __init__(self, settings: MemorySettings, hardware: Hardware, plan: Plan | None) -> None:
         self.settings, self.plan, self._ranks = settings, plan, hardware.ranks
-        self.strategy = MemoryStrategy.by_hand(settings) if plan is None else plan.strategy
+        self.strategy = MemoryStrategy.from_settings(settings) if plan is None else plan.strategy
         self.budget = BudgetGuard(plan, hardware.device)
         self.weights = WeightLoader(settings, hardware.device, self.strategy.weight_budget)
         self.offloader: AbstractContextManager[Any] = nullcontext()
         if self.strategy.offload_activations:
             option = "`offload_activations`" if settings.offload_activations else "`memory_budget`"
-            offloading = import_sibling("offload_activations", option)
-            self.offloader = offloading.OffloadActivations(
-                offload_dir=settings.offload_dir, device_budget=OFFLOAD_BUDGET
-            )
+            offloader_class = import_sibling("offload_activations", option).OffloadActivations
+            self.offloader = offloader_class(offload_dir=settings.offload_dir, device_budget=OFFLOAD_BUDGET)
 
     def oom_retry(self, task: str, size: int | None = None, is_collective: bool = False) -> OomRetry:
         """Make a batch size that shrinks on OOM. A collective task is not retried where ranks run in lockstep."""

@@ -1,4 +1,4 @@
-"""The time of a step, to compare strategy by. Its unit is one token's forward, in a large batch."""
+"""Estimating the time of a step, so that the planner can compare strategies."""
 
 import math
 from typing import NamedTuple
@@ -7,31 +7,34 @@ from .plan import MemoryStrategy, Workload
 
 
 class _Costs(NamedTuple):
-    read: float  # of reading all weights once, which a batch of fewer rows also takes
-    stream: float  # more, where they are streamed
-    offloading: float  # times a pass
+    """A device's costs, in the unit of `step_time`."""
+
+    read: float  # This reads all weights once, which a batch of fewer rows must also do.
+    stream: float  # This is added where the weights are streamed.
+    offloading: float  # Offloading multiplies a micro-batch's time by this.
 
 
 _CPU = _Costs(read=16, stream=12, offloading=1.4)
 _GPU = _Costs(read=200, stream=12000, offloading=2.6)
-_OFFLOADING_INPUTS = 1.05  # times a pass, where checkpointing leaves only the layers' inputs to move
+_OFFLOADING_INPUTS = 1.05  # This is the factor where checkpointing leaves only the layers' inputs to move.
 
 
-def step_time(work: Workload, strategy: MemoryStrategy) -> float:
-    profile, frozen, costs = work.profile, work.profile.frozen, _GPU if work.is_gpu else _CPU
+def step_time(workload: Workload, strategy: MemoryStrategy) -> float:
+    """Estimate the time of one step. The unit is one token's forward pass in a large batch."""
+    profile, frozen, costs = workload.profile, workload.profile.frozen, _GPU if workload.is_gpu else _CPU
     used = max(frozen.total - frozen.table, 1)
     staying = used if strategy.weight_budget is None else strategy.weight_budget - 4 * frozen.largest
     streaming = costs.stream * min(max(1 - staying / used, 0), 1)
 
     def sweep(tokens: float) -> float:
-        """Through the layers once. A GPU copies while it computes."""
+        """Return the time to go through the layers once. A GPU copies weights while it computes."""
         compute = max(tokens, costs.read)
-        return max(compute, streaming) if work.is_gpu else compute + streaming + costs.read / 2
+        return max(compute, streaming) if workload.is_gpu else compute + streaming + costs.read / 2
 
-    (rows, prefill), (completions, tokens) = work.rollout_batch(strategy), work.largest_pass(strategy)
-    rollout = math.ceil(work.rows / rows) * (sweep(prefill) + work.completion_tokens * sweep(rows))
+    (rows, prefill), (completions, tokens) = workload.rollout_batch(strategy), workload.largest_micro_batch(strategy)
+    rollout = math.ceil(workload.rows / rows) * (sweep(prefill) + workload.completion_tokens * sweep(rows))
     sweeps = (2 if profile.is_adapted else 3) + strategy.activation_checkpointing
-    update = math.ceil(work.rows / completions) * sweeps * sweep(tokens) * work.memory.batches.num_iterations
+    update = math.ceil(workload.rows / completions) * sweeps * sweep(tokens) * workload.memory.batches.num_iterations
     if strategy.offload_activations:
         update *= _OFFLOADING_INPUTS if strategy.activation_checkpointing else costs.offloading
-    return update + (0 if work.settings.use_vllm else rollout)
+    return update + (0 if workload.settings.use_vllm else rollout)

@@ -1,10 +1,10 @@
-"""Sizes from a forward pass on the meta device: what it saves for backward, and what its KV cache holds."""
+"""Sizes from a forward pass of the meta model: what it saves for backward, and what its KV cache holds."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
@@ -12,119 +12,141 @@ from torch.autograd.graph import saved_tensors_hooks
 from transformers import Cache, GradientCheckpointingLayer
 
 from ..model.architecture import has_only_attention_layers, layer_settings
-from ..model.forward.attention import CannotShare, own_attention
+from ..model.forward.attention import CannotShare, shared_attention
 from ..model.forward.linear import fast_linear_layers
 from ..model.overrides import overridden
 from ..model.private_api import apply_expert_gate
 from ..model.towers import language_model
 
 _PROBE_TOKENS = 8
-_USUAL_CHUNK = 64  # tokens that linear attention works on at once
+_USUAL_CHUNK = 64  # Linear attention works on this many tokens at once.
+_AttentionMode = Literal["shared", "masked", "default"]
 
 
-class Saved(NamedTuple):
-    per_token: int  # bytes, over all layers
-    per_pass: int  # of what is made from weights, as by DoRA
+class SavedBytes(NamedTuple):
+    """The sizes of the activations that a forward pass saves for backward, over all layers.
+
+    Attributes:
+        per_micro_batch: What is computed from weights alone, as by DoRA.
+        can_share: Whether the model ran with shared-prompt attention.
+        largest_share: The share of the layer that saves most, or 0 if that is not known.
+        chunk: A recurrent layer pads each row to a multiple of this many tokens.
+    """
+
+    per_token: int
+    per_micro_batch: int
     can_share: bool
-    largest_share: float = 0.0  # of all that, in the layer that saves most. 0 where it is not known
-    chunk: int = 1  # A recurrent layer pads each row to a multiple of this many tokens.
+    largest_share: float = 0.0
+    chunk: int = 1
 
 
 class CacheBytes(NamedTuple):
-    """Over all layers, for one row."""
+    """The size of one row's KV cache, over all layers. `per_row` is the state of recurrent layers."""
 
     per_token: int
-    per_row: int  # a recurrent layer's state
+    per_row: int
 
 
 class Trace(NamedTuple):
-    saved: Saved
-    heads: int  # the most in any layer. This and the next two are 0 where attention was not seen
-    query_width: int
-    cache_width: int  # of a token's keys and values
-    shared_cache: CacheBytes  # where prompts are shared
-    own_cache: CacheBytes | None  # the model's own, if it could be seen
-    experts_per_token: int
+    """What a forward pass of the meta model has shown. The defaults say that it showed nothing.
+
+    Attributes:
+        heads: The most query heads in any layer. This and the two widths are 0 if attention was not seen.
+        cache_width: The elements of one token's keys and values in a layer.
+        shared_cache: The KV cache where prompts are shared.
+        model_cache: The model's own KV cache.
+    """
+
+    saved: SavedBytes | None = None
+    heads: int = 0
+    query_width: int = 0
+    cache_width: int = 0
+    shared_cache: CacheBytes | None = None
+    model_cache: CacheBytes | None = None
+    experts_per_token: int = 0
 
 
 @dataclass
-class _Pass:
-    by_layer: list[int] = field(default_factory=lambda: [0])  # saved bytes. The first is for what precedes the layers
+class _Recording:
+    """What hooks see in one forward pass. `by_layer` has saved bytes, and starts with those before the layers."""
+
+    by_layer: list[int] = field(default_factory=lambda: [0])
     attended: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
     experts_per_token: int = 0
 
 
-def trace(skeleton: Any, with_dropout: bool) -> Trace | None:
-    """None for a model that cannot run without values."""
-    skeleton.train(with_dropout)
-    vars(skeleton.config)["pad_token_id"] = None  # Or some models look for it in their input.
-    sizes = [size for name in ("chunk_size", "mamba_chunk_size") for size in layer_settings(skeleton, name)]
-    chunk = (
-        1 if has_only_attention_layers(skeleton) or _has_only_convolutions(skeleton) else max(sizes or [_USUAL_CHUNK])
-    )
+def trace(model: Any, with_dropout: bool) -> Trace:
+    """Run a meta model at two lengths and measure it. The trace is empty if the model cannot run without values."""
+    model.train(with_dropout)
+    vars(model.config)["pad_token_id"] = None  # Otherwise some models look for it in their input.
+    sizes = [size for name in ("chunk_size", "mamba_chunk_size") for size in layer_settings(model, name)]
+    is_unchunked = has_only_attention_layers(model) or _has_only_convolutions(model)
+    chunk = 1 if is_unchunked else max(sizes or [_USUAL_CHUNK])
     tokens = max(chunk, _PROBE_TOKENS)
-    for attention in ("ours", "masked", "its own"):
+    for attention in get_args(_AttentionMode):
         try:
-            short, long = (_training_pass(skeleton, count * tokens, attention) for count in (1, 2))
-        except Exception:  # whatever a model's own code makes of our attention, or of having no values
+            short, long = (_record_training(model, count * tokens, attention) for count in (1, 2))
+        except Exception:  # A model's code may raise anything with our attention, or with no values.
             continue
         first, second = sum(short.by_layer), sum(long.by_layer)
         share = max(long.by_layer) / second if second and long.by_layer[1:] else 0.0
-        saved = Saved((second - first) // tokens, max(2 * first - second, 0), attention == "ours", share, chunk)
+        saved = SavedBytes((second - first) // tokens, max(2 * first - second, 0), attention == "shared", share, chunk)
         widths = [(key[0, :, 0].numel() + value[0, :, 0].numel(), value.itemsize) for _, key, value in long.attended]
         return Trace(
             saved,
             heads=max((query.shape[1] for query, _, _ in long.attended), default=0),
             query_width=max((query[0, :, 0].numel() for query, _, _ in long.attended), default=0),
             cache_width=max((width for width, _ in widths), default=0),
-            shared_cache=CacheBytes(sum(width * itemsize for width, itemsize in widths), 0),
-            own_cache=_own_cache(skeleton, attention),
+            shared_cache=CacheBytes(sum(width * itemsize for width, itemsize in widths), 0) if widths else None,
+            model_cache=_model_cache(model, attention),
             experts_per_token=long.experts_per_token,
         )
-    return None
+    return Trace()
 
 
 def stacked_experts(model: nn.Module) -> list[Any]:
-    """The modules that follow transformers' interface for experts, which hold each weight of all experts as one."""
+    """Return the modules that follow transformers' interface for experts, which stacks their weights."""
     return [module for module in model.modules() if "is_transposed" in vars(module) and hasattr(module, "down_proj")]
 
 
 def _has_only_convolutions(model: Any) -> bool:
-    return {kind for kinds in layer_settings(model, "layer_types") for kind in kinds} == {"conv", "full_attention"}
+    return set().union(*layer_settings(model, "layer_types")) == {"conv", "full_attention"}
 
 
-def _training_pass(skeleton: Any, tokens: int, attention: str) -> _Pass:
-    found, seen = _Pass(), {weight.untyped_storage() for weight in skeleton.parameters()}
+def _record_training(model: Any, tokens: int, attention: _AttentionMode) -> _Recording:
+    """Run a forward pass with gradients, and record the bytes that each layer saves."""
+    recording, seen = _Recording(), {weight.untyped_storage() for weight in model.parameters()}
 
     def note(tensor: Tensor) -> Tensor:
         if (storage := tensor.untyped_storage()) not in seen:
             seen.add(storage)
-            found.by_layer[-1] += storage.nbytes()
+            recording.by_layer[-1] += storage.nbytes()
         return tensor
 
     with ExitStack() as hooks, torch.enable_grad(), saved_tensors_hooks(note, lambda tensor: tensor):
-        for layer in skeleton.modules():
+        for layer in model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
-                hooks.enter_context(layer.register_forward_pre_hook(lambda *_: found.by_layer.append(0)))
-        _forward(skeleton, tokens, attention, found, use_cache=False)
-    if attention == "ours" and not found.attended:
+                hooks.enter_context(layer.register_forward_pre_hook(lambda *_: recording.by_layer.append(0)))
+        _forward(model, tokens, attention, recording, use_cache=False)
+    if attention == "shared" and not recording.attended:
         raise CannotShare("it has an attention of its own")
-    return found
+    return recording
 
 
 @torch.no_grad()
-def _own_cache(skeleton: Any, attention: str) -> CacheBytes | None:
-    """Two lengths below any sliding window tell what grows with the tokens from what does not."""
+def _model_cache(model: Any, attention: _AttentionMode) -> CacheBytes | None:
+    """Measure the model's own KV cache. Two lengths below any sliding window show what grows with the tokens."""
     try:
-        outputs = [_forward(skeleton.eval(), tokens, attention, _Pass(), use_cache=True) for tokens in (2, 3)]
-    except Exception:  # whatever a model's own cache makes of having no values
+        outputs = [_forward(model.eval(), tokens, attention, _Recording(), use_cache=True) for tokens in (2, 3)]
+    except Exception:  # A model's own KV cache may raise anything with no values.
         return None
-    caches = [[each for each in output.values() if isinstance(each, Cache)] for output in outputs]
-    short, long = (sum(tensor.nbytes for tensor in _tensors_in(each)) for each in caches)
+    caches = [[value for value in output.values() if isinstance(value, Cache)] for output in outputs]
+    short, long = (sum(tensor.nbytes for tensor in _tensors_in(cache)) for cache in caches)
     return CacheBytes(long - short, max(3 * short - 2 * long, 0)) if long else None
 
 
 def _tensors_in(value: Any, depth: int = 6) -> Iterator[Tensor]:
+    """Yield the tensors in nested containers and attributes, apart from those in modules."""
     if isinstance(value, Tensor):
         yield value
     elif depth and not isinstance(value, nn.Module | str):
@@ -133,30 +155,32 @@ def _tensors_in(value: Any, depth: int = 6) -> Iterator[Tensor]:
             yield from _tensors_in(part, depth - 1)
 
 
-def _forward(skeleton: Any, tokens: int, attention: str, found: _Pass, use_cache: bool) -> Any:
+def _forward(model: Any, tokens: int, attention: _AttentionMode, recording: _Recording, use_cache: bool) -> Any:
+    """Run the meta model's language model on one row of tokens, with stand-ins for what needs values."""
+
     def attend(query: Tensor, key: Tensor, value: Tensor, _: object) -> Any:
-        found.attended.append((query, key, value))
+        recording.attended.append((query, key, value))
         return _FusedAttention.apply(query, key, value)  # type: ignore[no-untyped-call]
 
     ids = torch.zeros(1, tokens, dtype=torch.long, device="meta")
     # transformers would look at values to make a mask, unless it is given one.
-    mask = torch.zeros(1, 1, tokens, tokens, dtype=skeleton.dtype, device="meta")
+    mask = torch.zeros(1, 1, tokens, tokens, dtype=model.dtype, device="meta")
     extra: dict[str, dict[str, Any]]
-    extra = {"ours": {"position_ids": ids, "elbowroom_attention": attend}, "masked": {"attention_mask": mask}}
+    extra = {"shared": {"position_ids": ids, "elbowroom_attention": attend}, "masked": {"attention_mask": mask}}
     with (
-        fast_linear_layers(skeleton),
-        _without_routing(skeleton, found),
-        own_attention(skeleton) if attention == "ours" else nullcontext(),
+        fast_linear_layers(model),
+        _without_routing(model, recording),
+        shared_attention(model) if attention == "shared" else nullcontext(),
     ):
-        return language_model(skeleton)(input_ids=ids, use_cache=use_cache, **extra.get(attention, {}))
+        return language_model(model)(input_ids=ids, use_cache=use_cache, **extra.get(attention, {}))
 
 
 @contextmanager
-def _without_routing(skeleton: Any, found: _Pass) -> Iterator[None]:
-    """Routing needs values. The tensors are as large if the first expert stands in for each chosen one."""
+def _without_routing(model: Any, recording: _Recording) -> Iterator[None]:
+    """Let the first expert stand in for each chosen one. Routing needs values, and the sizes are the same."""
 
     def forward(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        found.experts_per_token = max(found.experts_per_token, chosen.shape[-1])
+        recording.experts_per_token = max(recording.experts_per_token, chosen.shape[-1])
         first, second = experts.gate_up_proj[0] if experts.has_gate else experts.up_proj[0], experts.down_proj[0]
         rows = hidden.repeat_interleave(chosen.shape[-1], 0) @ (first if experts.is_transposed else first.T)
         rows = apply_expert_gate(experts, rows) if experts.has_gate else experts.act_fn(rows)
@@ -164,12 +188,12 @@ def _without_routing(skeleton: Any, found: _Pass) -> Iterator[None]:
         output: Tensor = (rows.unflatten(0, (len(hidden), -1)) * weights[..., None]).sum(1)
         return output.to(hidden.dtype)
 
-    with overridden("forward", [(experts, partial(forward, experts)) for experts in stacked_experts(skeleton)]):
+    with overridden("forward", [(experts, partial(forward, experts)) for experts in stacked_experts(model)]):
         yield
 
 
 class _FusedAttention(torch.autograd.Function):
-    """Saves what a fused kernel does. On the meta device, PyTorch's own would save the scores."""
+    """A stand-in that saves what a fused kernel saves. On the meta device, PyTorch's attention saves the scores."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

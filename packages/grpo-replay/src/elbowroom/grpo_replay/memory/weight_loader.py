@@ -32,14 +32,13 @@ class WeightLoader:
         options = {key: value for key, value in spec.options.items() if key != "device_map"}
         options |= {"device": self._device, "model_class": spec.model_class}
         if hasattr(spec.model_class, "config_class") and "config" not in options:
-            options["architectures"] = [spec.model_class.__name__]  # Or a head that it lacks would start afresh.
+            # Otherwise a missing head would start from random weights.
+            options["architectures"] = [spec.model_class.__name__]
         if "quantization_config" in options:
             return None
         if self._fp8 is not None or spec.quantized_format == "fp8":
-            fp8, folder = (
-                import_sibling("fp8_kernels", "An FP8 checkpoint"),
-                self._offload_dir() if self.will_stream else None,
-            )
+            fp8 = import_sibling("fp8_kernels", "An FP8 checkpoint")
+            folder = self._offload_dir() if self.will_stream else None
             return fp8.load_fp8_model(spec.name, offload_dir=folder, **options)
         towers = spec.towers if self._offloads_towers else []
         if self._streaming is None or not (self._reads_in_place or towers) or not spec.can_read_in_place():
@@ -61,20 +60,17 @@ class WeightLoader:
 
     def stream(self, model: Any) -> None:
         """Start streaming the frozen weights, and move towers off the device. Call it once the adapter is on."""
-        idle = self._idle_modules(model)
-        if (
-            self._streaming is None
-            or not (self.will_stream or idle)
-            or self._streaming.streaming_handle(model) is not None
-        ):
+        streaming, idle = self._streaming, self._idle_modules(model)
+        if streaming is None or not (self.will_stream or idle) or streaming.streaming_handle(model) is not None:
             return
         trainable = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
         budget = _NO_LIMIT if self._weight_budget is None else self._weight_budget + trainable
-        self._streaming.stream_weights(
+        streaming.stream_weights(
             unwrapped(model), budget=budget, device=self._device, offload_dir=self._settings.offload_dir, idle=idle
         )
 
     def _idle_modules(self, model: Any) -> list[str]:
+        """Return the towers to keep off the device. A model that is spread over several devices keeps them."""
         is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
         return tower_names(model) if self._offloads_towers and not is_spread else []
 

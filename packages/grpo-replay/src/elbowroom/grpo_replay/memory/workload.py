@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..config.settings import MemorySettings, WorkloadSettings
-from ..inference.lengths import Lengths
+from ..inference.lengths import CompletionLimit
 from ..model.hardware import Hardware
 from ..model.loading.spec import ModelSpec
 from ..rewards.models import reward_models_among
@@ -28,31 +28,34 @@ def describe_workload(
     hardware: Hardware,
     peft_config: Any,
 ) -> Workload:
+    """Profile the policy and the reward models, and measure the device. Every rank must call it."""
     profile = profile_model(source, settings, hardware, peft_config)
-    completion = Lengths(settings.max_completion_length, profile.context).room_after(longest_prompt)
-    outlines = [each.outline() for each in reward_models_among(rewards)]
-    judges = [each.model for each in outlines]
-    # Without gradients, a pass holds about four tensors of the MLP's width at once.
-    widest = max((16 * each.config.get_text_config().hidden_size * each.dtype.itemsize for each in judges), default=0)
-    weights = [weight for each in (source, *judges) if isinstance(each, nn.Module) for weight in each.parameters()]
+    completion = CompletionLimit(settings.max_completion_length, profile.context).room_after(longest_prompt)
+    outlines = [reward_model.outline() for reward_model in reward_models_among(rewards)]
+    reward_models = [outline.model for outline in outlines]
+    # Without gradients, a forward pass holds about four tensors of the MLP's width at once.
+    per_token = [16 * model.config.get_text_config().hidden_size * model.dtype.itemsize for model in reward_models]
+    loaded = [model for model in (source, *reward_models) if isinstance(model, nn.Module)]
+    weights, batches = [weight for model in loaded for weight in model.parameters()], memory.batches
     return Workload(
         memory,
         settings,
         profile,
         prompt_tokens=longest_prompt,
         completion_tokens=completion,
-        prompts=math.ceil(memory.batches.generation_batch_size / memory.batches.num_generations / hardware.ranks.count),
+        prompts=math.ceil(batches.generation_batch_size / batches.num_generations / hardware.ranks.count),
         is_gpu=hardware.device.type == "cuda",
-        # Ranks differ a little in these, and all must make the same strategy.
+        # Ranks differ a little in these two, and all must choose the same strategy.
         held_bytes=max(hardware.ranks.gather(_held_beside(weights, hardware.device, keeps_files=memory.fp8))),
         device_bytes=min(hardware.ranks.gather(_device_bytes(hardware.device))),
-        reward_bytes=sum(weight.nbytes for each in judges for weight in each.parameters()),
-        reward_loading_bytes=max((each.loading_bytes for each in outlines), default=0),
-        scoring_bytes=widest * memory.batches.per_device_train_batch_size * (longest_prompt + completion),
+        reward_bytes=sum(weight.nbytes for model in reward_models for weight in model.parameters()),
+        reward_loading_bytes=max((outline.loading_bytes for outline in outlines), default=0),
+        scoring_bytes=max(per_token, default=0) * batches.per_device_train_batch_size * (longest_prompt + completion),
     )
 
 
 def _device_bytes(device: torch.device) -> int:
+    """Return the most memory that this process could hold on the device."""
     if device.type != "cuda":
         return int(psutil.virtual_memory().total)
     free, total = torch.cuda.mem_get_info(device)
@@ -60,15 +63,18 @@ def _device_bytes(device: torch.device) -> int:
 
 
 def _held_beside(weights: Sequence[Tensor], device: torch.device, keeps_files: bool) -> int:
-    """What the process has on the device, apart from these. Quantizing reads a mapped file whole, and it stays."""
-    weights = [each for each in weights if each.device == device and not hasattr(each, "is_streamed")]
+    """Return the bytes that the process holds on the device, apart from `weights`.
+
+    With `keeps_files`, their mapped files count in full, as quantizing reads all of a file, and it stays mapped.
+    """
+    weights = [weight for weight in weights if weight.device == device and not hasattr(weight, "is_streamed")]
     if device.type == "cuda":
-        tensors = max(torch.cuda.memory_allocated(device) - sum(each.nbytes for each in weights), 0)
+        tensors = max(torch.cuda.memory_allocated(device) - sum(weight.nbytes for weight in weights), 0)
         return tensors + expected_overhead(device)
-    process, sizes = psutil.Process(), {each.data_ptr(): each.nbytes for each in weights}
+    process, sizes = psutil.Process(), {weight.data_ptr(): weight.nbytes for weight in weights}
     held = int(process.memory_info().rss)
-    if sizes and sys.platform == "linux":  # of weights in a mapped file, only the pages that were read count
-        for mapping in (each for each in process.memory_maps(grouped=False) if each.path.startswith("/")):
+    if sizes and sys.platform == "linux":  # Of weights in a mapped file, only the pages that were read count.
+        for mapping in (entry for entry in process.memory_maps(grouped=False) if entry.path.startswith("/")):
             start, end = (int(address, 16) for address in mapping.addr.split("-"))
             if sum(sizes.pop(address) for address in list(sizes) if start <= address < end):
                 held += mapping.size * keeps_files - mapping.rss

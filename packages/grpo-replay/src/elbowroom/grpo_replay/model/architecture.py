@@ -1,4 +1,4 @@
-"""Facts about a model, read from its class and its config."""
+"""Properties of a model, read from its class and its config."""
 
 import inspect
 from typing import Any
@@ -11,17 +11,18 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def unwrapped(model: Any) -> Any:
-    """The transformers model, with any adapters inside it."""
+    """Return the transformers model inside a PeftModel, with its adapter layers. Any other is returned as it is."""
     return model.get_base_model() if isinstance(model, peft.PeftModel) else model
 
 
 def adapter_names(model: Any) -> list[str]:
-    """Of a PeftModel's adapters, or of those that transformers' own `add_adapter` has put on a model."""
+    """Return the names of a PeftModel's adapters, or of those from transformers' own `add_adapter`."""
     is_adapted = isinstance(model, peft.PeftModel) or has_native_adapter(model)
     return list(model.peft_config) if is_adapted else []
 
 
 def active_adapter(model: Any) -> str | None:
+    """Return the name of the active adapter, or None."""
     if not adapter_names(model):
         return None
     name: str = model.active_adapter if isinstance(model, peft.PeftModel) else model.active_adapters()[0]
@@ -29,13 +30,13 @@ def active_adapter(model: Any) -> str | None:
 
 
 def adapter_config(model: Any) -> Any:
-    """The active adapter's peft config, or None."""
+    """Return the active adapter's peft config, or None."""
     name = active_adapter(model)
     return None if name is None else model.peft_config[name]
 
 
 def layer_settings(model: Any, name: str) -> list[Any]:
-    """The values that the language model's layers have for a setting of its config, apart from None."""
+    """Return the values that the language model's layers have for a config setting, apart from None."""
     config = model.config.get_text_config()
     layers = config.per_layer_config if name in (getattr(config, "per_layer_attributes", None) or ()) else [config]
     return [value for layer in layers if (value := getattr(layer, name, None)) is not None]
@@ -46,18 +47,18 @@ def is_quantized(model: Any) -> bool:
 
 
 def context_length(model: Any) -> int | None:
-    """The most tokens in a sequence, where the model has a limit."""
+    """Return the most tokens that a sequence may have, with any RoPE scaling, or None if there is no limit."""
     config = model.config.get_text_config()
     length = getattr(config, "max_position_embeddings", None)
     if not isinstance(length, int) or length <= 0:
         return None
     rope = getattr(config, "rope_parameters", None) or {}
-    stretched = rope.get("original_max_position_embeddings", length) * (rope.get("factor") or 1)
-    return max(length, int(stretched))
+    scaled = rope.get("original_max_position_embeddings", length) * (rope.get("factor") or 1)
+    return max(length, int(scaled))
 
 
 def rotary_switch_length(model: Any) -> int | None:
-    """Past this many tokens in a batch, LongRoPE and dynamic scaling change the embedding of every position."""
+    """Return the length past which LongRoPE or dynamic scaling changes every position's embedding, or None."""
     config = model.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") not in ("longrope", "dynamic"):
@@ -66,7 +67,7 @@ def rotary_switch_length(model: Any) -> int | None:
 
 
 def attention_window(model: Any) -> int | None:
-    """The longest sequence in which every token sees all before it. None if there is no such limit."""
+    """Return the longest sequence in which every token sees all before it, or None if there is no limit."""
     config = model.config.get_text_config()
     layer_types = getattr(config, "layer_types", None)
     if layer_types and set(layer_types) == {"full_attention"}:
@@ -77,12 +78,15 @@ def attention_window(model: Any) -> int | None:
 
 
 def has_only_attention_layers(model: Any) -> bool:
-    """False for state-space, recurrent and convolutional layers, which carry state from token to token."""
+    """Tell whether a model has no state-space, recurrent or convolutional layers, which carry state along."""
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
     return set(layer_types) <= _ATTENTION_LAYERS
 
 
 def takes_left_padding(model: Any) -> bool:
-    """A recurrent layer would carry padding into its state, and a model with no position ids may count it."""
+    """Tell whether a model's inputs may be padded on the left.
+
+    A recurrent layer would carry padding into its state, and a model with no position ids may count it.
+    """
     forward = inspect.signature(unwrapped(model).forward)
     return has_only_attention_layers(model) and "position_ids" in forward.parameters

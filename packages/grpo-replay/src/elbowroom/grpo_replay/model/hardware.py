@@ -21,8 +21,10 @@ _CPU_FEATURES = {
 
 @dataclass(frozen=True)
 class Hardware:
+    """The device, the autocast dtype and the ranks of a run. With no `mixed_dtype`, it computes in the weights'."""
+
     device: torch.device
-    mixed_dtype: torch.dtype | None  # None: compute in the weights' own dtype
+    mixed_dtype: torch.dtype | None
     ranks: Ranks = Ranks()
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -38,6 +40,7 @@ def choose_hardware(settings: HardwareSettings, model_device: torch.device | Non
 
 
 def _mixed_dtype(settings: HardwareSettings, device: torch.device) -> torch.dtype | None:
+    """Return the autocast dtype, or None. Unless the user has chosen, it is bfloat16 on a GPU that has it."""
     if settings.fp16 or settings.bf16:
         dtype = torch.float16 if settings.fp16 else torch.bfloat16
         if is_native(dtype, device):
@@ -49,7 +52,7 @@ def _mixed_dtype(settings: HardwareSettings, device: torch.device) -> torch.dtyp
 
 
 def is_native(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether the device multiplies in `dtype` itself. Emulation on a CPU is hundreds of times slower."""
+    """Tell whether the device has instructions for `dtype`. Emulation on a CPU is hundreds of times slower."""
     if dtype not in _CPU_FEATURES:
         return True
     if device.type == "cuda":

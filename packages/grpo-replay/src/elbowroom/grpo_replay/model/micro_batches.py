@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from ..distributed.ranks import Ranks
 from ..types import Completion, Group, Prompt
 
-# A CPU's matrix products reach full speed at a few hundred rows, so a longer pass only holds more memory.
+# A CPU's matrix products reach full speed at a few hundred rows, so a larger micro-batch only holds more memory.
 ENOUGH_CPU_TOKENS = 512
 # Under FSDP, a rank that has no micro-batch left runs this one beside the others. Its result does not count.
 FILLER = [Group(Prompt({}, (0,)), (Completion((0,), (0.0,), 0.0, truncated=False),), 0)]
 
 
 def slices(groups: Sequence[Group], size: int) -> list[list[Group]]:
-    """The completions in order, `size` at a time. A group that does not fit is cut."""
+    """Cut the groups' completions, in order, into lists of `size`. A group that does not fit is split."""
     result: list[list[Group]] = []
     room = 0
     for group in groups:
@@ -29,15 +29,16 @@ def slices(groups: Sequence[Group], size: int) -> list[list[Group]]:
 
 
 def packed_tokens(group: Group) -> int:
+    """Count a group's tokens, with its prompt once."""
     return len(group.prompt.token_ids) + sum(len(c.token_ids) for c in group.completions)
 
 
 def micro_batches(
     groups: Sequence[Group], most_completions: int, enough_tokens: float = math.inf
 ) -> Iterator[list[Group]]:
-    """Forward passes of at most `most_completions`. Groups join a pass while it stays within `enough_tokens`.
+    """Yield micro-batches of at most `most_completions`. Groups join one while it stays within `enough_tokens`.
 
-    A group is cut only if it is too large for any pass, because each part computes the prompt again.
+    A group is split only if it is too large for any micro-batch, because each part computes the prompt again.
     """
     batch: list[Group] = []
     completions = tokens = 0

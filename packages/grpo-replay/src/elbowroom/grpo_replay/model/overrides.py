@@ -1,4 +1,4 @@
-"""Changing an attribute of the user's objects for a while."""
+"""Temporarily changing attributes of the user's objects."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -27,12 +27,16 @@ def overridden(name: str, values: Iterable[tuple[object, Any]]) -> Iterator[None
 
 
 def in_mode(model: nn.Module, training: bool) -> AbstractContextManager[None]:
+    """Put a model in training or eval mode for the length of a `with` block."""
     return overridden("training", [(module, training) for module in model.modules()])
 
 
 @contextmanager
 def training_without_dropout(model: nn.Module) -> Iterator[None]:
-    """Eval mode, but for layers that checkpoint: they do so only in training mode, so their rates go to 0."""
+    """Put a model in eval mode, apart from layers that use activation checkpointing.
+
+    Those checkpoint only in training mode, so they stay in it, and their dropout rates are set to 0.
+    """
     layers = [module for module in model.modules() if vars(module).get("gradient_checkpointing")]
     with in_mode(model, False), overridden("training", [(layer, True) for layer in layers]), ExitStack() as rates:
         for layer in layers:

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from ..config.settings import PolicySettings
-from ..distributed.sharding import Shards
+from ..distributed.sharding import ShardedModel
 from ..errors import InputError
 from ..types import Group, completions_of
 from .architecture import rotary_switch_length, unwrapped
-from .forward.attention import own_attention
+from .forward.attention import shared_attention
 from .forward.attention_kernels import gpu_attention_for_any_length
-from .forward.causality import check_is_causal
 from .forward.head import OutputHead
 from .forward.hub_kernels import use_training_kernels
 from .forward.linear import fast_linear_layers
 from .forward.logprobs import chunked_logprobs
 from .forward.packing import Layout, packed_layout, padded, padded_layout
+from .forward.probes import check_is_causal
 from .forward.sequence_parallel import shard_sequence
 from .forward.sharing import PromptSharing
 from .hardware import Hardware
@@ -33,10 +33,19 @@ from .private_api import decoder_layer_classes
 
 @dataclass(frozen=True)
 class Scores:
-    logps: Tensor  # [completions, longest], zero where `mask` is false
+    """The result of scoring a micro-batch.
+
+    Attributes:
+        logps: The tokens' log-probabilities, [completions, longest]. They are zero where `mask` is false.
+        entropy: The entropy at each token, in the same shape.
+        mask: True for tokens and false for padding, in the same shape.
+        router_loss: The experts' load-balancing loss, or None if it has no weight.
+    """
+
+    logps: Tensor
     entropy: Tensor
     mask: Tensor
-    router_loss: Tensor | None  # the experts' balancing loss, where it has a weight
+    router_loss: Tensor | None
 
 
 class Policy:
@@ -44,16 +53,15 @@ class Policy:
 
     Attributes:
         version: The number of optimiser steps that the weights have taken.
+        enough_tokens: No group joins a micro-batch that it would take past this many tokens.
         update_lock: Held while the weights and their version change.
     """
 
     def __init__(self, model: Any, settings: PolicySettings, hardware: Hardware, is_copy: bool = False) -> None:
-        self.model = model
+        self.model, self.settings, self.hardware = model, settings, hardware
         self.device: torch.device = model.device
-        self.hardware = hardware
-        self.enough_tokens = ENOUGH_CPU_TOKENS if self.device.type == "cpu" else math.inf  # for one pass
-        self.settings = settings
-        self._shards: Shards | None = None
+        self.enough_tokens = ENOUGH_CPU_TOKENS if self.device.type == "cpu" else math.inf
+        self._sharded: ShardedModel | None = None
         self.version = 0
         self.update_lock = threading.Lock()
         self.router_loss_weight = _router_loss_weight(model, settings)
@@ -67,13 +75,15 @@ class Policy:
         return self.version
 
     def shard(self) -> None:
-        self._shards = Shards(self.model, decoder_layer_classes(unwrapped(self.model)), self.hardware.ranks)
+        """Shard the model over the ranks with FSDP2."""
+        self._sharded = ShardedModel(self.model, decoder_layer_classes(unwrapped(self.model)), self.hardware.ranks)
 
-    def whole(self) -> AbstractContextManager[None]:
-        """Every rank must enter it. Inside, each may use the model on its own."""
-        return nullcontext() if self._shards is None else self._shards.whole()
+    def unsharded(self) -> AbstractContextManager[None]:
+        """Gather a sharded model, so that each rank may use it alone inside. Every rank must enter this context."""
+        return nullcontext() if self._sharded is None else self._sharded.unsharded()
 
     def check_can_split(self, longest_sequence: int) -> None:
+        """Raise an `InputError` if sequence parallelism cannot split sequences of this length."""
         obstacle = self.sharing.obstacle(longest_sequence)
         if longest_sequence > (switch := rotary_switch_length(self.model) or longest_sequence):
             obstacle = f"its position embeddings change in sequences of over {switch} tokens"
@@ -84,9 +94,15 @@ class Policy:
     def scoring(
         self, groups: Sequence[Group], *, training: bool, alone: bool = False, temperature: float | None = None
     ) -> Iterator[Scores]:
-        """One forward pass over the groups. Run backward inside, as checkpointing repeats parts of it.
+        """Run one forward pass over a micro-batch, and yield its `Scores`.
 
-        A team of ranks makes it together, unless it is to be made `alone`.
+        Run backward inside the context, as activation checkpointing repeats parts of the forward pass.
+
+        Args:
+            groups: The micro-batch.
+            training: Whether to run in training mode, with gradients.
+            alone: Whether this rank scores without the rest of its sequence-parallel group.
+            temperature: Replaces the run's temperature.
         """
         longest, ranks = max(group.longest_sequence for group in groups), self.hardware.ranks
         token_groups = [(g.prompt.token_ids, [c.token_ids for c in g.completions]) for g in groups]
@@ -125,6 +141,7 @@ class Policy:
         return bool(unwrapped(self.model).supports_gradient_checkpointing)
 
     def enable_checkpointing(self) -> None:
+        """Turn activation checkpointing on, or raise an `InputError` if the model does not support it."""
         base = unwrapped(self.model)
         if not self.can_checkpoint:
             raise InputError(f"{type(base).__name__} does not support activation checkpointing.")
@@ -136,7 +153,7 @@ class Policy:
 
     @contextmanager
     def _router_inputs(self, layout: Layout) -> Iterator[dict[str, Any]]:
-        """The keywords that make the model give its experts' balancing loss, where that has a weight."""
+        """Yield the keywords that make the model return its load-balancing loss, if that has a weight."""
         if not self.router_loss_weight or layout.is_token is None:
             yield {"output_router_logits": True} if self.router_loss_weight else {}
             return
@@ -150,21 +167,23 @@ class Policy:
 
     @contextmanager
     def running(self, training: bool, shared: bool = False) -> Iterator[None]:
-        """Set the model up for forward passes. With `shared`, they must be given `elbowroom_attention`."""
+        """Set the model up for forward passes. With `shared`, each must be given an `elbowroom_attention`."""
         without_dropout = training and self.settings.disable_dropout
         use_training_kernels(self.model)  # In rollout too, so that it samples what training scores.
         with (
             training_without_dropout(self.model) if without_dropout else in_mode(self.model, training),
-            nullcontext() if self._shards else fast_linear_layers(self.model),  # they would keep a shard as the weight
-            own_attention(self.model) if shared else nullcontext(),
+            # Fast linear layers would keep a shard as their weight.
+            nullcontext() if self._sharded else fast_linear_layers(self.model),
+            shared_attention(self.model) if shared else nullcontext(),
             gpu_attention_for_any_length() if self.device.type == "cuda" else nullcontext(),
         ):
             yield
-        if self._shards is not None:
-            self._shards.end_pass()
+        if self._sharded is not None:
+            self._sharded.end_forward()
 
 
 def _router_loss_weight(model: Any, settings: PolicySettings) -> float:
+    """Return the weight of the experts' load-balancing loss: the user's, or else the model's own."""
     model_config = model.config.get_text_config()
     if not hasattr(model_config, "output_router_logits"):
         if settings.router_aux_loss_coef:

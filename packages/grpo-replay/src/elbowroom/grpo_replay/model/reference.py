@@ -1,4 +1,4 @@
-"""The model that the KL term holds the policy close to."""
+"""The reference model, which the KL term holds the policy close to."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -17,67 +17,67 @@ from .weights import clone_model, load_weights, trainable
 
 
 class Reference:
-    """The policy as the run began: a copy of its trainable weights, on the same frozen ones.
+    """The policy as the run began: a clone of its trainable weights that shares the frozen ones.
 
-    A LoRA adapter that starts at zero needs no copy, as the policy with its adapter off is the same.
+    A LoRA adapter that starts at zero needs no clone, as the policy with its adapter off is the same model.
     """
 
     def __init__(self, policy: Policy, settings: ReferenceSettings, rescorer: Rescorer) -> None:
         self._settings, self._rescorer, self._trained = settings, rescorer, policy
-        self._copy: Policy | None = None
+        self._clone: Policy | None = None
         self._has_moved = False
         if settings.sync_ref_model or not _adapter_adds_nothing(policy.model):
-            self._make_copy()
+            self._make_clone()
 
     def with_logps(self, groups: Sequence[Group]) -> list[Group]:
-        """The groups, with `ref_logps` in every completion."""
-        with self._adapter_off() if self._copy is None else nullcontext():
-            return self._rescorer.with_logps("ref_logps", groups, self._copy or self._trained)
+        """Return the groups with `ref_logps` in every completion."""
+        with self._adapter_off() if self._clone is None else nullcontext():
+            return self._rescorer.with_logps("ref_logps", groups, self._clone or self._trained)
 
     def state_dict(self) -> dict[str, Any]:
-        """A full model that never moves has no weights here, because the user passes it again to resume."""
+        """Return the reference's state. A full model that never moves is not stored: the user passes it to resume."""
         is_stored = self._settings.sync_ref_model or self._has_moved or adapter_names(self._trained.model)
-        return {"weights": self._own_weights() if is_stored else {}, "is_adapter_off": self._copy is None}
+        return {"weights": self._cloned_weights() if is_stored else {}, "is_adapter_off": self._clone is None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Become the reference of a checkpoint's run. Call it before the policy's weights are loaded."""
-        if state["is_adapter_off"] and adapter_names(self._trained.model):
-            if isinstance(self._trained.model, peft.PeftModel):
-                if self._settings.sync_ref_model:
-                    raise InputError(
-                        "The checkpoint's reference is the model with its adapter off. It cannot be synced."
-                    )
-                self._copy = None
+        """Restore the reference of a checkpoint's run. Call it before the policy's weights are loaded."""
+        if state["is_adapter_off"] and isinstance(self._trained.model, peft.PeftModel):
+            if self._settings.sync_ref_model:
+                raise InputError("The checkpoint's reference is the model with its adapter off. It cannot be synced.")
+            self._clone = None
         elif state["weights"]:
-            if self._copy is None:
+            if self._clone is None:
                 if self._trained.hardware.ranks.is_sharded:
                     raise InputError("The checkpoint's run began with another adapter. Pass the `model` that it had.")
-                self._make_copy()
-            self._has_moved, weights = True, self._own_weights()
+                self._make_clone()
+            self._has_moved, weights = True, self._cloned_weights()
             load_weights({name: stored for name, stored in state["weights"].items() if name in weights}, weights)
 
     @torch.no_grad()
     def follow_policy(self, step: int) -> None:
+        """Move the reference towards the policy, if `sync_ref_model` asks for that at this step."""
         if self._settings.sync_ref_model and step % self._settings.ref_model_sync_steps == 0:
             trained = trainable(self._trained.model)
-            for name, weight in self._own_weights().items():
+            for name, weight in self._cloned_weights().items():
                 weight.lerp_(trained[name], self._settings.ref_model_mixup_alpha)
 
-    def _own_weights(self) -> dict[str, torch.Tensor]:
-        weights = {} if self._copy is None else dict(self._copy.model.named_parameters())
+    def _cloned_weights(self) -> dict[str, torch.Tensor]:
+        """Return the clone's counterparts of the policy's trainable weights, or nothing if there is no clone."""
+        weights = {} if self._clone is None else dict(self._clone.model.named_parameters())
         return {name: weights[name] for name in trainable(self._trained.model) if weights}
 
-    def _make_copy(self) -> None:
+    def _make_clone(self) -> None:
+        """Clone the policy as it is now, and freeze the clone."""
         model = clone_model(self._trained.model)
         for weight in trainable(model).values():
             weight.requires_grad_(False)
-        self._copy = Policy(model, self._trained.settings, self._trained.hardware, is_copy=True)
-        if self._copy.hardware.ranks.is_sharded:
-            self._copy.shard()
+        self._clone = Policy(model, self._trained.settings, self._trained.hardware, is_copy=True)
+        if self._clone.hardware.ranks.is_sharded:
+            self._clone.shard()
 
     @contextmanager
     def _adapter_off(self) -> Iterator[None]:
-        """As peft turns an adapter on again it makes all of it trainable, with any part that was frozen."""
+        """Disable the adapter inside. peft makes all of it trainable again on exit, so frozen parts are refrozen."""
         model = self._trained.model
         frozen = [weight for weight in model.parameters() if not weight.requires_grad]
         try:
@@ -90,7 +90,7 @@ class Reference:
 
 
 def _adapter_adds_nothing(model: Any) -> bool:
-    """Whether all that trains is plain LoRA, and all of that is zero."""
+    """Tell whether all that trains is plain LoRA whose `B` factors are zero."""
     if not isinstance(model, peft.PeftModel):
         return False
     adapters = set(adapter_names(model))

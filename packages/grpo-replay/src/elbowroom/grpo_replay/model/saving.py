@@ -36,19 +36,20 @@ _TOKENIZER_FILES = (
 
 
 def whole_state(model: Any, ranks: Ranks) -> dict[str, Any] | None:
-    """What there is to save of a sharded model, on the first rank's host. Every rank must call it."""
+    """Gather what a sharded model saves to rank 0's host, or return None if it is not sharded. All ranks call it."""
     if not ranks.is_sharded:
         return None
     named = model.state_dict(keep_vars=True)
     if adapters := set(adapter_names(model)):
         edited = set(edited_base_weights(model))
-        named = {name: each for name, each in named.items() if name in edited or adapters & set(name.split("."))}
-    wholes = gathered({id(each): each for each in named.values()}, ranks.index == 0)  # so that ties hold
-    return {name: wholes[id(each)] for name, each in named.items()}
+        named = {name: named[name] for name in named if name in edited or adapters & set(name.split("."))}
+    # Gathering by identity keeps tied weights tied.
+    unsharded = gathered({id(weight): weight for weight in named.values()}, ranks.index == 0)
+    return {name: unsharded[id(weight)] for name, weight in named.items()}
 
 
 def processor_files(model: Any, hub_options: Mapping[str, Any]) -> dict[str, bytes]:
-    """A multimodal checkpoint's settings for images and audio, without which other tools refuse to load it."""
+    """Read a multimodal checkpoint's image and audio settings, without which other tools refuse to load a save."""
     if not tower_names(model) or not model.name_or_path:
         return {}
     try:
@@ -60,7 +61,7 @@ def processor_files(model: Any, hub_options: Mapping[str, Any]) -> dict[str, byt
 
 
 class ModelSaver:
-    """Writes an adapter or a whole model, so that plain peft or transformers load what was trained.
+    """Writes an adapter or a full model, so that plain peft or transformers load what was trained.
 
     Args:
         model: The policy.
@@ -83,7 +84,10 @@ class ModelSaver:
         self._written: set[FileVersion] = set()
 
     def save(self, folder: Path, state: dict[str, Any] | None) -> None:
-        """`state` is from `whole_state`. Weights that this saver did not write are set aside. Other files stay."""
+        """Save into a folder that may have files. Earlier weights that this saver did not write are set aside.
+
+        Other files stay. `state` has the weights of a sharded model, from `whole_state`.
+        """
         folder.mkdir(parents=True, exist_ok=True)
         with scratch_folder(folder, SAVING) as scratch:
             try:
@@ -106,13 +110,13 @@ class ModelSaver:
         return Path(self._model.name_or_path or "/").resolve() == folder.resolve()
 
     def _conflicting(self, folder: Path) -> list[Path]:
-        """The files that a loader would take in the place of a new save, or together with it."""
+        """Return the files that a loader would take in place of a new save, or together with it."""
         keeps_model = self._is_base_folder(folder) and adapter_names(self._model)
         patterns = _ADAPTER_FILES if keeps_model else (*_ADAPTER_FILES, *_MODEL_FILES)
         return [path for pattern in patterns for path in folder.glob(pattern)]
 
     def _make_room(self, folder: Path, names: list[Path]) -> None:
-        """Earlier weights go to a folder that loads as this one did, with a copy of each file that is replaced."""
+        """Move earlier weights to a folder that loads as this one did, with a copy of each file that is replaced."""
         replaced = [folder / name for name in names if (folder / name).exists()]
         moved = {*self._conflicting(folder), *(path for path in replaced if path.suffix == ".safetensors")}
         if set(file_versions(moved)) <= self._written:
@@ -127,12 +131,14 @@ class ModelSaver:
         report_set_aside(what, aside)
 
     def write(self, folder: Path, state: dict[str, Any] | None) -> None:
-        """Fill an empty folder."""
+        """Write the model, its tokenizer and the run's options into an empty folder."""
         model, base = self._model, unwrapped(self._model)
         # transformers refuses to save some published generation configs, so ours is written apart.
         with overridden("generation_config", [(base, GenerationConfig())]):
             model.save_pretrained(folder, state_dict=state and dict(state))
-        self._generation_config().to_json_file(folder / "generation_config.json")
+        generation_config = copy.deepcopy(getattr(base, "generation_config", None) or GenerationConfig())
+        stop_at(generation_config, self._stop_ids)
+        generation_config.to_json_file(folder / "generation_config.json")
         if (adapter := active_adapter(model)) is not None:
             # peft puts an adapter with a name of its own in a subfolder, where loaders do not look.
             has_subfolder = (folder / adapter / "adapter_config.json").exists()
@@ -144,11 +150,6 @@ class ModelSaver:
         for preprocessor in self._preprocessors:
             preprocessor.save_pretrained(folder)
         (folder / "grpo_config.json").write_text(json.dumps(self._get_options(), indent=2) + "\n")
-
-    def _generation_config(self) -> Any:
-        config = copy.deepcopy(getattr(unwrapped(self._model), "generation_config", None) or GenerationConfig())
-        stop_at(config, self._stop_ids)
-        return config
 
 
 def stop_at(generation_config: Any, stop_ids: Collection[int], is_adapted: bool = False) -> None:

@@ -10,7 +10,7 @@ from .architecture import unwrapped
 
 
 def tower_names(model: Any) -> list[str]:
-    """The modules beside the language model and its head: vision and audio towers, and their projectors.
+    """Return the modules beside the language model and its head: vision and audio towers, and their projectors.
 
     The names are those in the transformers model, without peft's prefix.
     """
@@ -30,7 +30,7 @@ def tower_names(model: Any) -> list[str]:
 
 
 def tower_weights(model: Any) -> list[nn.Parameter]:
-    """The weights that only the towers have, with any adapter's on them."""
+    """Return the weights that only the towers use, with those of any adapter on them."""
     base, prefixes = unwrapped(model), tuple(f"{name}." for name in tower_names(model))
     named = list(base.named_parameters(remove_duplicate=False))
     used = {id(weight) for name, weight in named if not name.startswith(prefixes)}
@@ -38,7 +38,7 @@ def tower_weights(model: Any) -> list[nn.Parameter]:
 
 
 def language_model(model: Any) -> Any:
-    """The embeddings and layers that text goes through, without the head."""
+    """Return the embeddings and layers that text goes through, without the head."""
     base = unwrapped(model)
     return base.get_submodule(_decoder_name(base)) if tower_names(base) else base.base_model
 
@@ -54,7 +54,7 @@ class TextOnlyNames:
         self._in_decoder = re.compile(rf"(?<![\w.])((?:base_model\.model\.)?)model(\\?\.)(?=(?:{parts})\b)")
 
     def __call__(self, name: str) -> str:
-        """`name` is a module's, a weight's or a pattern for those. One that is not text-only stays as it is."""
+        """Translate the name of a module or a weight, or a pattern for those. One that is not text-only is kept."""
         if not self._is_nested:
             return name
         name = self._in_decoder.sub(lambda match: match[1] + f"{self._decoder}.".replace(".", match[2]), name)
@@ -62,11 +62,11 @@ class TextOnlyNames:
 
 
 def _decoder_name(model: Any) -> str:
-    """The innermost transformers model that has the input embeddings."""
+    """Return the name of the innermost transformers model that has the input embeddings."""
     table = _name_of(model, model.get_input_embeddings())
     owners = (name for name, module in model.named_modules() if isinstance(module, PreTrainedModel))
     return max((name for name in owners if table.startswith(f"{name}.")), key=len, default="")
 
 
 def _name_of(model: nn.Module, module: nn.Module | None) -> str:
-    return next((name for name, each in model.named_modules() if each is module), "")
+    return next((name for name, candidate in model.named_modules() if candidate is module), "")

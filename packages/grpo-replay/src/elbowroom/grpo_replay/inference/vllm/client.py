@@ -19,7 +19,7 @@ from ...errors import InputError, ServerError
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
-_FIRST_WAIT, _LONGEST_WAIT, _POLL = 0.25, 8.0, 0.25  # seconds
+_FIRST_WAIT, _LONGEST_WAIT, _POLL = 0.25, 8.0, 0.25  # These are in seconds.
 _HEALTH_TIMEOUT = 5.0
 
 
@@ -71,7 +71,7 @@ class Client:
             return reply.text
 
     def retrying(self, attempt: Callable[[], _Result]) -> _Result:
-        """Before each retry it waits for a server that is down, as one that restarts is for minutes."""
+        """Call `attempt`, and retry transient errors. Each retry waits for the server, as a restart takes minutes."""
         for retry in range(self._settings.vllm_max_retries):
             self._pause(0)
             try:
@@ -87,6 +87,7 @@ class Client:
         return attempt()
 
     def wait_until_up(self) -> None:
+        """Poll the server's health. Raise `ServerError` after `vllm_server_timeout`, or if the failure will last."""
         deadline = time.monotonic() + self._settings.vllm_server_timeout
         while True:
             try:
@@ -102,7 +103,7 @@ class Client:
             self._pause(_POLL)
 
     def interrupt(self) -> None:
-        """From any thread. Requests under way fail at once."""
+        """Cancel the requests that are under way, and any retries. Any thread may call it."""
         self.stop.set()
         self._loop.cancel_all()
 

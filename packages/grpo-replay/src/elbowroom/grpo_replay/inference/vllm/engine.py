@@ -1,4 +1,4 @@
-"""The engine: token ids to the server, and token ids back."""
+"""The vLLM engine, which sends token ids to the server and gets token ids back."""
 
 import math
 import random
@@ -15,7 +15,7 @@ from ...model.architecture import context_length
 from ...model.forward.probes import probe_tokens
 from ...model.policy import Policy
 from ...types import Completion, Group, Prompt
-from ..lengths import Lengths
+from ..lengths import CompletionLimit
 from ..sampler import Sampling
 from .adapter import ServedAdapter, check_is_servable, served_models
 from .client import Client
@@ -24,16 +24,19 @@ _PROBE_PROMPT, _PROBE_TOKENS, _PROBE_COUNT = 6, 8, 4
 
 
 class VllmEngine:
+    """A `RolloutEngine` that samples on a vLLM server. At the start, it checks that the server has the same model."""
+
     def __init__(self, policy: Policy, sampling: Sampling, settings: VllmSettings, micro_batch_size: int) -> None:
         check_is_servable(policy.model)
-        self._policy, self._sampling, self._settings, self._pass_size = policy, sampling, settings, micro_batch_size
-        self._client = Client(settings)
+        self._policy, self._sampling, self._settings = policy, sampling, settings
+        self._micro_batch_size, self._client = micro_batch_size, Client(settings)
         self._adapter = ServedAdapter(policy.model, self._client, settings)
         self._client.wait_until_up()
-        bases = [each for each in self._client.retrying(lambda: served_models(self._client)) if not each.get("parent")]
-        self._served = " or ".join(str(each.get("root") or each["id"]) for each in bases[:1])
-        contexts = [context_length(policy.model), *(each.get("max_model_len") for each in bases)]
-        self._lengths = Lengths(sampling.max_tokens, min(filter(None, contexts), default=None))
+        served = self._client.retrying(lambda: served_models(self._client))
+        bases = [model for model in served if not model.get("parent")]
+        self._served = str(bases[0].get("root") or bases[0]["id"]) if bases else ""
+        contexts = [context_length(policy.model), *(base.get("max_model_len") for base in bases)]
+        self._limit = CompletionLimit(sampling.max_tokens, min(filter(None, contexts), default=None))
         try:
             self._check_agreement()
         finally:
@@ -42,6 +45,7 @@ class VllmEngine:
     def generate(
         self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int = 0
     ) -> list[list[Completion]]:
+        """Sample `count` completions for each prompt, as `RolloutEngine.generate` describes."""
         self._client.stop.clear()
         groups: list[list[Completion]] = []
         # Ranks that go on to gather a sharded model must first agree that none has failed.
@@ -49,11 +53,12 @@ class VllmEngine:
         ranks.gather_results(lambda: groups.extend(self._sample(prompts, count, seed, first)))
         if self._sampling.is_plain:
             return groups
-        # The server's are taken after top-k, top-p and penalties, and a ratio needs them from before.
-        with self._policy.whole():
-            return [self._rescored(prompt, own) for prompt, own in zip(prompts, groups, strict=True)]
+        # The server's log-probabilities are taken after top-k, top-p and penalties, but a ratio needs those before.
+        with self._policy.unsharded():
+            return [self._rescored(prompt, completions) for prompt, completions in zip(prompts, groups, strict=True)]
 
     def _sample(self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int) -> list[list[Completion]]:
+        """Sync the adapter, and request all prompts concurrently. The first failure cancels the rest."""
         name, sampling = self._adapter.sync(), self._sampling
         with ThreadPoolExecutor(self._settings.vllm_max_concurrency, "grpo-vllm") as pool:
             futures = [
@@ -78,7 +83,8 @@ class VllmEngine:
     def _complete(
         self, name: str, prompt: Sequence[int], count: int, seed: str, sampling: Sampling
     ) -> list[Completion]:
-        room = min(self._lengths.room_after(len(prompt)), sampling.max_tokens or 2**31)
+        """Request one prompt's completions from the adapter called `name`, with retries."""
+        room = min(self._limit.room_after(len(prompt)), sampling.max_tokens or 2**31)
         # Every setting is sent, so that the server's own defaults play no part.
         body = {
             "model": name,
@@ -106,7 +112,7 @@ class VllmEngine:
             except ServerError as error:
                 if error.status != 404:
                     raise
-                self._adapter.load()  # the server has restarted
+                self._adapter.load()  # The server has restarted.
                 reply = self._client.request("/v1/completions", body)
             return _completions(reply, body, self._policy.head.out_features)
 
@@ -116,18 +122,19 @@ class VllmEngine:
     def _rescored(
         self, prompt: Sequence[int], completions: list[Completion], temperature: float | None = None
     ) -> list[Completion]:
-        found, size = [], self._pass_size
+        """Return the completions with the local policy's log-probabilities and entropy in place of the server's."""
+        found, size = [], self._micro_batch_size
         for start in range(0, len(completions), size):
             group = Group(Prompt({}, tuple(prompt)), tuple(completions[start : start + size]), 0)
             with self._policy.scoring([group], training=False, alone=True, temperature=temperature) as scores:
                 rows = zip(group.completions, scores.logps.tolist(), scores.entropy.sum(1).tolist(), strict=True)
-            found += [
-                replace(c, sampling_logps=tuple(own[: len(c.token_ids)]), sampling_entropy=h) for c, own, h in rows
-            ]
+            for completion, logps, entropy in rows:
+                logps = tuple(logps[: len(completion.token_ids)])
+                found.append(replace(completion, sampling_logps=logps, sampling_entropy=entropy))
         return found
 
     def _check_agreement(self) -> None:
-        """A name says little, as a folder and a hub name may be one model. Log-probabilities tell."""
+        """Check that the server's log-probabilities match ours. Names cannot tell, as one model may have several."""
         prompt, temperature = probe_tokens(self._policy.head, _PROBE_PROMPT), self._sampling.temperature
         sampling = Sampling(frozenset(), _PROBE_TOKENS, temperature=temperature)
         models = f"It serves {self._served}, and this run trains {self._policy.model.name_or_path or 'its own model'}"
@@ -139,7 +146,7 @@ class VllmEngine:
         def gap(at: float) -> float:
             pairs = zip(theirs, self._rescored(prompt, theirs, at), strict=True)
             logps = (zip(one.sampling_logps, other.sampling_logps, strict=True) for one, other in pairs)
-            return statistics.fmean(abs(a - b) for own in logps for a, b in own)
+            return statistics.fmean(abs(a - b) for sequence in logps for a, b in sequence)
 
         ours, raw, tolerance = gap(temperature), gap(1.0), self._settings.vllm_logprob_tolerance
         if self._sampling.is_plain and raw <= tolerance and raw < ours / 2:
@@ -155,6 +162,7 @@ class VllmEngine:
 
 
 def _completions(reply: Any, body: dict[str, Any], vocabulary: int) -> list[Completion]:
+    """Parse and validate the server's reply to the request `body`."""
     try:
         choices = sorted(reply["choices"], key=lambda choice: choice["index"])
         if reply["model"] != body["model"] or len(choices) != body["n"]:
@@ -166,9 +174,10 @@ def _completions(reply: Any, body: dict[str, Any], vocabulary: int) -> list[Comp
                 raise ValueError("its tokens and log-probabilities do not match")
             if not 0 <= min(ids) <= max(ids) < vocabulary:
                 raise ValueError("it has tokens that the model lacks")
-            if (is_cut := ids[-1] not in body["stop_token_ids"]) and choice["finish_reason"] != "length":
+            if (truncated := ids[-1] not in body["stop_token_ids"]) and choice["finish_reason"] != "length":
                 raise ValueError(f"a completion ended with {choice['finish_reason']!r}")
-            completions.append(Completion(ids, logps, -sum(logps), is_cut))  # an unbiased estimate of the entropy
+            # Minus the sum of the log-probabilities is an unbiased estimate of the entropy.
+            completions.append(Completion(ids, logps, -sum(logps), truncated))
     except (KeyError, TypeError, ValueError) as error:
         raise ServerError(f"The server's reply cannot be used ({error!r}). It must know `return_token_ids`.") from None
     return completions

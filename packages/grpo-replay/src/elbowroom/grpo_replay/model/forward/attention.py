@@ -23,7 +23,7 @@ _HARMLESS_TENSORS = ("position_ids", "cache_position")
 
 
 class CannotShare(Exception):
-    """The model's attention does something that ours does not. The message says what."""
+    """The model's attention does something that shared-prompt attention does not. The message says what."""
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,17 @@ class Scoring:
 
 
 class Attention(Protocol):
+    """An attention function that a model's forward takes as `elbowroom_attention`."""
+
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        """[rows, heads, tokens, width] in, with fewer heads for keys; [rows, tokens, heads, width] out."""
+        """Map [rows, heads, tokens, width] to [rows, tokens, heads, width]. Keys and values may have fewer heads."""
 
 
 @contextmanager
-def own_attention(model: Any) -> Iterator[None]:
-    """Inside, the model attends with the `Attention` that its forward is given as `elbowroom_attention`.
+def shared_attention(model: Any) -> Iterator[None]:
+    """Make the model attend with the `Attention` that its forward is given as `elbowroom_attention`.
 
-    With activation checkpointing, backward must run inside too.
+    With activation checkpointing, backward must run inside the context too.
     """
     AttentionInterface.register(_NAME, _dispatch)
     configs = {id(m.config): m.config for m in model.modules() if hasattr(vars(m).get("config"), "sub_configs")}
@@ -70,6 +72,7 @@ def _dispatch(
     dropout: float = 0.0,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    """Pass a layer's call on to `elbowroom_attention`, or raise `CannotShare` if it needs more than that does."""
     if elbowroom_attention is None:
         raise CannotShare("its layers do not pass keyword arguments on to attention")
     if attention_mask is not None:
@@ -80,13 +83,13 @@ def _dispatch(
     if softcap is not None and module.config._elbowroom_drops_soft_cap:
         softcap = None
     scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
-    if not query.dtype == key.dtype == value.dtype:  # under autocast, rotary embeddings widen them
+    if not query.dtype == key.dtype == value.dtype:  # Under autocast, rotary embeddings upcast queries and keys.
         query, key = query.to(value.dtype), key.to(value.dtype)
     return elbowroom_attention(query, key, value, scoring), None
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-    """An `Attention` in which the queries are the last of the keys' tokens."""
+    """Compute a causal `Attention` in which the queries are the last of the keys' tokens."""
     if scoring.soft_cap is None:
         return fused_causal_attention(query, key, value, scoring.dropout, scoring.scale).transpose(1, 2)
     queries, keys = query.shape[2], key.shape[2]

@@ -23,8 +23,8 @@ _restore = ExitStack()
 
 
 def fused_causal_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
-    """Causal SDPA in which the queries are the last of the keys' tokens. All are [rows, heads, tokens, width]."""
-    key, value = with_readable_heads(query, key, value)
+    """Compute causal SDPA in which the queries are the last of the keys. All are [rows, heads, tokens, width]."""
+    key, value = _expand_grouped_heads(query, key, value)
     is_grouped, queries, keys = key.shape[1] != query.shape[1], query.shape[2], key.shape[2]
     attend = partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=is_grouped)
     if queries == keys:
@@ -39,8 +39,8 @@ def fused_causal_attention(query: Tensor, key: Tensor, value: Tensor, dropout: f
     return attend(query.flip(2), key, value, shifted.as_strided((queries, keys), (1, 1))).flip(2)
 
 
-def with_readable_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """The keys and values, repeated for each query head where no fused kernel reads grouped heads.
+def _expand_grouped_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Repeat the keys and values for each query head, if no fused kernel reads grouped heads.
 
     On a GPU only flash attention does, and it takes neither float32 nor heads wider than 256.
     """
@@ -54,7 +54,7 @@ def with_readable_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tens
 
 @contextmanager
 def gpu_attention_for_any_length() -> Iterator[None]:
-    """Inside, SDPA on a GPU suits inputs that are long, and whose lengths keep changing.
+    """Set SDPA on a GPU up for inputs that are long, and whose lengths keep changing.
 
     cuDNN is left out, as it builds a plan for each new length. transformers' SDPA gets arguments that a fused
     kernel takes. Both settings belong to the process, so the last thread to leave puts them back.
@@ -64,8 +64,8 @@ def gpu_attention_for_any_length() -> Iterator[None]:
         if not _users:
             stock = AttentionInterface()["sdpa"]
             _restore.callback(AttentionInterface.register, "sdpa", stock)
-            AttentionInterface.register("sdpa", partial(_models_own_sdpa, stock))
-            if switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled():  # Or the user chose cuDNN.
+            AttentionInterface.register("sdpa", partial(_fusable_sdpa, stock))
+            if switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled():  # If not, the user chose cuDNN.
                 _restore.callback(switches.enable_cudnn_sdp, switches.cudnn_sdp_enabled())
                 switches.enable_cudnn_sdp(False)
         _users += 1
@@ -78,7 +78,7 @@ def gpu_attention_for_any_length() -> Iterator[None]:
                 _restore.close()
 
 
-def _models_own_sdpa(
+def _fusable_sdpa(
     stock: Callable[..., Any],
     module: Any,
     query: Tensor,
@@ -88,11 +88,12 @@ def _models_own_sdpa(
     *others: Any,
     **options: Any,
 ) -> Any:
+    """Call transformers' SDPA function, `stock`, with a mask and heads that a fused kernel takes."""
     if attention_mask is not None and attention_mask.dim() == 4 and not attention_mask.stride(0):
         attention_mask = attention_mask[:1]  # A window's mask is the same for all rows, and SDPA would copy it.
     if attention_mask is None and query.is_cuda and query.shape[2] > 1:
         if torch.is_autocast_enabled("cuda"):
             query, key, value = (tensor.to(torch.get_autocast_dtype("cuda")) for tensor in (query, key, value))
-        key, value = with_readable_heads(query, key, value)
+        key, value = _expand_grouped_heads(query, key, value)
     with overridden("num_key_value_groups", [(module, query.shape[1] // key.shape[1])]):
         return stock(module, query, key, value, attention_mask, *others, **options)

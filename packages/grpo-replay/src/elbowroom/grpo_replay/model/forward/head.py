@@ -12,11 +12,11 @@ from ..architecture import unwrapped
 
 Selector = Callable[[Tensor], Tensor]
 
-_TINY, _HUGE = 2.0**-20, 2.0**60  # where a soft cap is linear, and where it is flat
+_TINY, _HUGE = 2.0**-20, 2.0**60  # A soft cap is linear at the first value, and flat at the second.
 
 
 class OutputHead(nn.Module):
-    """Hidden states to the model's own logits.
+    """Maps hidden states to the model's own logits.
 
     The head is called as a module, so it may be tied, adapted or quantized. After it, models cut the
     vocabulary, scale (Cohere, Granite) or soft-cap (Gemma 2), each under its own config names. That step is
@@ -43,6 +43,7 @@ class OutputHead(nn.Module):
         return self._finish(self.projection(hidden))
 
     def _finish(self, logits: Tensor) -> Tensor:
+        """Cut, scale or soft-cap the projection's output as the model does."""
         if logits.shape[-1] != self.out_features:
             logits = logits[..., : self.out_features]
         if self.soft_cap is not None:
@@ -50,7 +51,7 @@ class OutputHead(nn.Module):
         return logits if self.scale == 1 else logits.float() * self.scale
 
     def run(self, model: Any, select: Selector, **inputs: Any) -> tuple[Tensor, Any]:
-        """The model's hidden states at the head, [rows, tokens, width], and its output.
+        """Run the model, and return the hidden states at its head, [rows, tokens, width], and its output.
 
         Only `select(hidden)` goes on through the head, so the output has those logits alone.
         """
@@ -66,6 +67,7 @@ class OutputHead(nn.Module):
 
 
 def _tiled(values: list[float], like: Tensor) -> Tensor:
+    """Return a float32 tensor of the shape of `like`, with `values` repeated along its last dimension."""
     width = like.shape[-1]
     row = torch.tensor(values, dtype=torch.float32, device=like.device).repeat(math.ceil(width / len(values)))
     return row[:width].expand(like.shape).clone()
@@ -73,7 +75,7 @@ def _tiled(values: list[float], like: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _logits_for(model: Any, projection: nn.Module, values: list[float]) -> Tensor:
-    """[vocabulary]: the model's logits when its head gives `values`, over and over."""
+    """Return the model's logits, [vocabulary], when its head's output is replaced by `values`, repeated."""
     calls = []
 
     def substitute(_: nn.Module, __: Any, output: Tensor) -> Tensor:

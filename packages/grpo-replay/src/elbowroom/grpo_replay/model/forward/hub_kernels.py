@@ -22,7 +22,10 @@ def use_training_kernels(model: Any) -> None:
 
 
 def _runs_a_hub_kernel(model: nn.Module) -> bool:
-    """A model that was loaded on the CPU has `use_kernels` set and none in use. Switching it would fetch them."""
-    functions = (each for module in model.modules() for each in kernel_functions(module))
+    """Tell whether a Hub kernel is in use.
+
+    A model that was loaded on the CPU has `use_kernels` set and none in use. Switching it would fetch them.
+    """
+    functions = (function for module in model.modules() for function in kernel_functions(module))
     layers = *model.modules(), *functions
     return any("forward" in vars(layer) and hasattr(type(layer), "kernel_layer_name") for layer in layers)

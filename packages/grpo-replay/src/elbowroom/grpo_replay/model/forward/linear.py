@@ -15,15 +15,16 @@ from . import onednn
 
 
 def fast_linear_layers(model: nn.Module) -> AbstractContextManager[None]:
-    """Inside, layers keep the weights and adapters that they had on entry."""
+    """Use the fast forwards inside a `with` block. Layers keep the weights and adapters that they had on entry."""
     return overridden("forward", _fast_forwards(model))
 
 
 def _fast_forwards(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[..., Tensor]]]:
+    """Yield each layer that has a faster forward, with that forward."""
     # Parents come before their children, so a LoRA layer sees its base as the user left it.
     for layer in model.modules():
         if "forward" in vars(layer):
-            continue  # another tool has taken it over
+            continue  # Another tool has replaced its forward.
         if type(layer) is nn.Linear and onednn.suits(layer.weight):
             yield layer, _Linear(layer)
         elif type(layer) is lora.Linear and (adapter := _plain_adapter(layer)):
@@ -31,12 +32,12 @@ def _fast_forwards(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[..., 
 
 
 def _is_bare_linear(layer: nn.Module) -> bool:
-    """Whether reading the layer's weights does all that calling it would."""
+    """Tell whether reading the layer's weights does all that calling it would."""
     return type(layer) is nn.Linear and "forward" not in vars(layer) and not has_hooks(layer)
 
 
 def _plain_adapter(layer: lora.Linear) -> str | None:
-    """The layer's one active adapter, if it adds `B @ A` and nothing else."""
+    """Return the name of the layer's one active adapter if it adds `B @ A` and nothing else, or None."""
     names: list[str] = [name for name in layer.active_adapters if name in layer.lora_A]
     if len(names) != 1 or names[0] in layer.lora_variant or layer.disable_adapters or layer.merged:
         return None
@@ -45,6 +46,8 @@ def _plain_adapter(layer: lora.Linear) -> str | None:
 
 
 class _Linear:
+    """The forward of an `nn.Linear`, through oneDNN where that is faster."""
+
     def __init__(self, layer: nn.Linear) -> None:
         self._layer = layer
         self._uses_onednn = onednn.suits(layer.weight)
@@ -54,7 +57,7 @@ class _Linear:
         return output.view(*input.shape[:-1], output.shape[1])
 
     def of_rows(self, rows: Tensor) -> Tensor:
-        """A new tensor, which the caller may edit."""
+        """Apply the layer to [rows, width]. The result is a new tensor, which the caller may edit."""
         weight, bias = self._layer.weight, self._layer.bias
         if not self._uses_onednn or rows.dtype != weight.dtype or not len(rows) or torch.is_autocast_enabled("cpu"):
             return F.linear(rows, weight, bias)
@@ -63,7 +66,7 @@ class _Linear:
 
 
 class _LoraLinear:
-    """peft's forward, with the second product, the scaling and the sum as one operation."""
+    """peft's LoRA forward, with the second product, the scaling and the sum as one operation."""
 
     def __init__(self, layer: Any, adapter: str) -> None:
         self._layer = layer
@@ -79,7 +82,7 @@ class _LoraLinear:
         rows = x.reshape(-1, x.shape[-1])
         base = self._bare_base.of_rows(rows) if self._bare_base else self._layer.base_layer(x).reshape(len(rows), -1)
         low_rank = F.linear(self._dropout(rows) if self._dropout.training else rows, self._down)
-        # In place where the base's output is ours: each freed output leaves a hole among the saved activations.
+        # Add in place if the base's output is ours: each freed output leaves a hole among the saved activations.
         in_place = self._bare_base and not mixed and base.is_contiguous()
         add = Tensor.addmm_ if in_place else torch.addmm
         output = add(base, low_rank, self._up.t(), alpha=self._scaling)

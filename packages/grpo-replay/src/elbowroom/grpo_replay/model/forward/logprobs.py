@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 Head = Callable[[Tensor], Tensor]
 
-# Logits in one chunk. On a CPU, 16 MiB of them stay under the size from which glibc maps and faults in fresh
+# A chunk has this many logits. On a CPU, 16 MiB stay under the size from which glibc maps and faults in fresh
 # pages for each tensor. A GPU needs several hundred rows to fill its matrix units.
 _CPU_CHUNK_LOGITS = 4 * 2**20
 _GPU_CHUNK_LOGITS = 64 * 2**20
-_FEWEST_CHUNK_TOKENS = 64  # with fewer, the time goes to reading the head's weight
+_FEWEST_CHUNK_TOKENS = 64  # With fewer, the time goes to reading the head's weight.
 
 
 def chunked_logprobs(
@@ -70,23 +70,25 @@ def chunked_logprobs(
 
 
 def chunk_tokens(vocabulary: int | None, is_cpu: bool) -> int:
+    """Return the default number of tokens whose logits are held at once."""
     logits = _CPU_CHUNK_LOGITS if is_cpu else _GPU_CHUNK_LOGITS
     return max(logits // vocabulary, _FEWEST_CHUNK_TOKENS) if vocabulary else _FEWEST_CHUNK_TOKENS
 
 
 def scaled_log_softmax(logits: Tensor, temperature: float) -> Tensor:
-    """The distribution that every ratio is taken in, in rollout and in training."""
+    """Return float32 log-probabilities after temperature. Rollout and training both take every ratio from these."""
     if temperature != 1:
         logits = logits.float() / temperature
     return logits.log_softmax(-1, dtype=torch.float32)
 
 
 def entropy_of(probs: Tensor, logps: Tensor) -> Tensor:
-    # nansum: a token of logit -inf gives 0 * -inf.
+    # `nansum` is for a token whose logit is -inf, which gives 0 * -inf.
     return -(probs * logps).nansum(-1)
 
 
 def _score(hidden: Tensor, targets: Tensor, head: Head, temperature: float, entropy_grad: bool) -> Any:
+    """Return one chunk's log-probabilities of `targets`, and its entropy, each of [tokens]."""
     logps = scaled_log_softmax(head(hidden), temperature)
     if not entropy_grad:  # In place, the product needs no third tensor of [tokens, vocabulary].
         return logps.gather(1, targets)[:, 0], -logps.detach().exp().mul_(logps.detach()).nansum(-1)
@@ -95,8 +97,10 @@ def _score(hidden: Tensor, targets: Tensor, head: Head, temperature: float, entr
 
 
 class _FrozenHeadScores(torch.autograd.Function):
-    """A token's log-probability depends on its own hidden state alone. So its gradient, [tokens, width], is
-    taken while the logits are at hand, and backward only scales it: two products with the head, not three.
+    """`_score` for a frozen head, with two products with the head instead of three.
+
+    A token's log-probability depends on its own hidden state alone. So its gradient, [tokens, width], is taken while
+    the logits are at hand, and backward only scales it.
     """
 
     @staticmethod
@@ -106,11 +110,11 @@ class _FrozenHeadScores(torch.autograd.Function):
             logits = head(hidden)
         edge, dtype = get_gradient_edge(logits), logits.dtype
         logps = scaled_log_softmax(logits, temperature)
-        del logits  # two [tokens, vocabulary] tensors at a time
+        del logits  # Only two tensors of [tokens, vocabulary] are held at a time.
         probs, chosen = logps.exp(), logps.gather(1, targets)
         entropy = -logps.mul_(probs).nansum(-1)
         del logps
-        probs.scatter_(1, targets, chosen.expm1())  # probs - one_hot: minus the gradient in scaled logits
+        probs.scatter_(1, targets, chosen.expm1())  # This is probs - one_hot, minus the gradient in scaled logits.
         (gradient,) = torch.autograd.grad([edge], hidden, [probs.to(dtype)])
         ctx.save_for_backward(gradient)
         ctx.temperature = temperature

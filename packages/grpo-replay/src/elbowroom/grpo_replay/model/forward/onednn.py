@@ -17,6 +17,7 @@ _IS_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def suits(weight: Tensor) -> bool:
+    """Tell whether `product` can multiply by this weight, and is faster than PyTorch's default."""
     return (
         (type(weight) is nn.Parameter or hasattr(weight, "is_streamed"))
         and weight.is_cpu
@@ -29,7 +30,7 @@ def suits(weight: Tensor) -> bool:
 
 
 def product(rows: Tensor, weight: Tensor) -> Tensor:
-    """`rows @ weight.T` for a weight that `suits`. Without gradients, the result may be a transposed view."""
+    """Compute `rows @ weight.T` for a weight that `suits`. Without gradients, the result may be a transposed view."""
     result: Tensor
     if torch.is_grad_enabled():
         result = _Product.apply(rows, weight)  # type: ignore[no-untyped-call]
@@ -46,6 +47,8 @@ def _multiply(left: Tensor, right: Tensor) -> Tensor:
 
 
 class _Product(torch.autograd.Function):
+    """`rows @ weight.T` with gradients. It saves the rows only if the weight trains."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)

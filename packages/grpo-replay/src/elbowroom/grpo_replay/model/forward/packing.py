@@ -15,17 +15,26 @@ from torch.utils.checkpoint import checkpoint
 from .attention import Scoring, causal_attention
 
 TokenIds = Sequence[int]
-TokenGroup = tuple[TokenIds, Sequence[TokenIds]]  # a prompt and its completions
+TokenGroup = tuple[TokenIds, Sequence[TokenIds]]  # This is a prompt and its completions.
 
 
 @dataclass(frozen=True)
 class Layout:
-    inputs: dict[str, Any]  # for the model's forward
-    sources: Tensor  # for each completion token in turn, the flat index of the position that predicts it
-    is_token: Tensor | None = None  # [rows, longest], false for padding. None where there is no padding
+    """A micro-batch as the model's inputs.
+
+    Attributes:
+        inputs: The keywords for the model's forward.
+        sources: For each completion token in turn, the flat index of the position that predicts it.
+        is_token: A mask of [rows, longest] that is false for padding, or None for a packed row.
+    """
+
+    inputs: dict[str, Any]
+    sources: Tensor
+    is_token: Tensor | None = None
 
 
 def padded_layout(groups: Sequence[TokenGroup], device: torch.device) -> Layout:
+    """Lay the groups out with one right-padded row for each completion, which repeats its prompt."""
     # Padding goes on the right, where no causal layer of any kind can see it. So the model gets no mask, which
     # would cost it [rows, tokens, tokens] in each layer.
     pairs = [(prompt, completion) for prompt, completions in groups for completion in completions]
@@ -41,7 +50,7 @@ def padded_layout(groups: Sequence[TokenGroup], device: torch.device) -> Layout:
 
 
 def packed_layout(groups: Sequence[TokenGroup], device: torch.device) -> Layout:
-    """One row: each prompt, then its completions. It needs `own_attention`."""
+    """Lay the groups out in one row: each prompt, then its completions. It must run inside `shared_attention`."""
     tokens: list[int] = []
     positions: list[int] = []
     sources: list[int] = []
@@ -62,19 +71,19 @@ def packed_layout(groups: Sequence[TokenGroup], device: torch.device) -> Layout:
 
 
 def padded(rows: Sequence[Sequence[float]], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """[rows, longest], with zeros on the right."""
+    """Stack rows into a tensor of [rows, longest], with zeros on the right."""
     width = max(map(len, rows))
     return torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], dtype=dtype, device=device)
 
 
-class _Branches:
+class _PaddedCompletions:
     """One group's completions. For attention alone, they leave the packed row for a padded row each."""
 
     def __init__(self, lengths: list[int], device: torch.device) -> None:
         lengths = [length for length in lengths if length]
         self.shape = (len(lengths), max(lengths, default=0))
         self.tokens = sum(lengths)
-        self.slots = None  # each packed token's place among the padded ones; None if no row is short
+        self.slots = None  # This is each packed token's place among the padded ones, if any row is short.
         if self.tokens != self.shape[0] * self.shape[1]:
             slots = [row * self.shape[1] + at for row, length in enumerate(lengths) for at in range(length)]
             self.slots = torch.tensor(slots, device=device)
@@ -82,15 +91,15 @@ class _Branches:
     def attend(
         self, scoring: Scoring, query: Tensor, key: Tensor, value: Tensor, prompt_key: Tensor, prompt_value: Tensor
     ) -> Tensor:
-        """All are [tokens, heads, width]."""
+        """Attend from the completions to their prompt and to themselves. All tensors are [tokens, heads, width]."""
         seen = (
-            torch.cat([shared.expand(self.shape[0], -1, -1, -1), self._pad(own)], 1)
-            for shared, own in ((prompt_key, key), (prompt_value, value))
+            torch.cat([shared.expand(self.shape[0], -1, -1, -1), self._pad(branch)], 1)
+            for shared, branch in ((prompt_key, key), (prompt_value, value))
         )
         return self._pack(_attend([self._pad(query), *seen], scoring))
 
     def _pad(self, packed: Tensor) -> Tensor:
-        """[tokens, heads, width] to [rows, longest, heads, width]."""
+        """Unpack [tokens, heads, width] into [rows, longest, heads, width]."""
         if self.slots is not None:
             blank = packed.new_zeros(self.shape[0] * self.shape[1], *packed.shape[1:])
             packed = blank.index_put((self.slots.to(packed.device),), packed)
@@ -102,10 +111,10 @@ class _Branches:
 
 
 class _PackedAttention:
-    """A prompt attends to itself. A completion attends to its prompt and itself, and costs no more than that."""
+    """The `Attention` of a packed row. A completion attends to its prompt and itself, and costs no more than that."""
 
     def __init__(self, groups: Sequence[TokenGroup], device: torch.device) -> None:
-        self._branches = [_Branches([len(c) - 1 for c in completions], device) for _, completions in groups]
+        self._branches = [_PaddedCompletions([len(c) - 1 for c in completions], device) for _, completions in groups]
         self._sizes = [
             size
             for (prompt, _), branches in zip(groups, self._branches, strict=True)
@@ -113,11 +122,11 @@ class _PackedAttention:
         ]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        # [tokens, heads, width] for each prompt and each group's completions, in turn.
+        # The parts are [tokens, heads, width], for each prompt and each group's completions in turn.
         split = (tensor.squeeze(0).transpose(0, 1).split(self._sizes) for tensor in (query, key, value))
         parts = list(zip(*split, strict=True))
         outputs = []
-        for branches, prompt, own in zip(self._branches, parts[::2], parts[1::2], strict=True):
+        for branches, prompt, in_completions in zip(self._branches, parts[::2], parts[1::2], strict=True):
             outputs.append(_attend([tensor[None] for tensor in prompt], scoring).squeeze(0))
             if branches.tokens:
                 attend = partial(branches.attend, scoring)
@@ -125,10 +134,11 @@ class _PackedAttention:
                     # Backward would keep the padding, and the prompt's keys and values once for each
                     # completion. It makes them again instead.
                     attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=scoring.dropout > 0)
-                outputs.append(attend(*own, *prompt[1:]))
+                outputs.append(attend(*in_completions, *prompt[1:]))
         return torch.cat(outputs)[None]
 
 
 def _attend(by_token: Sequence[Tensor], scoring: Scoring) -> Tensor:
+    """Call `causal_attention` on a query, key and value of [rows, tokens, heads, width]."""
     query, key, value = (tensor.transpose(1, 2) for tensor in by_token)
     return causal_attention(query, key, value, scoring)

@@ -1,4 +1,4 @@
-"""Sequence parallelism: each rank of a team takes an equal stretch of the packed row.
+"""Sequence parallelism: each rank of a sequence-parallel group takes an equal shard of the packed row.
 
 Only attention looks across tokens. There a rank gathers the keys and values, and does so again in backward, so that it
 saves only its own. This needs no head count or length to divide evenly.
@@ -18,47 +18,58 @@ from ...distributed.ranks import Ranks
 from .attention import Scoring, causal_attention
 from .packing import Layout, TokenGroup, packed_layout
 
-_Run = tuple[slice, slice, slice]  # this rank's queries; in the whole row, the prompt that they see, and their own keys
+# A run is this rank's queries, then in the full row the prompt that they see, and their own sequence's keys.
+_Run = tuple[slice, slice, slice]
 
 
 @dataclass(frozen=True)
 class SequenceShard:
+    """This rank's part of a packed row.
+
+    Attributes:
+        chosen: The indices of the completion tokens that this rank predicts.
+        is_idle: Whether it predicts none. Then token 0 stands in, to keep this rank's graph alive.
+        tokens: The number of completion tokens over all ranks.
+        group: The sequence-parallel process group.
+    """
+
     layout: Layout
-    chosen: Tensor  # the completion tokens that are predicted here. Where there is none, token 0 stands in
+    chosen: Tensor
     is_idle: bool
-    tokens: int  # of all completions
+    tokens: int
     group: Any
 
-    def joined(self, own: Tensor) -> Tensor:
-        """A figure for each completion token, from every rank's. A stand-in keeps this rank's graph alive."""
-        whole = own.new_zeros(self.tokens).index_put((self.chosen,), own * (not self.is_idle))
-        others = whole.detach().clone()
-        dist.all_reduce(others, group=self.group)
+    def joined(self, local: Tensor) -> Tensor:
+        """Join every rank's values for its `chosen` tokens into one tensor of [tokens]."""
+        scattered = local.new_zeros(self.tokens).index_put((self.chosen,), local * (not self.is_idle))
+        total = scattered.detach().clone()
+        dist.all_reduce(total, group=self.group)
         # All ranks compute the same loss, so each takes the gradient of its own tokens alone.
-        return others + (whole - whole.detach())
+        return total + (scattered - scattered.detach())
 
 
 def shard_sequence(groups: Sequence[TokenGroup], ranks: Ranks, device: torch.device) -> SequenceShard:
-    length = sum(len(prompt) + sum(len(each) - 1 for each in completions) for prompt, completions in groups)
+    """Pack the groups into one row, pad it to equal shards, and return this rank's."""
+    length = sum(len(prompt) + sum(len(ids) - 1 for ids in completions) for prompt, completions in groups)
     size = -(-length // ranks.sequence_parallel_size)
-    groups = [*groups, ([0] * (size * ranks.sequence_parallel_size - length), [])]  # padding, as a prompt of its own
-    whole, start = packed_layout(groups, device), size * ranks.sequence_parallel_rank
-    inputs: dict[str, Any] = {
-        name: whole.inputs[name][:, start : start + size] for name in ("input_ids", "position_ids")
-    }
+    # The padding is a prompt of its own.
+    groups = [*groups, ([0] * (size * ranks.sequence_parallel_size - length), [])]
+    full, start = packed_layout(groups, device), size * ranks.sequence_parallel_rank
+    inputs = {name: full.inputs[name][:, start : start + size] for name in ("input_ids", "position_ids")}
     inputs["elbowroom_attention"] = partial(_attention, _runs(groups, start, start + size), ranks)
-    chosen = ((whole.sources >= start) & (whole.sources < start + size)).nonzero()[:, 0]
+    chosen = ((full.sources >= start) & (full.sources < start + size)).nonzero()[:, 0]
     is_idle = not len(chosen)
     chosen = chosen.new_zeros(1) if is_idle else chosen
-    sources = chosen if is_idle else whole.sources[chosen] - start
-    return SequenceShard(Layout(inputs, sources), chosen, is_idle, len(whole.sources), ranks.sequence_parallel_group)
+    sources = chosen if is_idle else full.sources[chosen] - start
+    return SequenceShard(Layout(inputs, sources), chosen, is_idle, len(full.sources), ranks.sequence_parallel_group)
 
 
 def _runs(groups: Sequence[TokenGroup], start: int, end: int) -> list[_Run]:
+    """Return a run for each prompt or completion that has tokens between `start` and `end` of the packed row."""
     runs, at = [], 0
     for prompt, completions in groups:
-        own_prompt = slice(at, at + len(prompt))
-        for seen, length in [(slice(0, 0), len(prompt)), *((own_prompt, len(each) - 1) for each in completions)]:
+        in_prompt = slice(at, at + len(prompt))
+        for seen, length in [(slice(0, 0), len(prompt)), *((in_prompt, len(ids) - 1) for ids in completions)]:
             if (first := max(at, start)) < (last := min(at + length, end)):
                 runs.append((slice(first - start, last - start), seen, slice(at, last)))
             at += length
@@ -66,11 +77,14 @@ def _runs(groups: Sequence[TokenGroup], start: int, end: int) -> list[_Run]:
 
 
 def _attention(runs: list[_Run], ranks: Ranks, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    """Attend from this rank's queries to the keys of all ranks. Backward gathers those again."""
+
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         row = _Gather.apply(torch.cat([key, value], -1), ranks)  # type: ignore[no-untyped-call]
         outputs = []
-        for queries, prompt, own in runs:
-            keys, values = torch.cat([row[:, :, prompt], row[:, :, own]], 2).split([key.shape[-1], value.shape[-1]], -1)
+        for queries, prompt, sequence in runs:
+            seen = torch.cat([row[:, :, prompt], row[:, :, sequence]], 2)
+            keys, values = seen.split([key.shape[-1], value.shape[-1]], -1)
             outputs.append(causal_attention(query[:, :, queries], keys, values, scoring))
         return torch.cat(outputs, 1)
 
@@ -81,13 +95,13 @@ def _attention(runs: list[_Run], ranks: Ranks, query: Tensor, key: Tensor, value
 
 
 class _Gather(torch.autograd.Function):
-    """[1, heads, tokens, width], from this rank's tokens to the team's."""
+    """Gathers [1, heads, tokens, width] along the tokens, over the sequence-parallel group."""
 
     @staticmethod
-    def forward(ctx: Any, own: Tensor, ranks: Ranks) -> Tensor:
-        ctx.ranks, own = ranks, own.contiguous()
-        parts = [torch.empty_like(own) for _ in range(ranks.sequence_parallel_size)]
-        dist.all_gather(parts, own, ranks.sequence_parallel_group)
+    def forward(ctx: Any, local: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks, local = ranks, local.contiguous()
+        parts = [torch.empty_like(local) for _ in range(ranks.sequence_parallel_size)]
+        dist.all_gather(parts, local, ranks.sequence_parallel_group)
         return torch.cat(parts, 2)
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Deciding whether a model's prompts can be shared among completions, and saying so once if not."""
+"""Deciding whether a model's prompts can be shared among completions, and warning once if not."""
 
 import logging
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..architecture import attention_window, has_only_attention_layers, unwrapped
-from .attention import CannotShare, own_attention
+from .attention import CannotShare, shared_attention
 from .head import OutputHead
 from .packing import Layout, TokenGroup, packed_layout, padded_layout
 from .probes import logits_agree, probe_tokens
@@ -17,23 +17,25 @@ logger = logging.getLogger(__name__)
 
 
 class PromptSharing:
-    """Build it in eval mode, under the run's autocast."""
+    """Knows whether a model can compute a prompt once for all completions. Build it in eval mode, under autocast."""
 
     def __init__(self, model: Any, head: OutputHead, wanted: bool, is_quiet: bool = False) -> None:
         self._name = type(unwrapped(model)).__name__
         self._window = attention_window(model)
-        self._said = is_quiet or not wanted
-        self._obstacle = (_known_obstacle(model) or self._try(model, head)) if wanted else "it is switched off"
+        self._has_warned = is_quiet or not wanted
+        self._obstacle = (_known_obstacle(model) or self._probe(model, head)) if wanted else "it is switched off"
 
     def obstacle(self, longest_sequence: int) -> str | None:
+        """Return why sequences of this length cannot share prompts, or None if they can."""
         if self._obstacle is None and self._window is not None and longest_sequence > self._window:
             return f"sequences are longer than its sliding window of {self._window} tokens"
         return self._obstacle
 
     def allows(self, longest_sequence: int) -> bool:
+        """Tell whether sequences of this length can share prompts. Warn the first time that they cannot."""
         obstacle = self.obstacle(longest_sequence)
-        if obstacle is not None and not self._said:
-            self._said = True
+        if obstacle is not None and not self._has_warned:
+            self._has_warned = True
             logger.warning(
                 "%s cannot share a prompt among its completions: %s. Training falls back to computing the "
                 "prompt for each completion, which gives the same result more slowly.",
@@ -43,7 +45,7 @@ class PromptSharing:
         return obstacle is None
 
     @torch.no_grad()
-    def _try(self, model: Any, head: OutputHead) -> str | None:
+    def _probe(self, model: Any, head: OutputHead) -> str | None:
         """Score a few tokens packed and padded, and return the obstacle that this shows, if any."""
         tokens = probe_tokens(head, 14)
         prompts = tokens[:3], tokens[3:5]
@@ -66,11 +68,11 @@ class PromptSharing:
 
         layout.inputs["elbowroom_attention"] = counted
         try:
-            with own_attention(model):
+            with shared_attention(model):
                 packed = logits_of(layout)
         except CannotShare as error:
             return str(error)
-        except Exception as error:  # whatever a model's own code makes of an attention that it does not know
+        except Exception as error:  # A model's code may raise anything with an attention that it does not know.
             return f"it fails with our attention ({type(error).__name__}: {error})"
 
         if len(calls) < getattr(model.config.get_text_config(), "num_hidden_layers", 1):
@@ -81,6 +83,7 @@ class PromptSharing:
 
 
 def _known_obstacle(model: Any) -> str | None:
+    """Return any obstacle that the config shows without a probe."""
     if not has_only_attention_layers(model):
         return "it has state-space, recurrent or other layers that are not plain attention"
     if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):

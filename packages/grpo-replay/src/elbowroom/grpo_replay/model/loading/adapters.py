@@ -12,36 +12,36 @@ from torch import Tensor, nn
 
 from ...errors import InputError
 from ..towers import TextOnlyNames, tower_names
-from .base_edits import note_base_edits, subtracts_its_start
+from .base_edits import init_edits_base, note_base_edits
 
 _OF_OTHER_MODALITIES = re.compile("vision|visual|image|audio|projector|connector")
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def add_adapter(model: Any, peft_config: Any, revision: str | None = None) -> Any:
-    """A new adapter. It leaves vision and audio towers out, unless its targets name them."""
-    fitted = _fitted(peft_config, model, covers_towers=asks_for_towers(peft_config, model))
-    if subtracts_its_start(fitted):
+    """Put a new adapter on a model. It leaves vision and audio towers out, unless its targets name them."""
+    fitted = _fitted_config(peft_config, model, covers_towers=asks_for_towers(peft_config, model))
+    if init_edits_base(fitted):
         _refuse_tied_targets(fitted, model)
-    adapted = _adapted(model, copy.deepcopy(fitted), revision)
+    adapted = _apply_peft(model, copy.deepcopy(fitted), revision)
     if lost := _modules_lost_on_loading(adapted):
-        if peft_config.target_modules != "all-linear" or subtracts_its_start(peft_config):
+        if peft_config.target_modules != "all-linear" or init_edits_base(peft_config):
             raise InputError(
                 f"peft would drop the adapter of {lost[0]} as it loads a saved one on {type(model).__name__}. "
                 "Leave such modules out of the targets."
             )
         _exclude(fitted, model := adapted.unload(), lost)
-        adapted = _adapted(model, fitted, revision)
+        adapted = _apply_peft(model, fitted, revision)
     note_base_edits(adapted)
     return adapted
 
 
 def load_adapter(model: Any, name: str, peft_config: Any, hub_options: Mapping[str, Any]) -> Any:
-    """A stored adapter, to train on. Every tensor of it must find its place, and every place a tensor."""
+    """Load a stored adapter for training. Raise an `InputError` if a tensor is missing, unused or misshapen."""
     renamed = TextOnlyNames(model)
     stored = {renamed(key): tensor for key, tensor in peft.load_peft_weights(name, "cpu", **hub_options).items()}
     covers_towers = any(tower.rpartition(".")[2] in key.split(".") for tower in tower_names(model) for key in stored)
-    fitted = _fitted(peft_config, model, covers_towers)
+    fitted = _fitted_config(peft_config, model, covers_towers)
     fitted.inference_mode = False
     where = f"The adapter in {name} does not fit {type(model).__name__} from {model.name_or_path}"
     try:
@@ -49,13 +49,13 @@ def load_adapter(model: Any, name: str, peft_config: Any, hub_options: Mapping[s
     except ValueError as error:
         raise InputError(f"{where}: {error}") from error
     note_base_edits(adapted, stored)
-    if fault := _fill(adapted, stored):
+    if fault := _load_tensors(adapted, stored):
         raise InputError(f"{where}: {fault}.")
     return adapted
 
 
 def asks_for_towers(peft_config: Any, model: Any) -> bool:
-    """Whether a target has a tower's name in it, or matches nothing but a tower's modules."""
+    """Tell whether a target has a tower's name in it, or matches nothing but a tower's modules."""
     targets, towers = getattr(peft_config, "target_modules", None), tuple(f"{name}." for name in tower_names(model))
     if not towers or not targets or targets == "all-linear":
         return False
@@ -68,7 +68,7 @@ def asks_for_towers(peft_config: Any, model: Any) -> bool:
     return False
 
 
-def _adapted(model: Any, peft_config: Any, revision: str | None) -> Any:
+def _apply_peft(model: Any, peft_config: Any, revision: str | None) -> Any:
     try:
         return peft.get_peft_model(model, peft_config, revision=revision)
     except (ValueError, TypeError, AttributeError) as error:
@@ -76,6 +76,7 @@ def _adapted(model: Any, peft_config: Any, revision: str | None) -> Any:
 
 
 def _refuse_tied_targets(peft_config: Any, model: Any) -> None:
+    """Raise an `InputError` if a target's weight is tied to the input embeddings."""
     if not peft_config.target_modules or peft_config.target_modules == "all-linear":
         return
     table = model.get_input_embeddings()
@@ -88,7 +89,10 @@ def _refuse_tied_targets(peft_config: Any, model: Any) -> None:
 
 
 def _modules_lost_on_loading(adapted: Any) -> list[str]:
-    """peft renames an adapter's keys by transformers' rules for checkpoints, and a few of those spoil a right name."""
+    """Return the modules whose adapter peft would drop as it loads a save.
+
+    peft renames an adapter's keys by transformers' rules for checkpoints, and a few of those spoil a correct name.
+    """
     if not isinstance(adapted.active_peft_config, peft.LoraConfig):
         return []
     state = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
@@ -98,11 +102,11 @@ def _modules_lost_on_loading(adapted: Any) -> list[str]:
     return [name.removeprefix("base_model.model.") for name in lost]
 
 
-def _fill(adapted: Any, stored: dict[str, Tensor]) -> str | None:
-    """Load the tensors. Gives what is wrong with them, if anything."""
+def _load_tensors(adapted: Any, stored: dict[str, Tensor]) -> str | None:
+    """Load stored tensors into the adapter. Return what is wrong with them, or None."""
     try:
         result: Any = peft.set_peft_model_state_dict(adapted, stored)
-    except KeyError as error:  # of `modules_to_save`
+    except KeyError as error:  # peft raises this for a missing tensor of `modules_to_save`.
         return f"it lacks {error.args[0]}"
     except RuntimeError as error:
         if not (mismatch := re.search(r"size mismatch for (.*)\.$", str(error), re.MULTILINE)):
@@ -114,14 +118,13 @@ def _fill(adapted: Any, stored: dict[str, Tensor]) -> str | None:
     weights, missing = dict(adapted.named_parameters(remove_duplicate=False)), set(result.missing_keys)
     filled = {id(weight) for key, weight in weights.items() if key not in missing}
     if lacking := [key for key, weight in weights.items() if weight.requires_grad and id(weight) not in filled]:
-        return (
-            f"it lacks {len(lacking)} tensors that its config asks for, such as {lacking[0].replace('.default.', '.')}"
-        )
+        example = lacking[0].replace(".default.", ".")
+        return f"it lacks {len(lacking)} tensors that its config asks for, such as {example}"
     return None
 
 
-def _fitted(peft_config: Any, model: Any, covers_towers: bool) -> Any:
-    """A copy for `model`. The change is in the config, so that plain peft builds the same adapter from a save."""
+def _fitted_config(peft_config: Any, model: Any, covers_towers: bool) -> Any:
+    """Return a copy of the config that fits `model`, so that plain peft builds the same adapter from a save."""
     fitted, towers = copy.deepcopy(peft_config), tower_names(model)
     if getattr(fitted, "target_modules", None) == "all-linear" and (unfit := _unfit_for_lora(model)):
         _exclude(fitted, model, unfit)
@@ -129,8 +132,8 @@ def _fitted(peft_config: Any, model: Any, covers_towers: bool) -> Any:
         return fitted
     if fitted.target_modules is None and not getattr(fitted, "target_parameters", None):
         defaults = peft.PEFT_TYPE_TO_TUNER_MAPPING[fitted.peft_type].target_module_mapping
-        kinds = model.config.model_type, model.config.get_text_config().model_type
-        fitted.target_modules = next((set(defaults[kind]) for kind in kinds if kind in defaults), None)
+        model_types = model.config.model_type, model.config.get_text_config().model_type
+        fitted.target_modules = next((set(defaults[name]) for name in model_types if name in defaults), None)
     _rename(fitted, TextOnlyNames(model))
     if not covers_towers:
         _exclude(fitted, model, towers)
@@ -138,7 +141,7 @@ def _fitted(peft_config: Any, model: Any, covers_towers: bool) -> Any:
 
 
 def _unfit_for_lora(model: Any) -> list[str]:
-    """The linear layers that "all-linear" has to leave out.
+    """Return the linear layers that "all-linear" has to leave out.
 
     LoRA's forward fails on one that routes tokens or multiplies in groups. peft refuses a Mamba layer's `out_proj`,
     as fused kernels read its weight without calling it.
@@ -153,11 +156,12 @@ def _unfit_for_lora(model: Any) -> list[str]:
 
 
 def _rename(peft_config: Any, renamed: TextOnlyNames) -> None:
+    """Translate the module names in a peft config from the text-only class to the multimodal one."""
     lists = "target_modules", "target_parameters", "exclude_modules", "modules_to_save", "feedforward_modules"
     for option in (*lists, "rank_pattern", "alpha_pattern", "trainable_token_indices"):
         value = getattr(peft_config, option, None)
         if isinstance(value, dict):
-            setattr(peft_config, option, {renamed(name): each for name, each in value.items()})
+            setattr(peft_config, option, {renamed(name): item for name, item in value.items()})
         elif value and option in lists:
             setattr(peft_config, option, renamed(value) if isinstance(value, str) else type(value)(map(renamed, value)))
 

@@ -1,4 +1,4 @@
-"""What an adapter has changed in its base model. A save has to carry that, as it goes on the published base."""
+"""What an adapter has changed in its base model. A save must include that, as it is loaded onto the published base."""
 
 import json
 import math
@@ -15,38 +15,47 @@ from torch import Tensor
 from ...errors import InputError
 from ..architecture import adapter_config, adapter_names
 
-# These take the adapter's first value out of the base weights.
-_SUBTRACTING_STARTS = ("pissa", "olora", "corda", "lora_ga")
+# These initializations subtract the adapter's initial value from the base weights.
+_SUBTRACTING_INITS = ("pissa", "olora", "corda", "lora_ga")
 _ATTRIBUTE = "_elbowroom_base_edits"
 
 
 @dataclass(frozen=True)
 class BaseEdits:
-    subtracted: dict[str, Tensor] = field(default_factory=dict)  # LoRA's first factors, on the host
-    replaced: frozenset[str] = frozenset()  # base weights that came from the adapter's file
-    has_start_in_base: bool = False  # `replaced` has the weights that the adapter's start was taken out of
+    """The changes that an adapter made to the base weights. Clones of the model share this record.
+
+    Attributes:
+        subtracted: LoRA's initial factors, on the host, whose product was subtracted from the base.
+        replaced: The names of the base weights that came from the adapter's file.
+        has_init_in_base: Whether `replaced` names the weights that the initial value was subtracted from.
+    """
+
+    subtracted: dict[str, Tensor] = field(default_factory=dict)
+    replaced: frozenset[str] = frozenset()
+    has_init_in_base: bool = False
 
     def __deepcopy__(self, memo: Any) -> "BaseEdits":
         return self
 
 
 def note_base_edits(model: Any, stored: Collection[str] = ()) -> None:
-    """Call it on a PeftModel that has just been made, with the names of the tensors that it is about to load."""
+    """Record the edits of a PeftModel that was just made. `stored` names the tensors that it is about to load."""
     subtracted = {}
-    if subtracts_its_start(model.active_peft_config) and model.device.type != "meta":
+    if init_edits_base(model.active_peft_config) and model.device.type != "meta":
         factors = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-        subtracted = {name: each.to("cpu", copy=True) for name, each in factors.items() if _factor_of(name)}
+        subtracted = {name: factor.to("cpu", copy=True) for name, factor in factors.items() if _factor_of(name)}
     replaced = frozenset(stored) & dict(model.named_parameters(remove_duplicate=False)).keys()
     vars(model)[_ATTRIBUTE] = BaseEdits(subtracted, replaced)
 
 
 def note_callers_base_edits(model: Any) -> None:
-    """For an adapter that came on the model. Its first value is gone, so a save takes the edited base weights.
+    """Record the edits of an adapter that the caller put on the model.
 
-    That is not needed for a start that peft computes again, with the same result, as it loads the adapter.
+    Its initial value is gone, so a save takes the edited base weights. That is not needed for an initialization that
+    peft computes again, with the same result, as it loads the adapter.
     """
     config = adapter_config(model)
-    if _ATTRIBUTE in vars(model) or not subtracts_its_start(config) or config.init_lora_weights in ("pissa", "olora"):
+    if _ATTRIBUTE in vars(model) or not init_edits_base(config) or config.init_lora_weights in ("pissa", "olora"):
         return
     layers = (name.partition(".lora_A.")[0] for name, _ in model.named_parameters() if ".lora_A." in name)
     edited = frozenset(f"{layer}.base_layer.weight" for layer in layers)
@@ -55,15 +64,16 @@ def note_callers_base_edits(model: Any) -> None:
             f"`init_lora_weights={config.init_lora_weights!r}` has changed weights that are now quantized, so no "
             "saved adapter would fit the published model. Pass the base model and a `peft_config`."
         )
-    vars(model)[_ATTRIBUTE] = BaseEdits(replaced=edited, has_start_in_base=True)
+    vars(model)[_ATTRIBUTE] = BaseEdits(replaced=edited, has_init_in_base=True)
 
 
-def subtracts_its_start(peft_config: Any) -> bool:
-    return str(getattr(peft_config, "init_lora_weights", "")).lower().startswith(_SUBTRACTING_STARTS)
+def init_edits_base(peft_config: Any) -> bool:
+    """Tell whether the adapter's initialization subtracts its value from the base weights, as PiSSA does."""
+    return str(getattr(peft_config, "init_lora_weights", "")).lower().startswith(_SUBTRACTING_INITS)
 
 
 def edited_base_weights(model: Any) -> list[str]:
-    """The names of the weights outside the adapter that train, or that a stored adapter has replaced."""
+    """Return the names of the weights outside the adapter that train, or that a stored adapter has replaced."""
     replaced, adapters = vars(model).get(_ATTRIBUTE, BaseEdits()).replaced, set(adapter_names(model))
     return [
         name
@@ -83,12 +93,12 @@ def complete_adapter(folder: Path, model: Any, state: Mapping[str, Tensor] | Non
     prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
     tensors |= {prefix + name: weights[name].detach().to("cpu", copy=True).contiguous() for name in edited}
     # B A - B0 A0 is one product of twice the rank: [B, -B0] [A; A0].
-    for name, first in subtracted.items():
-        is_down, first = _factor_of(name) == "lora_A", first.to(tensors[name].dtype)
-        tensors[name] = torch.cat([tensors[name], first if is_down else -first], 0 if is_down else 1)
-    save_file(tensors, whole := path.with_suffix(".new"), {"format": "pt"})  # The old file is still mapped.
-    whole.replace(path)
-    if subtracted or edits.has_start_in_base:
+    for name, initial in subtracted.items():
+        is_down, initial = _factor_of(name) == "lora_A", initial.to(tensors[name].dtype)
+        tensors[name] = torch.cat([tensors[name], initial if is_down else -initial], 0 if is_down else 1)
+    save_file(tensors, rewritten := path.with_suffix(".new"), {"format": "pt"})  # The old file is still mapped.
+    rewritten.replace(path)
+    if subtracted or edits.has_init_in_base:
         _make_plain(folder / "adapter_config.json", rank_factor=2 if subtracted else 1)
 
 
@@ -97,7 +107,7 @@ def _factor_of(name: str) -> str | None:
 
 
 def _make_plain(path: Path, rank_factor: int) -> None:
-    """Rewrite an adapter's config as one whose start leaves the base alone. The scaling stays as it was."""
+    """Rewrite an adapter's config so that its initialization leaves the base alone. The scaling is kept."""
     config = json.loads(path.read_bytes())
     growth = math.sqrt(rank_factor) if config.get("use_rslora") else rank_factor
     config |= {

@@ -18,10 +18,10 @@ _LANGUAGE_MODELS = (
 
 
 def model_class_for(model_config: Any, trust_remote_code: bool) -> Any:
-    """The class that the checkpoint names, so that adapters and saves fit the published model.
+    """Return the class that the checkpoint names, so that adapters and saves fit the published model.
 
-    If that is no language model, it is the language model of the same family. A repository's own code gets an
-    Auto class.
+    If that is no language model, return the language model of the same family. A repository's own code gets an Auto
+    class.
     """
     remote = getattr(model_config, "auto_map", None) or {}
     known: list[Any] = [mapping[type(model_config)] for mapping in _LANGUAGE_MODELS if type(model_config) in mapping]
@@ -31,16 +31,16 @@ def model_class_for(model_config: Any, trust_remote_code: bool) -> Any:
     if not known:
         name = (model_config.architectures or [model_config.model_type])[0]
         raise InputError(f"{name} is not a causal language model, with or without vision. Only those train.")
-    chosen = next((each for each in known if each.__name__ in (model_config.architectures or ())), known[0])
+    chosen = next((option for option in known if option.__name__ in (model_config.architectures or ())), known[0])
     # EXAONE 3 runs as Llama. Loaded by that class, it would get Llama's config, and its saves would not load.
-    has_own_config = chosen.config_class in (type(model_config), type(model_config.get_text_config()))
-    if has_own_config or type(model_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    keeps_config = chosen.config_class in (type(model_config), type(model_config.get_text_config()))
+    if keeps_config or type(model_config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return chosen
     return AutoModelForCausalLM
 
 
 def meta_model(model_class: Any, model_config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    """A model with no weights, on a copy of the config."""
+    """Build a model on the meta device, with no weights, from a copy of the config."""
     model_config = copy.deepcopy(model_config)
     with torch.device("meta"):
         if not issubclass(model_class, transformers.PreTrainedModel):

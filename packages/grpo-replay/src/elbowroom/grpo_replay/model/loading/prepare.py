@@ -25,11 +25,11 @@ logger = logging.getLogger(__name__)
 
 
 class WeightHolder(Protocol):
-    """Other ways to hold a model's frozen weights."""
+    """Holds a model's frozen weights in less memory. `memory.weight_loader.WeightLoader` implements it."""
 
     will_stream: bool
 
-    def load(self, origin: ModelSpec) -> Any: ...
+    def load(self, spec: ModelSpec) -> Any: ...
     def quantize(self, model: Any) -> None: ...
     def stream(self, model: Any) -> None: ...
     def leaves_on_host(self, model: Any) -> bool: ...
@@ -38,15 +38,15 @@ class WeightHolder(Protocol):
 def load_tokenizer(
     model: ModelSource, processing_class: Any, settings: LoadingSettings, source: ModelSpec | nn.Module | None = None
 ) -> PreTrainedTokenizerBase:
-    """The given tokenizer, a given processor's, or the model's own. `source` is what `model` was found to be."""
+    """Return the given tokenizer, a given processor's, or the model's own. `source` is `model`, resolved."""
     if processing_class is None:
         name = getattr(model, "name_or_path", "") if isinstance(model, nn.Module) else os.fspath(model)
         if not name:
             raise InputError("This model does not say where it came from: pass `processing_class` too.")
         hub = hub_options(settings)
-        is_adapter = isinstance(source, ModelSpec) and source.adapter_name is not None
-        if isinstance(source, ModelSpec) and is_adapter and not optional_file(name, "tokenizer_config.json", hub):
-            name, hub = source.name, source.hub_options  # An adapter is often saved without one.
+        adapter = source if isinstance(source, ModelSpec) and source.adapter_name is not None else None
+        if adapter and not optional_file(name, "tokenizer_config.json", hub):
+            name, hub = adapter.name, adapter.hub_options  # An adapter is often saved without one. Use its base's.
         try:
             processing_class = AutoTokenizer.from_pretrained(name, trust_remote_code=settings.trust_remote_code, **hub)
             # Older multimodal checkpoints keep the template in a file that only their processor reads.
@@ -54,7 +54,7 @@ def load_tokenizer(
                 processing_class.chat_template = json.loads(path.read_bytes())["chat_template"]
         except (OSError, ValueError, KeyError) as error:
             raise InputError(f"Could not load a tokenizer from {name!r}: {error}") from error
-    tokenizer = getattr(processing_class, "tokenizer", processing_class)  # a processor holds one
+    tokenizer = getattr(processing_class, "tokenizer", processing_class)  # A processor holds one.
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise TypeError(f"`processing_class` must be a tokenizer, not {type(processing_class).__name__}.")
     tokenizer.chat_template = tokenizer.chat_template or getattr(processing_class, "chat_template", None)
@@ -64,44 +64,48 @@ def load_tokenizer(
 def prepare_model(
     source: ModelSpec | nn.Module, settings: LoadingSettings, hardware: Hardware, peft_config: Any, holder: WeightHolder
 ) -> Any:
+    """Load a model if need be. Then place it, quantize it, add its adapter, and check that it can be trained."""
     model: Any = _load(source, settings, holder) if isinstance(source, ModelSpec) else source
     if hardware.device.type == "cpu":
         _place(model, hardware)
-    holder.quantize(model)  # before it goes to a GPU, where it may not fit wide
+    holder.quantize(model)  # This comes before the move to a GPU, where it may not fit unquantized.
     if hardware.device.type != "cpu" and not holder.leaves_on_host(model):
         _place(model, hardware)
     wants_towers = peft_config is not None and asks_for_towers(peft_config, model)
     if peft_config is not None:
-        model = add_adapter(
-            model, peft_config, source.options.get("revision") if isinstance(source, ModelSpec) else None
-        )
+        revision = source.options.get("revision") if isinstance(source, ModelSpec) else None
+        model = add_adapter(model, peft_config, revision)
     note_callers_base_edits(model)
     if is_quantized(model):
         _prepare_quantized(model)
     _freeze_towers(model, only_check=wants_towers)
-    _prepare_trainable_weights(model)
+    _check_trainable_weights(model)
     holder.stream(model)
     return model
 
 
-def _load(origin: ModelSpec, settings: LoadingSettings, holder: WeightHolder) -> Any:
-    if (model := holder.load(origin)) is None:
-        options = origin.options | ({"device_map": None} if holder.will_stream else {})
-        model = load_strictly(origin.model_class, origin.name, **options)
+def _load(spec: ModelSpec, settings: LoadingSettings, holder: WeightHolder) -> Any:
+    """Load the base model, and the stored adapter if the spec has one."""
+    if (model := holder.load(spec)) is None:
+        options = spec.options | ({"device_map": None} if holder.will_stream else {})
+        model = load_strictly(spec.model_class, spec.name, **options)
     elif not (holder.will_stream or is_quantized(model)):
         towers = set(map(id, tower_weights(model)))
-        for weight in model.parameters():  # as `from_pretrained` leaves them
+        for weight in model.parameters():  # Make them trainable, as `from_pretrained` does.
             weight.requires_grad_(weight.is_floating_point() and id(weight) not in towers)
-    if origin.adapter_name is None:
+    if spec.adapter_name is None:
         return model
-    model = load_adapter(model, origin.adapter_name, origin.adapter_config, hub := hub_options(settings))
-    if path := optional_file(origin.adapter_name, "generation_config.json", hub):  # peft does not read it.
+    model = load_adapter(model, spec.adapter_name, spec.adapter_config, hub := hub_options(settings))
+    if path := optional_file(spec.adapter_name, "generation_config.json", hub):  # peft does not read it.
         unwrapped(model).generation_config = GenerationConfig.from_pretrained(path.parent)
     return model
 
 
 def _freeze_towers(model: Any, only_check: bool) -> None:
-    """Text gives them no gradient. Trainable, they would take an optimiser's memory, and its weight decay."""
+    """Freeze the towers, and refuse a run that would train nothing else.
+
+    Text gives them no gradient. If trainable, they would take optimiser state and suffer weight decay.
+    """
     towers = {id(weight): weight for weight in tower_weights(model)}
     trainable = {id(weight) for weight in model.parameters() if weight.requires_grad}
     if trainable and trainable <= towers.keys():
@@ -111,6 +115,7 @@ def _freeze_towers(model: Any, only_check: bool) -> None:
 
 
 def _place(model: Any, hardware: Hardware) -> None:
+    """Move the model to the run's device, and cast it to float32 if a CPU has no instructions for its dtype."""
     if model.device.type == "cpu" and quantized_format(stored_quantization(model.config)) == "fp8":
         model.to(hardware.device)
     if is_quantized(model) or len(set(getattr(model, "hf_device_map", {}).values())) > 1:
@@ -127,7 +132,7 @@ def _place(model: Any, hardware: Hardware) -> None:
 
 
 def _prepare_quantized(model: Any) -> None:
-    # In eval mode on some CPUs, bitsandbytes repacks 4-bit weights in place into a form that has no backward.
+    """Stop bitsandbytes from repacking 4-bit weights into a form with no backward, as eval mode does on some CPUs."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             if getattr(module.weight.quant_state, "packing_format_for_cpu", False):
@@ -135,7 +140,8 @@ def _prepare_quantized(model: Any) -> None:
             module.support_avx512bf16_for_cpu = False
 
 
-def _prepare_trainable_weights(model: nn.Module) -> None:
+def _check_trainable_weights(model: nn.Module) -> None:
+    """Refuse a model with no trainable weights or with float16 ones, and warn of bfloat16 ones."""
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     if not trainable:
         raise InputError("The model has no trainable weights. Load an adapter with `is_trainable=True`.")

@@ -18,11 +18,11 @@ Quantization = dict[str, Any]
 
 _FP8_METHODS = ("fp8", "mxfp8", "fbgemm_fp8", "mxfp4")  # fp8-kernels holds MXFP4 as FP8, with the same values.
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
-_BYTES_PER_WEIGHT = {"fp8": 9 / 8, "4-bit": 0.57, "8-bit": 1.0}  # with its scales
+_BYTES_PER_WEIGHT = {"fp8": 9 / 8, "4-bit": 0.57, "8-bit": 1.0}  # These sizes include the scales.
 
 
 def quantization_dict(quantization_config: Any) -> Quantization:
-    """A quantization config as a dict, whose `quant_method` is plain text. It is empty for None."""
+    """Convert a quantization config to a dict whose `quant_method` is a plain string. It is empty for None."""
     if not quantization_config:
         return {}
     settings = dict(quantization_config if isinstance(quantization_config, Mapping) else quantization_config.to_dict())
@@ -38,12 +38,13 @@ def quantization_dict(quantization_config: Any) -> Quantization:
 
 
 def stored_quantization(model_config: Any) -> Quantization:
-    configs = model_config, model_config.get_text_config()
-    return quantization_dict(next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), None))
+    """Return the quantization that a model's config, or else its text config, declares."""
+    found = (getattr(config, "quantization_config", None) for config in (model_config, model_config.get_text_config()))
+    return quantization_dict(next(filter(None, found), None))
 
 
 def modelopt_quantization(name: str, hub_options: Mapping[str, Any]) -> Quantization:
-    """ModelOpt's older exports say nothing in config.json, and have a file of their own."""
+    """Read the quantization of an older ModelOpt export, which has a file of its own and nothing in config.json."""
     path = optional_file(name, "hf_quant_config.json", hub_options)
     try:
         return {} if path is None else quantization_dict({"quant_method": "modelopt"} | json.loads(path.read_bytes()))
@@ -52,11 +53,11 @@ def modelopt_quantization(name: str, hub_options: Mapping[str, Any]) -> Quantiza
 
 
 def quantized_format(settings: Quantization) -> str | None:
-    """How the loaded weights are held: "fp8", "4-bit", "8-bit", or None where they are not quantized."""
+    """Return how the loaded weights are held: "fp8", "4-bit", "8-bit", or None if they are not quantized."""
     if not settings or settings.get("dequantize"):
         return None
     method, groups = settings["quant_method"], (settings.get("config_groups") or {}).values()
-    formats = {(each["weights"].get("type"), each["weights"].get("num_bits")) for each in groups if each.get("weights")}
+    formats = {(weights.get("type"), weights.get("num_bits")) for group in groups if (weights := group.get("weights"))}
     if method in _FP8_METHODS or formats == {("float", 8)} or settings.get("format") == "float-quantized":
         return "fp8"
     if method.startswith("modelopt") and re.fullmatch("(MX)?FP8.*", str(settings.get("quant_algo")).upper()):
@@ -66,14 +67,14 @@ def quantized_format(settings: Quantization) -> str | None:
 
 
 def is_known_to_transformers(settings: Quantization) -> bool:
-    """transformers loads any other checkpoint as if it were not quantized, without its scales."""
+    """Tell whether transformers knows the method. It loads any other as if unquantized, without the scales."""
     return settings["quant_method"] in ("bitsandbytes", *AUTO_QUANTIZER_MAPPING)
 
 
 def quantized_sizes(model: Any, settings: Quantization) -> dict[int, int]:
-    """By `id`, the bytes of each weight that `settings` quantize. `model` is a transformers one with no weights."""
-    narrowing, method = quantized_format(settings), settings.get("quant_method")
-    if narrowing is None:
+    """Return the bytes of each weight that `settings` quantize, by `id`. `model` is a transformers meta model."""
+    held_as, method = quantized_format(settings), settings.get("quant_method")
+    if held_as is None:
         return {}
     head = model.get_output_embeddings()
     head = getattr(head, "base_layer", head)
@@ -87,15 +88,15 @@ def quantized_sizes(model: Any, settings: Quantization) -> dict[int, int]:
         name = name.replace(".base_layer", "")
         is_linear = isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
         weights: list[Tensor] = [module.weight] if is_linear and method != "mxfp4" else []
-        if narrowing == "fp8" and hasattr(module, "is_transposed"):  # Only FP8 covers stacked experts.
-            weights = [each for each in module.parameters(recurse=False) if each.ndim == 3]
+        if held_as == "fp8" and hasattr(module, "is_transposed"):  # Only FP8 covers stacked experts.
+            weights = [weight for weight in module.parameters(recurse=False) if weight.ndim == 3]
         if weights and not _is_skipped(name, skipped) and (module is not head or method == "bitsandbytes"):
-            size = 33 / 32 if method == "mxfp4" else _BYTES_PER_WEIGHT[narrowing]
-            sizes |= {id(each): int(each.numel() * size) for each in weights if not each.requires_grad}
+            size = 33 / 32 if method == "mxfp4" else _BYTES_PER_WEIGHT[held_as]
+            sizes |= {id(weight): int(weight.numel() * size) for weight in weights if not weight.requires_grad}
     return sizes
 
 
 def _is_skipped(name: str, patterns: list[str]) -> bool:
-    """Tools write regular expressions, with or without `re:`, or shell patterns."""
-    plain = [each.removeprefix("re:") for each in patterns if not each.startswith("*")]
-    return any(fnmatchcase(name, each) for each in patterns) or not should_convert_module(name, plain)
+    """Match a module's name against regular expressions, with or without `re:`, or shell patterns."""
+    plain = [pattern.removeprefix("re:") for pattern in patterns if not pattern.startswith("*")]
+    return any(fnmatchcase(name, pattern) for pattern in patterns) or not should_convert_module(name, plain)

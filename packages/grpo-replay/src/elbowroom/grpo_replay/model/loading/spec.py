@@ -1,7 +1,8 @@
-"""Where a named model lies and how it is to be loaded, from its configs alone."""
+"""Resolving a model's name to where it is stored and how to load it, from its configs alone."""
 
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -32,17 +33,26 @@ _NOT_FOR_CONFIGS = ("device_map", "dtype", "quantization_config", "use_kernels")
 
 @dataclass(frozen=True)
 class ModelSpec:
-    name: str  # of the base model
-    options: dict[str, Any]  # for its `from_pretrained`, with a `dtype`
+    """All that is needed to load a named model, or to plan for it without loading it.
+
+    Attributes:
+        name: The base model's name or folder.
+        options: The keywords for its `from_pretrained`. They always have a `dtype`.
+        adapter_name: The adapter's name or folder, if that is what the user named.
+        stored_quantization: The checkpoint's quantization. It is empty if there is none.
+    """
+
+    name: str
+    options: dict[str, Any]
     config: Any
-    adapter_name: str | None  # where the user named an adapter
+    adapter_name: str | None
     adapter_config: Any
     model_class: Any
-    stored_quantization: Quantization  # the checkpoint's. Empty if it has none
+    stored_quantization: Quantization
 
     @property
     def quantization(self) -> Quantization:
-        """The checkpoint's, or else what is asked for."""
+        """The checkpoint's quantization, or else the one that the user asked for."""
         asked = quantization_dict(self.options.get("quantization_config"))
         return asked if asked.get("dequantize") else self.stored_quantization or asked
 
@@ -52,7 +62,7 @@ class ModelSpec:
 
     @property
     def hub_options(self) -> dict[str, Any]:
-        return {name: self.options[name] for name in _HUB_OPTIONS if name in self.options}
+        return _for_hub(self.options)
 
     @cached_property
     def towers(self) -> list[str]:
@@ -63,20 +73,19 @@ class ModelSpec:
         return meta_model(self.model_class, self.config, self.options["dtype"], bool(self.options["trust_remote_code"]))
 
     def can_read_in_place(self) -> bool:
-        """Whether its weights lie in safetensors files as the model uses them."""
-        if self.quantization:
+        """Tell whether the weights are stored in safetensors files in the form that the model uses."""
+        is_other_file = self.options.get("use_safetensors") is False or self.options.keys() & {"variant", "gguf_file"}
+        if self.quantization or is_other_file:
             return False
         hub = self.hub_options
         folder = f"{subfolder}/" if (subfolder := hub.pop("subfolder", "")) else ""
-        if self.options.get("use_safetensors") is False or self.options.keys() & {"variant", "gguf_file"}:
-            return False
         return any(has_file(self.name, f"{folder}model.safetensors{end}", **hub) for end in ("", ".index.json"))
 
 
 def resolve_model(
     source: ModelSource, settings: LoadingSettings, hardware: Hardware, peft_config: Any, quantization_config: Any
 ) -> ModelSpec | nn.Module:
-    """A model that is loaded already comes back as it is."""
+    """Read the configs of a named model or adapter into a `ModelSpec`. A loaded model is returned as it is."""
     if peft_config is not None and not isinstance(peft_config, peft.PeftConfig):
         raise TypeError(f"`peft_config` must be a peft config, not {type(peft_config).__name__}.")
     if isinstance(source, nn.Module):
@@ -89,32 +98,38 @@ def resolve_model(
         adapter_name, adapter_config = name, peft.PeftConfig.from_pretrained(name, **hub_options(settings))
         if not (name := adapter_config.base_model_name_or_path or ""):
             raise InputError(f"The adapter in {source!r} names no base model. Load it yourself, and pass the object.")
-        # The base is elsewhere, so it has not the adapter's revision or subfolder.
+        # The base is elsewhere, so the adapter's revision and subfolder do not apply.
         options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
         options |= {"revision": adapter_config.revision} if adapter_config.revision else {}
     config_options = {key: value for key, value in options.items() if key not in _NOT_FOR_CONFIGS}
     model_config = options.get("config") or AutoConfig.from_pretrained(name, **config_options)
     is_frozen = peft_config is not None or adapter_config is not None
     options["dtype"] = _storage_dtype(options.get("dtype"), model_config, hardware, is_frozen)
-    hub = {key: value for key, value in options.items() if key in _HUB_OPTIONS}
-    stored = stored_quantization(model_config) or modelopt_quantization(name, hub)
-    _settle_quantization(name, stored, options, settings, is_frozen)
+    stored = stored_quantization(model_config) or modelopt_quantization(name, _for_hub(options))
+    _resolve_quantization(name, stored, options, settings, is_frozen)
     model_class = model_class_for(model_config, bool(options["trust_remote_code"]))
-    origin = ModelSpec(name, options, model_config, adapter_name, adapter_config, model_class, stored)
-    if settings.memory_budget is not None and not stored and origin.quantization.get("quant_method") == "bitsandbytes":
-        _leave_towers_unquantized(origin)
-    return origin
+    spec = ModelSpec(name, options, model_config, adapter_name, adapter_config, model_class, stored)
+    if settings.memory_budget is not None and not stored and spec.quantization.get("quant_method") == "bitsandbytes":
+        _leave_towers_unquantized(spec)
+    return spec
 
 
 def hub_options(settings: LoadingSettings) -> dict[str, Any]:
-    return {key: value for key, value in (settings.model_init_kwargs or {}).items() if key in _HUB_OPTIONS}
+    """Return the `model_init_kwargs` that say where files are, such as `revision` and `token`."""
+    return _for_hub(settings.model_init_kwargs or {})
 
 
 def usable_dtype(dtype: torch.dtype, hardware: Hardware) -> torch.dtype:
+    """Return `dtype`, or float32 on a CPU that has no instructions for it."""
     return dtype if hardware.device.type != "cpu" or is_native(dtype, hardware.device) else torch.float32
 
 
+def _for_hub(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: options[name] for name in _HUB_OPTIONS if name in options}
+
+
 def _loading_options(settings: LoadingSettings, hardware: Hardware, quantization_config: Any) -> dict[str, Any]:
+    """Return the keywords for `from_pretrained`: the user's, with our defaults."""
     options = {"trust_remote_code": settings.trust_remote_code, **(settings.model_init_kwargs or {})}
     options["dtype"] = options.get("dtype") or options.get("torch_dtype")
     options.pop("torch_dtype", None)
@@ -129,10 +144,10 @@ def _loading_options(settings: LoadingSettings, hardware: Hardware, quantization
     return options
 
 
-def _settle_quantization(
+def _resolve_quantization(
     name: str, stored: Quantization, options: dict[str, Any], settings: LoadingSettings, is_frozen: bool
 ) -> None:
-    """Leave a `quantization_config` in `options` only where transformers is to act on it."""
+    """Check the requested quantization against the stored one. Keep it in `options` only for transformers to apply."""
     asked = quantization_dict(options.get("quantization_config"))
     if stored and asked and asked["quant_method"] != stored["quant_method"]:
         raise InputError(
@@ -150,16 +165,17 @@ def _settle_quantization(
         options["quantization_config"] = Mxfp4Config(dequantize=True)
 
 
-def _leave_towers_unquantized(origin: ModelSpec) -> None:
-    """bitsandbytes' weights cannot leave the device, and plain ones can."""
-    if origin.towers:
-        asked = BitsAndBytesConfig.from_dict(origin.quantization)
-        asked.llm_int8_skip_modules = [*(asked.llm_int8_skip_modules or ["lm_head"]), *origin.towers]
-        origin.options["quantization_config"] = asked
+def _leave_towers_unquantized(spec: ModelSpec) -> None:
+    """Exclude the towers from bitsandbytes, as its weights cannot leave the device and unquantized ones can."""
+    if spec.towers:
+        asked = BitsAndBytesConfig.from_dict(spec.quantization)
+        asked.llm_int8_skip_modules = [*(asked.llm_int8_skip_modules or ["lm_head"]), *spec.towers]
+        spec.options["quantization_config"] = asked
 
 
 def _storage_dtype(wanted: Any, model_config: Any, hardware: Hardware, is_frozen: bool) -> torch.dtype:
-    if wanted is None:  # autocast would round frozen weights to bf16 at every use, so they may as well be stored in it
+    """Choose the dtype to load the weights in. `wanted` is the user's `dtype`, if any."""
+    if wanted is None:  # Autocast would round frozen weights to bf16 at every use, so store them in it.
         return torch.bfloat16 if is_frozen and hardware.mixed_dtype == torch.bfloat16 else torch.float32
     dtype = (model_config.dtype or torch.float32) if wanted == "auto" else wanted
     dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
