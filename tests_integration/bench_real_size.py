@@ -16,7 +16,7 @@ from pathlib import Path
 
 from checkpoints import SHAPES, write_hollow_model
 from simulated_cuda.build import built_library, obstacle
-from simulated_cuda.settings import Quantization
+from simulated_cuda.settings import Settings
 
 GIB = 2**30
 CUDA_OVERHEAD = 768 * 2**20  # The part of a prediction that PyTorch's allocator does not see.
@@ -91,7 +91,7 @@ def run_here(job, folder):
 
 def run(job):
     """The job's figures, with what it printed as "output". They are missing if it failed."""
-    environment = Quantization(str(built_library()), shapes_only=True).environment() | {"OMP_NUM_THREADS": "1"}
+    environment = Settings(str(built_library()), shapes_only=True).environment() | {"OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, __file__, "--here", folder, json.dumps(asdict(job))]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)

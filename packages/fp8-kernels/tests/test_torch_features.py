@@ -23,10 +23,12 @@ def test_a_tangent_passes_through(model, device, has_grad):
     unquantized = dequantize_model(copy.deepcopy(model.to(device)))
     x, tangent = torch.randn(2, 3, 32, device=device)
     with torch.set_grad_enabled(has_grad):
-        expected = torch.func.jvp(unquantized, (x,), (tangent,))
-        assert_close(torch.func.jvp(model, (x,), (tangent,)), expected)
         with forward_ad.dual_level():
-            assert_close(tuple(forward_ad.unpack_dual(model(forward_ad.make_dual(x, tangent)))), expected)
+            dual = forward_ad.make_dual(x, tangent)
+            got, expected = (tuple(forward_ad.unpack_dual(network(dual))) for network in (model, unquantized))
+        assert_close(got, expected)
+        if device == "cpu":  # The simulated device cannot run torch.func's transforms.
+            assert_close(torch.func.jvp(model, (x,), (tangent,)), expected)
 
 
 @pytest.mark.parametrize("is_adapted", [False, True])

@@ -6,7 +6,7 @@ import io
 import statistics
 import tempfile
 
-from elbowroom.grpo_replay.cli.demo import demo_trainer, examine
+from elbowroom.grpo_replay.cli.demo import demo_trainer, held_out_accuracy
 
 RUNS = {"plain": {"max_steps": 30}, "async": {"max_steps": 37, "async_grpo": True, "max_staleness": 2}}
 
@@ -31,7 +31,7 @@ def main():
             with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
                 trainer, held_out = demo_trainer(folder, seed, **settings)
                 trainer.train()
-                accuracies.append(examine(trainer, held_out, "after"))
+                accuracies.append(held_out_accuracy(trainer, held_out, "after"))
             steps = [entry for entry in trainer.state.log_history if "reward" in entry]
             staleness = statistics.fmean(entry.get("async/staleness", 0) for entry in steps)
             rewards = [

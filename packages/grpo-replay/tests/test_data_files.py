@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from elbowroom.grpo_replay.data.loading import RowShape, load_rows
+from elbowroom.grpo_replay.data.loading import RowFormat, load_rows
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 PIECES = ["a", "b c", ",", ";", "\t", '"', "\n", "\n\n", "é", "\u2028", "007", "NA", "|", " ", "\\"]
@@ -15,7 +15,7 @@ PIECES = ["a", "b c", ",", ";", "\t", '"', "\n", "\n\n", "é", "\u2028", "007", 
 def load(tmp_path, name, content, **shape):
     path = tmp_path / name
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return load_rows(str(path), RowShape(**shape))
+    return load_rows(str(path), RowFormat(**shape))
 
 
 @pytest.mark.parametrize("seed", range(120))
@@ -62,7 +62,7 @@ def test_chats_in_every_format(tmp_path):
     parquet.write_table(pyarrow.Table.from_pylist([{"Prompt": CHAT}]), tmp_path / "data.parquet")
     cell = json.dumps(CHAT).replace('"', '""')
     assert (
-        load_rows(str(tmp_path / "data.parquet"), RowShape())
+        load_rows(str(tmp_path / "data.parquet"), RowFormat())
         == load(tmp_path, "data.jsonl", json.dumps({"messages": CHAT}))
         == load(tmp_path, "data.csv", f'prompt\n"{cell}"\n')
         == load(tmp_path, "data.csv", "Question\nHi\n", prompt_column="question", system_prompt="Be brief.")
@@ -83,13 +83,13 @@ def test_folders_and_the_hub(tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
     splits = datasets.DatasetDict({name: datasets.Dataset.from_dict({"prompt": [name]}) for name in ("train", "test")})
     splits.save_to_disk(tmp_path / "saved")
-    assert load_rows(str(tmp_path / "saved"), RowShape(), "test") == [{"prompt": "test"}]
+    assert load_rows(str(tmp_path / "saved"), RowFormat(), "test") == [{"prompt": "test"}]
 
     hub = {("someone/sums", "main"): splits}
     monkeypatch.setattr(datasets, "load_dataset", lambda name, config, split: hub[name, config][split])
-    assert load_rows("someone/sums", RowShape(), "train", "main") == [{"prompt": "train"}]
+    assert load_rows("someone/sums", RowFormat(), "train", "main") == [{"prompt": "train"}]
     with pytest.raises(ValueError, match="Could not load the split 'train' of 'someone/else'"):
-        load_rows("someone/else", RowShape())
+        load_rows("someone/else", RowFormat())
 
 
 @pytest.mark.parametrize(

@@ -16,16 +16,16 @@ from elbowroom.grpo_replay.config import GRPOConfig
 from elbowroom.grpo_replay.config.settings import SourceSettings
 from elbowroom.grpo_replay.data import loading, text
 from elbowroom.grpo_replay.data.feed import RowFeed
-from elbowroom.grpo_replay.data.loading import RowShape, load_rows
+from elbowroom.grpo_replay.data.loading import RowFormat, load_rows
 from elbowroom.grpo_replay.data.prompts import PromptCodec
-from elbowroom.grpo_replay.data.survey import survey
+from elbowroom.grpo_replay.data.scan import scan_datasets
 from elbowroom.grpo_replay.rewards import exact_match
 
 PIECES = ["a", "b c", ",", '"', "\n", "é", "\U0001f600", "\\", "{", "]", "true", " "]
 
 
 def rows_of(path, split="train"):
-    return list(load_rows(str(path), RowShape(), split))
+    return list(load_rows(str(path), RowFormat(), split))
 
 
 def text_for(path, rows):
@@ -51,7 +51,7 @@ def test_rows_do_not_depend_on_where_a_file_is_cut_into_chunks(tmp_path, monkeyp
     path.write_bytes(content.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"])))
     monkeypatch.setattr(text, "_CHUNK", rng.randint(6, 40))
     monkeypatch.setattr(loading, "_FEW_ROWS", 0)
-    loaded = load_rows(str(path), RowShape())
+    loaded = load_rows(str(path), RowFormat())
     assert list(loaded) == rows == [loaded[index] for index in range(len(loaded))]
 
 
@@ -61,16 +61,16 @@ def test_a_large_file_is_never_held_and_is_read_once(tmp_path, monkeypatch, suff
     path.write_text(text_for(path, rows))
     tracemalloc.start()
     try:
-        loaded = load_rows(str(path), RowShape())
+        loaded = load_rows(str(path), RowFormat())
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 3
     finally:
         tracemalloc.stop()
     assert (len(loaded), loaded[5999], loaded[5999].where) == (6000, rows[5999], loaded[-1].where)
     with monkeypatch.context() as patch:
         patch.setattr(loading, "write_records", None)
-        assert load_rows(str(path), RowShape())[17] == rows[17]
+        assert load_rows(str(path), RowFormat())[17] == rows[17]
     path.write_text(text_for(path, rows[::-1]))
-    assert load_rows(str(path), RowShape())[0] == rows[-1]
+    assert load_rows(str(path), RowFormat())[0] == rows[-1]
     assert loaded[0] == rows[0]  # A run that has begun keeps its rows.
 
 
@@ -88,13 +88,13 @@ def test_a_mapped_data_set_stays_out_of_the_rss_and_is_measured_once(tokenizer, 
     columns = {"prompt": [f"{n}" + "a" * 20_000 for n in range(3000)]}
     datasets.Dataset.from_dict(columns).save_to_disk(tmp_path / "saved")
     dataset, codec = datasets.load_from_disk(tmp_path / "saved"), PromptCodec(tokenizer, None, 10**6)
-    found = survey([("rows", dataset)], codec, exact=False)
+    found = scan_datasets([("rows", dataset)], codec, exact=False)
     assert len(RowFeed(dataset, 8, SourceSettings.of(GRPOConfig())).take(1000)) == 1000
     assert sum(part.rss for part in psutil.Process().memory_maps() if "saved" in part.path) < 2**23
-    monkeypatch.setattr("elbowroom.grpo_replay.data.survey._measure", lambda *_: 1 / 0)
-    assert survey([("rows", datasets.load_from_disk(tmp_path / "saved"))], codec, exact=False) == found
+    monkeypatch.setattr("elbowroom.grpo_replay.data.scan._measure", lambda *_: 1 / 0)
+    assert scan_datasets([("rows", datasets.load_from_disk(tmp_path / "saved"))], codec, exact=False) == found
     with pytest.raises(ZeroDivisionError):  # Other rows are measured anew.
-        survey([("rows", dataset.select(range(2999)))], codec, exact=False)
+        scan_datasets([("rows", dataset.select(range(2999)))], codec, exact=False)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -106,10 +106,13 @@ def test_the_longest_prompt_is_found_by_its_tokens(tokenizer, monkeypatch, seed)
     ]
     rows = [{"prompt": rng.choice([text, [{"role": "user", "content": text}]])} for text in texts]
     longest = max(len(PromptCodec(tokenizer, None, None).encode(row).token_ids) for row in rows)
-    assert survey([("rows", rows)], PromptCodec(tokenizer, None, None), exact=True).longest_prompt == longest
-    assert survey([("rows", rows)], PromptCodec(tokenizer, None, longest + 1), exact=False).longest_prompt == longest
+    assert scan_datasets([("rows", rows)], PromptCodec(tokenizer, None, None), exact=True).longest_prompt == longest
+    assert (
+        scan_datasets([("rows", rows)], PromptCodec(tokenizer, None, longest + 1), exact=False).longest_prompt
+        == longest
+    )
     with pytest.raises(ValueError, match=f"has {longest} tokens"):
-        survey([("rows", rows)], PromptCodec(tokenizer, None, longest), exact=False)
+        scan_datasets([("rows", rows)], PromptCodec(tokenizer, None, longest), exact=False)
 
 
 def test_a_short_prompt_of_many_tokens_is_refused_at_the_start(make_trainer, make_model, tokenizer):

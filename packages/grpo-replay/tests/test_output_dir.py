@@ -15,8 +15,8 @@ from elbowroom.grpo_replay.files.output_dir import SAVING, scratch_folder
 
 HOLD_LOCK = """
 import sys, pathlib
-from elbowroom.grpo_replay.files.output_dir import claimed
-with claimed(pathlib.Path(sys.argv[1])):
+from elbowroom.grpo_replay.files.output_dir import lock_output_dir
+with lock_output_dir(pathlib.Path(sys.argv[1])):
     print(flush=True)
     input()
 """

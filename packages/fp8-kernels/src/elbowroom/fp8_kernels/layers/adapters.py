@@ -86,3 +86,7 @@ def _forward_experts(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     updates = [expert_lora_factors(wrapper, lora) for lora in wrapper.active_adapters if lora in wrapper.lora_A]
     kwargs["fp8_updates"] = {**kwargs.get("fp8_updates", {}), name: updates}
     return wrapper.base_layer(*args, **kwargs)
+
+
+# Models that were pickled whole refer to these two functions by these names.
+_merge_wide, _wide_stand_in = _merge_unquantized, _weight_placeholder

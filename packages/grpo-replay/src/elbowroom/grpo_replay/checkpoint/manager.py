@@ -16,7 +16,7 @@ from ..distributed.sharding import gathered
 from ..errors import CheckpointWriteError, InputError
 from ..model.architecture import adapter_names
 from ..model.policy import Policy
-from ..model.saving import ModelSaver, whole_state
+from ..model.saving import ModelSaver, unsharded_state
 from ..model.towers import TextOnlyNames, tower_names
 from ..model.weights import check_weights, load_weights, trainable
 from ..types import Stateful
@@ -106,7 +106,7 @@ class CheckpointManager:
         for change in self._changes if self._ranks.index == 0 else ():
             logger.warning(change)
 
-    def check_base_is_not_in_the_way(self, max_steps: int) -> None:
+    def check_base_not_overwritten(self, max_steps: int) -> None:
         """Refuse an adapter whose base model is a `checkpoint-N` that this run may have to move aside."""
         model, base = self._policy.model, Path(self._policy.model.name_or_path)
         step = base.name.removeprefix("checkpoint-")
@@ -130,7 +130,7 @@ class CheckpointManager:
         folder, is_writer = folder_for(self._output_dir, state.global_step), ranks.index == 0
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(folder)
-        unsharded = whole_state(model, ranks)
+        unsharded = unsharded_state(model, ranks)
         reference = self._reference.state_dict() if self._reference else _NO_REFERENCE
         tensors = {
             "weights": {name: unsharded[name] if unsharded else weight for name, weight in trainable(model).items()},

@@ -43,11 +43,11 @@ class StopRequests:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop_clock()
+        self.stop_grace_timer()
         self._restore_handlers()
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def uninterruptible(self) -> Iterator[None]:
         """Protect an update or a save from being interrupted, except by a person's second Ctrl-C."""
         self._holds += 1
         try:
@@ -55,9 +55,9 @@ class StopRequests:
         finally:
             self._holds -= 1
 
-    def stop_clock(self) -> None:
+    def stop_grace_timer(self) -> None:
         """Stop the grace period's timer, because the run is already exiting."""
-        with self.held():
+        with self.uninterruptible():
             self._closed.set()
             if self._clock.is_alive():
                 self._clock.join()
@@ -77,7 +77,7 @@ class StopRequests:
                 self._clock.start()
         elif time.monotonic() - self._received_at > _ECHO and (is_interactive or not self._holds):
             self._closed.set()
-            leave(self.received)
+            exit_for_signal(self.received)
 
     def _resend_after_grace(self) -> None:
         """Resend the signal to the main thread once the grace period is over, until the run exits."""
@@ -87,6 +87,6 @@ class StopRequests:
             wait = _ECHO
 
 
-def leave(number: int) -> NoReturn:
+def exit_for_signal(number: int) -> NoReturn:
     """Raise the exception that ends the process for the signal `number`."""
     raise KeyboardInterrupt if number == signal.SIGINT else SignalExit(128 + number)

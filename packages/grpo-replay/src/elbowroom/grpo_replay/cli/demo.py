@@ -10,7 +10,7 @@ from peft import LoraConfig
 
 from ..config import GRPOConfig
 from ..data.prompts import excerpt
-from ..report.reporter import say
+from ..report.reporter import print_above_bar
 from ..trainer.strategy import GRPOStrategy
 from ..trainer.trainer import GRPOTrainer
 from .demo_task import questions, right_word
@@ -41,16 +41,16 @@ def demo(output_dir: str, seed: int, **overrides: Any) -> tuple[float, float]:
     started = time.perf_counter()
     print(f"Teaching {MODEL} to pick the right word of three, and say it alone.")
     trainer, held_out = demo_trainer(output_dir, seed, **overrides)
-    before = examine(trainer, held_out, "before")
+    before = held_out_accuracy(trainer, held_out, "before")
     trainer.train()
     trainer.save_model()
-    after = examine(trainer, held_out, "after")
+    after = held_out_accuracy(trainer, held_out, "after")
     print(f"Held-out accuracy: {before:.0%} before, {after:.0%} after, in {time.perf_counter() - started:.0f} s.")
     print(f"The adapter, metrics.jsonl and reward.png are in {output_dir}.")
     return before, after
 
 
-def examine(trainer: GRPOTrainer, rows: Sequence[dict[str, Any]], when: str) -> float:
+def held_out_accuracy(trainer: GRPOTrainer, rows: Sequence[dict[str, Any]], when: str) -> float:
     """Print and return the accuracy of greedy answers. An answer is right if it is the right word and no more."""
     answers: list[Any] = []
     rewards: list[float] = []
@@ -71,6 +71,6 @@ def examine(trainer: GRPOTrainer, rows: Sequence[dict[str, Any]], when: str) -> 
         f"({statistics.fmean(reward > 0 for reward in rewards):.0%} name the right word, at any length)"
     )
     for row, answer, reward in list(zip(rows, answers, rewards, strict=True))[:_SHOWN]:
-        say(f"  {'right' if reward == 1 else 'wrong'}  {excerpt(row['prompt'])} -> {excerpt(answer)}")
+        print_above_bar(f"  {'right' if reward == 1 else 'wrong'}  {excerpt(row['prompt'])} -> {excerpt(answer)}")
     print(flush=True)
     return accuracy

@@ -12,9 +12,9 @@ from ..checkpoint.signals import StopRequests
 from ..config import GRPOConfig
 from ..config.launcher import world
 from ..config.settings import HardwareSettings
-from ..data.loading import Rows, RowShape, load_rows
+from ..data.loading import RowFormat, Rows, load_rows
 from ..errors import InputError
-from ..files.output_dir import claimed, set_folder_aside
+from ..files.output_dir import lock_output_dir, set_folder_aside
 from .options import Job
 from .reward_specs import load_reward
 
@@ -30,7 +30,7 @@ def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
         raise InputError(f"There is no model folder {model}.")
     output_dir = Path(str(config.output_dir))
     if not only_plan and world()[0] == 0:
-        with claimed(output_dir):  # The trainer takes this lock too, but only after loading the model.
+        with lock_output_dir(output_dir):  # The trainer takes this lock too, but only after loading the model.
             pass
 
     from ..trainer.inputs import Inputs
@@ -61,7 +61,7 @@ def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
         if step and not (is_base and hasattr(trainer.model, "peft_config")) and trainer.is_world_process_zero():
             _link_as_interrupted(folder_for(output_dir, step))
         raise
-    with StopRequests() as stop_requests, stop_requests.held():
+    with StopRequests() as stop_requests, stop_requests.uninterruptible():
         trainer.save_model()
     saved = "adapter" if hasattr(trainer.model, "peft_config") else "model"
     trainer.accelerator.print(f"The {saved} and its metrics are in {output_dir}.")
@@ -79,7 +79,7 @@ def _link_as_interrupted(checkpoint: Path) -> None:
 def _load_data(job: Job, config: GRPOConfig) -> tuple[Rows, Rows | None]:
     """Return the training rows and any evaluation rows. Evaluation data turns on a final evaluation in `config`."""
     assert job.dataset_name
-    shape = RowShape(job.prompt_column, job.as_chat, job.system_prompt)
+    shape = RowFormat(job.prompt_column, job.as_chat, job.system_prompt)
     train_rows = load_rows(job.dataset_name, shape, job.dataset_train_split, job.dataset_config)
     if job.eval_dataset_name is None and config.eval_strategy == "no" and not config.eval_on_start:
         return train_rows, None

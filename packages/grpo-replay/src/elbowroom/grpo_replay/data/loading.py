@@ -27,7 +27,7 @@ class LocatedRow(dict[str, Any]):
 
 
 @dataclass(frozen=True)
-class RowShape:
+class RowFormat:
     """The command line's options for turning a record into a row."""
 
     prompt_column: str | None = None
@@ -42,7 +42,7 @@ class RowShape:
 class FileRows:
     """The rows of large files, read from a copy in the cache. The first run validates the files and makes it."""
 
-    def __init__(self, split: SplitFiles, shape: RowShape) -> None:
+    def __init__(self, split: SplitFiles, shape: RowFormat) -> None:
         def checked() -> Iterator[Record]:
             for record in split.records(shape.prompt_columns):
                 self._row(record)  # This validates the record.
@@ -69,7 +69,7 @@ class FileRows:
 class DatasetRows:
     """The rows of a `datasets` data set, validated as they are read."""
 
-    def __init__(self, dataset: Any, name: str, shape: RowShape) -> None:
+    def __init__(self, dataset: Any, name: str, shape: RowFormat) -> None:
         self._dataset, self._name, self._shape = without_resident_pages(dataset), name, shape
         version = getattr(self._dataset, "cache_version", None)
         self.cache_version = version and (version, shape)
@@ -90,7 +90,7 @@ class DatasetRows:
 Rows = Sequence[LocatedRow] | FileRows | DatasetRows
 
 
-def load_rows(source: str, shape: RowShape, split: str = "train", config: str | None = None) -> Rows:
+def load_rows(source: str, shape: RowFormat, split: str = "train", config: str | None = None) -> Rows:
     """Load the rows of a file, a folder or a Hub data set. `split` and `config` apply to the last two."""
     path, files = Path(source).expanduser(), None
     if path.is_file():
@@ -113,7 +113,7 @@ def load_rows(source: str, shape: RowShape, split: str = "train", config: str | 
     return rows
 
 
-def _small_rows(split: SplitFiles, shape: RowShape) -> list[LocatedRow] | None:
+def _small_rows(split: SplitFiles, shape: RowFormat) -> list[LocatedRow] | None:
     """Return all rows, or None if they are too large to hold. File size cannot tell, as Parquet is compressed."""
     rows, size = [], 0
     for record in split.records(shape.prompt_columns):
@@ -123,7 +123,7 @@ def _small_rows(split: SplitFiles, shape: RowShape) -> list[LocatedRow] | None:
     return rows
 
 
-def _row(record: Any, where: str, shape: RowShape) -> LocatedRow:
+def _row(record: Any, where: str, shape: RowFormat) -> LocatedRow:
     """Validate a record, and return it as a row with its prompt under "prompt"."""
     if not isinstance(record, Mapping):
         raise InputError(f"{where}: a row must be an object with a prompt, not {type(record).__name__}.")

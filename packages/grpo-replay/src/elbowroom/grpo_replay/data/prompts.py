@@ -147,7 +147,7 @@ class PromptCodec:
                 f"in the model's context of {self.context}."
             )
 
-    def could_give(self, row: Row, token_ids: list[int]) -> bool:
+    def matches_tokens(self, row: Row, token_ids: list[int]) -> bool:
         """Return whether a checkpoint's tokens match a row. Older checkpoints hold the tokenizer's raw output."""
         if list(self.encode(row).token_ids) == token_ids:
             return True

@@ -31,7 +31,7 @@ class Ranks:
         is_sharded: Whether FSDP2 shards the model. Then every rank must run every micro-batch.
         sequence_parallel_group: The process group of the ranks that split this rank's sequences.
         host_group: A gloo group of all ranks, so that Python objects do not wait behind a GPU's kernels.
-        exit_group: A group with a short timeout for `meet`, as a failure may leave a collective open on the others.
+        exit_group: A group with a short timeout, for `all_exit_at`. A failure may leave the other groups stuck.
     """
 
     index: int = 0
@@ -55,7 +55,7 @@ class Ranks:
         return self.index % self.sequence_parallel_size
 
     @property
-    def run_in_lockstep(self) -> bool:
+    def are_in_lockstep(self) -> bool:
         """Whether ranks wait for each other inside a forward pass, so that none can retry one alone."""
         return self.is_sharded or self.sequence_parallel_size > 1
 
@@ -89,7 +89,7 @@ class Ranks:
         """Run `action` on rank 0 while the other ranks wait, and give its result to all."""
         return cast("_Value", self.gather_results(action if self.index == 0 else lambda: None)[0])
 
-    def meet(self, step: int) -> bool:
+    def all_exit_at(self, step: int) -> bool:
         """On the way out of a run, tell whether every rank gets here within a few seconds, and is at `step`."""
         steps = [step] * self.count
         try:

@@ -39,7 +39,7 @@ def clear_unfinished_saves(folder: Path) -> None:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def place_for_earlier(folder: Path, what: str) -> Path:
+def backup_path(folder: Path, what: str) -> Path:
     """Return the first free path in `folder` among `earlier-<what>`, `earlier-<what>-2` and so on."""
     place, number = folder / f"earlier-{what}", 1
     while place.exists():
@@ -59,7 +59,7 @@ def report_set_aside(what: str, place: Path) -> None:
 
 def set_folder_aside(folder: Path) -> None:
     """Rename a folder to `earlier-<name>`, with a warning."""
-    folder.replace(place := place_for_earlier(folder.parent, folder.name))
+    folder.replace(place := backup_path(folder.parent, folder.name))
     report_set_aside(folder.name, place)
 
 
@@ -68,7 +68,7 @@ def _size(folder: Path) -> int:
 
 
 @contextmanager
-def claimed(output_dir: Path) -> Iterator[None]:
+def lock_output_dir(output_dir: Path) -> Iterator[None]:
     """Lock `output_dir` against other runs, and delete the saves that a killed run left unfinished."""
     output_dir.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:

@@ -78,6 +78,6 @@ class BudgetGuard:
             self._memory_utils.clear_device_cache()
 
 
-def release_leftovers() -> None:
+def free_unused_memory() -> None:
     """Free what an earlier or a refused trainer left behind, which would count against the budget."""
     import_sibling("memory_utils", "`memory_budget`").clear_device_cache(garbage_collection=True)

@@ -37,5 +37,5 @@ class MemoryRuntime:
 
     def oom_retry(self, task: str, size: int | None = None, is_collective: bool = False) -> OomRetry:
         """Make a batch size that shrinks on OOM. A collective task is not retried where ranks run in lockstep."""
-        can_retry = not (is_collective and self._ranks.run_in_lockstep)
+        can_retry = not (is_collective and self._ranks.are_in_lockstep)
         return OomRetry(task, size, lambda error: can_retry and self.budget.is_oom(error))

@@ -31,7 +31,7 @@ def describe_workload(
     """Profile the policy and the reward models, and measure the device. Every rank must call it."""
     profile = profile_model(source, settings, hardware, peft_config)
     completion = CompletionLimit(settings.max_completion_length, profile.context).room_after(longest_prompt)
-    outlines = [reward_model.outline() for reward_model in reward_models_among(rewards)]
+    outlines = [reward_model.profile() for reward_model in reward_models_among(rewards)]
     reward_models = [outline.model for outline in outlines]
     # Without gradients, a forward pass holds about four tensors of the MLP's width at once.
     per_token = [16 * model.config.get_text_config().hidden_size * model.dtype.itemsize for model in reward_models]

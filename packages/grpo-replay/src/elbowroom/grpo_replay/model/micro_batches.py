@@ -12,7 +12,7 @@ ENOUGH_CPU_TOKENS = 512
 FILLER = [Group(Prompt({}, (0,)), (Completion((0,), (0.0,), 0.0, truncated=False),), 0)]
 
 
-def slices(groups: Sequence[Group], size: int) -> list[list[Group]]:
+def split_completions(groups: Sequence[Group], size: int) -> list[list[Group]]:
     """Cut the groups' completions, in order, into lists of `size`. A group that does not fit is split."""
     result: list[list[Group]] = []
     room = 0
@@ -34,17 +34,17 @@ def packed_tokens(group: Group) -> int:
 
 
 def micro_batches(
-    groups: Sequence[Group], most_completions: int, enough_tokens: float = math.inf
+    groups: Sequence[Group], most_completions: int, max_tokens: float = math.inf
 ) -> Iterator[list[Group]]:
-    """Yield micro-batches of at most `most_completions`. Groups join one while it stays within `enough_tokens`.
+    """Yield micro-batches of at most `most_completions`. Groups join one while it stays within `max_tokens`.
 
     A group is split only if it is too large for any micro-batch, because each part computes the prompt again.
     """
     batch: list[Group] = []
     completions = tokens = 0
-    for (part,) in (piece for group in groups for piece in slices([group], most_completions)):
+    for (part,) in (piece for group in groups for piece in split_completions([group], most_completions)):
         part_tokens = packed_tokens(part)
-        if batch and (completions + len(part.completions) > most_completions or tokens + part_tokens > enough_tokens):
+        if batch and (completions + len(part.completions) > most_completions or tokens + part_tokens > max_tokens):
             yield batch
             batch, completions, tokens = [], 0, 0
         batch.append(part)
@@ -55,7 +55,7 @@ def micro_batches(
 
 
 def assign_micro_batches(
-    groups: Sequence[Group], ranks: Ranks, batch_size: int, most_completions: int, enough_tokens: float = math.inf
+    groups: Sequence[Group], ranks: Ranks, batch_size: int, most_completions: int, max_tokens: float = math.inf
 ) -> list[list[list[Group]]]:
     """Return the micro-batches of each data-parallel rank. Every rank computes the same assignment.
 
@@ -65,11 +65,11 @@ def assign_micro_batches(
     shares = [list(groups)]
     if ranks.data_parallel_size > 1:
         shares, loads = [[] for _ in range(ranks.data_parallel_size)], [0] * ranks.data_parallel_size
-        parts = [part for group in groups for (part,) in slices([group], batch_size)]
+        parts = [part for group in groups for (part,) in split_completions([group], batch_size)]
         for part in sorted(parts, key=packed_tokens, reverse=True):
             lightest = loads.index(min(loads))
             shares[lightest].append(part)
             loads[lightest] += packed_tokens(part)
-    by_rank = [list(micro_batches(share, most_completions, enough_tokens)) for share in shares]
+    by_rank = [list(micro_batches(share, most_completions, max_tokens)) for share in shares]
     longest = max(map(len, by_rank)) if ranks.is_sharded else 0
     return [batches + [FILLER] * (longest - len(batches)) for batches in by_rank]

@@ -53,14 +53,14 @@ class Policy:
 
     Attributes:
         version: The number of optimiser steps that the weights have taken.
-        enough_tokens: No group joins a micro-batch that it would take past this many tokens.
+        max_tokens: No group joins a micro-batch that it would take past this many tokens.
         update_lock: Held while the weights and their version change.
     """
 
-    def __init__(self, model: Any, settings: PolicySettings, hardware: Hardware, is_copy: bool = False) -> None:
+    def __init__(self, model: Any, settings: PolicySettings, hardware: Hardware, is_clone: bool = False) -> None:
         self.model, self.settings, self.hardware = model, settings, hardware
         self.device: torch.device = model.device
-        self.enough_tokens = ENOUGH_CPU_TOKENS if self.device.type == "cpu" else math.inf
+        self.max_micro_batch_tokens = ENOUGH_CPU_TOKENS if self.device.type == "cpu" else math.inf
         self._sharded: ShardedModel | None = None
         self.version = 0
         self.update_lock = threading.Lock()
@@ -68,7 +68,7 @@ class Policy:
         with self.running(training=False), hardware.autocast():
             check_is_causal(model)
             self.head = OutputHead(model)
-            self.sharing = PromptSharing(model, self.head, wanted=settings.share_prompts, is_quiet=is_copy)
+            self.sharing = PromptSharing(model, self.head, wanted=settings.share_prompts, is_quiet=is_clone)
 
     def sync(self) -> int:
         """Make the weights ready for a rollout, and return their version. The trained policy's always are."""

@@ -71,7 +71,7 @@ class Reference:
         model = clone_model(self._trained.model)
         for weight in trainable(model).values():
             weight.requires_grad_(False)
-        self._clone = Policy(model, self._trained.settings, self._trained.hardware, is_copy=True)
+        self._clone = Policy(model, self._trained.settings, self._trained.hardware, is_clone=True)
         if self._clone.hardware.ranks.is_sharded:
             self._clone.shard()
 

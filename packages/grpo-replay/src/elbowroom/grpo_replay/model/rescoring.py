@@ -21,7 +21,10 @@ class Rescorer:
         ranks = policy.hardware.ranks
 
         def score(size: int) -> tuple[list[list[list[Group]]], list[list[float]]]:
-            by_rank, rows = assign_micro_batches(groups, ranks, self._batch_size, size, policy.enough_tokens), []
+            by_rank, rows = (
+                assign_micro_batches(groups, ranks, self._batch_size, size, policy.max_micro_batch_tokens),
+                [],
+            )
             for batch in by_rank[ranks.data_parallel_rank]:
                 with policy.scoring(batch, training=False) as scores:
                     rows += scores.logps.tolist()

@@ -14,7 +14,7 @@ from transformers import GenerationConfig
 from ..data.cache import FileVersion, file_versions
 from ..distributed.ranks import Ranks
 from ..distributed.sharding import gathered
-from ..files.output_dir import SAVING, place_for_earlier, report_set_aside, scratch_folder
+from ..files.output_dir import SAVING, backup_path, report_set_aside, scratch_folder
 from .architecture import active_adapter, adapter_names, unwrapped
 from .loading.base_edits import complete_adapter, edited_base_weights
 from .overrides import overridden
@@ -35,7 +35,7 @@ _TOKENIZER_FILES = (
 )
 
 
-def whole_state(model: Any, ranks: Ranks) -> dict[str, Any] | None:
+def unsharded_state(model: Any, ranks: Ranks) -> dict[str, Any] | None:
     """Gather what a sharded model saves to rank 0's host, or return None if it is not sharded. All ranks call it."""
     if not ranks.is_sharded:
         return None
@@ -86,7 +86,7 @@ class ModelSaver:
     def save(self, folder: Path, state: dict[str, Any] | None) -> None:
         """Save into a folder that may have files. Earlier weights that this saver did not write are set aside.
 
-        Other files stay. `state` has the weights of a sharded model, from `whole_state`.
+        Other files stay. `state` has the weights of a sharded model, from `unsharded_state`.
         """
         folder.mkdir(parents=True, exist_ok=True)
         with scratch_folder(folder, SAVING) as scratch:
@@ -124,7 +124,7 @@ class ModelSaver:
         if not self._is_base_folder(folder):  # A file that the new save lacks would be loaded with it.
             moved |= {path for name in (*_TOKENIZER_FILES, *_PROCESSOR_FILES) for path in folder.glob(name)}
         what = "model" if folder / "config.json" in moved else "adapter"
-        aside = place_for_earlier(folder, what)
+        aside = backup_path(folder, what)
         for path in sorted({*replaced, *moved}, key=moved.__contains__):
             (target := aside / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
             (shutil.move if path in moved else shutil.copy2)(path, target)

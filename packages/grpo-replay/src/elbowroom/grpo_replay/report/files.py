@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ..files.output_dir import place_for_earlier, report_set_aside
+from ..files.output_dir import backup_path, report_set_aside
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class RunFiles:
                     kept = {file: _size_up_to(file, last_line["step"]) for file in earlier if file.name != PLOT}
         if all(kept.get(file) == file.stat().st_size for file in kept or earlier):
             return
-        (aside := place_for_earlier(folder, "run")).mkdir()
+        (aside := backup_path(folder, "run")).mkdir()
         for file in [*earlier, *folder.glob("*_results.json"), *folder.glob("trainer_state.json")]:
             if file in kept:
                 shutil.copy2(file, aside)

@@ -21,7 +21,7 @@ _PRINTED_METRICS = ("reward", "reward_std", "loss", "kl", "entropy", "grad_norm"
 _BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix} [{elapsed}, {remaining} left]"
 
 
-def say(text: str) -> None:
+def print_above_bar(text: str) -> None:
     """Print above the progress bar, escaping any characters that the terminal's encoding lacks."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), sys.stdout)
@@ -107,14 +107,14 @@ class Reporter:
             if (value := logs.get(name)) is not None
         ]
         if shown:
-            say("\n".join([f"step {step}: {', '.join(shown)}", *self._sample_lines(completions)]))
+            print_above_bar("\n".join([f"step {step}: {', '.join(shown)}", *self._sample_lines(completions)]))
 
     def close(self) -> None:
         """On rank 0, close the progress bar and the trackers, and plot the reward."""
         if self._files is None:
             return
         if not self._has_logged_rewards and (lines := self._sample_lines(self._completions())):
-            say("\n".join(lines))  # The run was shorter than `logging_steps`.
+            print_above_bar("\n".join(lines))  # The run was shorter than `logging_steps`.
         self._bar.close()
         try:
             self._trackers.close()

@@ -50,7 +50,7 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-class Outline(NamedTuple):
+class RewardModelProfile(NamedTuple):
     """A reward model as the memory planner sees it.
 
     Attributes:
@@ -76,17 +76,17 @@ class RewardModel:
         self._path = source if isinstance(source, str) else str(source.name_or_path)
         self.__name__ = self._path.rstrip("/").rpartition("/")[2] or type(source).__name__
 
-    def outline(self) -> Outline:
+    def profile(self) -> RewardModelProfile:
         """Describe the model for the memory planner, without loading its weights."""
         if not isinstance(self._model, str):
-            return Outline(self._model, 0)
+            return RewardModelProfile(self._model, 0)
         config = AutoConfig.from_pretrained(self._base_path(), num_labels=1, **self._options)
         stored = config.dtype or torch.float32
         options = {"dtype": self._dtype, "trust_remote_code": self._settings.loading.trust_remote_code}
         with torch.device("meta"):
             model = AutoModelForSequenceClassification.from_config(config, **options)
         is_cast_on_cpu = self._device.type == "cpu" and stored != self._dtype  # The mapped file is then held too.
-        return Outline(model, model.num_parameters() * stored.itemsize if is_cast_on_cpu else 0)
+        return RewardModelProfile(model, model.num_parameters() * stored.itemsize if is_cast_on_cpu else 0)
 
     def load(self, oom_retry: OomRetry) -> None:
         """Load the model and its tokenizer. `oom_retry` shrinks scoring batches that run out of memory."""

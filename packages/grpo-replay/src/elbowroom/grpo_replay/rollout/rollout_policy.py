@@ -18,7 +18,7 @@ class RolloutPolicy(Policy):
     """
 
     def __init__(self, trained: Policy) -> None:
-        super().__init__(clone_model(trained.model), trained.settings, trained.hardware, is_copy=True)
+        super().__init__(clone_model(trained.model), trained.settings, trained.hardware, is_clone=True)
         self._trained = trained
         self._sources, self._targets = (list(trainable(policy.model).values()) for policy in (trained, self))
         self._updates: torch.cuda.Stream | None = None

@@ -79,7 +79,7 @@ class GroupSource:
         rows = self._feed.load_state_dict(state, keep={prompt.serial for prompt in unscored})
 
         def with_row(prompt: Prompt) -> Prompt:
-            if not self._collector.codec.could_give(rows[prompt.serial], list(prompt.token_ids)):
+            if not self._collector.codec.matches_tokens(rows[prompt.serial], list(prompt.token_ids)):
                 raise InputError("`train_dataset` or the tokenizer gives other prompts than in the checkpoint's run.")
             return replace(prompt, row=rows[prompt.serial])
 

@@ -6,9 +6,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ..checkpoint.signals import StopRequests, leave
+from ..checkpoint.signals import StopRequests, exit_for_signal
 from ..errors import CheckpointWriteError
-from ..report.reporter import say
+from ..report.reporter import print_above_bar
 from .loop import TrainingLoop
 
 logger = logging.getLogger(__name__)
@@ -18,16 +18,16 @@ _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @contextmanager
 def saving_on_exit(loop: TrainingLoop, stop_requests: StopRequests) -> Iterator[None]:
-    """If the block raises, save the last whole step and say where. The error goes on, with that as a note."""
+    """If the block raises, save the last complete step and say where. The error goes on, with that as a note."""
     try:
         yield
         if stop_requests.received:  # It came after the last step.
-            leave(stop_requests.received)
+            exit_for_signal(stop_requests.received)
     except CheckpointWriteError:
         raise
     except BaseException as error:
-        with stop_requests.held():
-            stop_requests.stop_clock()
+        with stop_requests.uninterruptible():
+            stop_requests.stop_grace_timer()
             signal = stop_requests.received
             if "memory" in f"{type(error)} {error}".lower():
                 traceback.clear_frames(error.__traceback__)  # They hold the tensors of the step that failed.
@@ -40,13 +40,13 @@ def saving_on_exit(loop: TrainingLoop, stop_requests: StopRequests) -> Iterator[
             else:
                 with suppress(OSError):  # The terminal may be gone.
                     if outcome and loop.ranks.index == 0:
-                        say(outcome)
+                        print_above_bar(outcome)
         # A signal to the whole job also ends workers and servers, and they may go first. A launcher signals the
         # other ranks because of an error, so with several only an earlier signal counts.
         signal = signal or (stop_requests.received if loop.ranks.count == 1 else 0)
         if signal and isinstance(error, Exception):
             logger.warning("The step was given up: %s", error)
-            leave(signal)
+            exit_for_signal(signal)
         if isinstance(error, OSError) and error.errno in _DISK_IS_FULL:
             raise OSError(
                 error.errno, f"{error.strerror}. {loop.checkpoints.describe_last()}", error.filename
@@ -70,7 +70,7 @@ def _save(loop: TrainingLoop, is_asked: bool) -> str:
     if step == checkpoints.first_step and not is_asked:
         return ""
     if checkpoints.last_step != step:
-        are_all_here = ranks.meet(step)
+        are_all_here = ranks.all_exit_at(step)
         if not are_all_here and ranks.is_sharded:
             raise RuntimeError(f"Under `fsdp` that needs every rank. {checkpoints.describe_last()}")
         if not are_all_here and ranks.index:

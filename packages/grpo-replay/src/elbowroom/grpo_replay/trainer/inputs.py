@@ -8,8 +8,8 @@ from torch import nn
 from ..config import GRPOConfig
 from ..config.settings import HardwareSettings, LoadingSettings, MemorySettings, RewardSettings, WorkloadSettings
 from ..data.prompts import PromptCodec
-from ..data.survey import check_first_rows, survey
-from ..memory.budget import release_leftovers
+from ..data.scan import check_first_rows, scan_datasets
+from ..memory.budget import free_unused_memory
 from ..memory.planner import make_plan
 from ..memory.workload import describe_workload
 from ..model.architecture import context_length
@@ -59,12 +59,12 @@ class Inputs:
         self.tokenizer = load_tokenizer(model, processing_class, loading, source)
         self.codec = PromptCodec(self.tokenizer, args.chat_template_kwargs, context_length(source))
         to_plan = to_plan or args.memory_budget is not None
-        self.data = survey(datasets, self.codec, exact=to_plan or args.sequence_parallel)
+        self.data = scan_datasets(datasets, self.codec, exact=to_plan or args.sequence_parallel)
         self.scorer.check_arguments(self.data.columns)
 
         self.plan = None
         if args.memory_budget is not None:
-            release_leftovers()
+            free_unused_memory()
         if to_plan:
             settings = MemorySettings.of(args), WorkloadSettings.of(args)
             workload = describe_workload(

@@ -66,7 +66,7 @@ class Learner:
             return self._run_micro_batches(groups, policy_version, size, training=True)
 
         run, results = partial(self.oom_retry.run, attempt, self._batches.per_device_train_batch_size), []
-        if self.ranks.run_in_lockstep:
+        if self.ranks.are_in_lockstep:
             results.append(run())
         else:  # If one rank fails, rank 0 has to hear of it to save the run.
             self.ranks.gather_results(lambda: results.append(run()))
@@ -90,7 +90,7 @@ class Learner:
         sums = StepMetrics(len(completions), sum(len(c.token_ids) for c in unmasked), skipped)
 
         needed = [g.with_completions([c for c in g.completions if self._has_gradient(c)]) for g in groups]
-        limits = self._batches.per_device_train_batch_size, size, self.policy.enough_tokens
+        limits = self._batches.per_device_train_batch_size, size, self.policy.max_micro_batch_tokens
         for batch in assign_micro_batches(needed, self.ranks, *limits)[self.ranks.data_parallel_rank]:
             self._memory.budget.defragment()
             with self._memory.offloader, self.policy.scoring(batch, training=training) as scores:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from transformers import TrainerControl, TrainerState
 
 from ..checkpoint.manager import CheckpointManager, Snapshot
-from ..checkpoint.signals import StopRequests, leave
+from ..checkpoint.signals import StopRequests, exit_for_signal
 from ..config.settings import LoopSettings
 from ..errors import InputError
 from ..report.reporter import Reporter
@@ -71,7 +71,7 @@ class TrainingLoop:
         # Learn: compute the loss and accumulate its gradient, one micro-batch at a time.
         metrics = self._learner.accumulate(self._batches.take_step(), self.state.global_step)
         # Update: clip the gradient and step the optimiser. A signal waits until that is done.
-        with stop_requests.held():
+        with stop_requests.uninterruptible():
             metrics |= self._update()
         # Report.
         self.total_loss += metrics["loss"]
@@ -137,14 +137,14 @@ class TrainingLoop:
             host.log(averages)
         if host.control.should_evaluate:
             host.evaluate()
-        with stop_requests.held():
+        with stop_requests.uninterruptible():
             if any(self.ranks.gather(host.control.should_save)):
                 self._save()
             if signal := max(self.ranks.gather(stop_requests.received)):
-                stop_requests.stop_clock()
+                stop_requests.stop_grace_timer()
                 if self.checkpoints.last_step != self.state.global_step:
                     self._save()
-                leave(signal)
+                exit_for_signal(signal)
 
     def _save(self) -> None:
         self.checkpoints.save(snapshot := self._snapshot())

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..config.settings import BatchSettings
-from ..model.micro_batches import slices
+from ..model.micro_batches import split_completions
 from ..types import Group
 
 
@@ -33,7 +33,9 @@ class StepBatches:
         return len(self._waiting) >= self._next_step_size()
 
     def add(self, groups: Sequence[Group]) -> None:
-        self._waiting.extend(slices(groups, self._settings.global_batch_size) * self._settings.num_iterations)
+        self._waiting.extend(
+            split_completions(groups, self._settings.global_batch_size) * self._settings.num_iterations
+        )
 
     def take_step(self) -> list[Group]:
         """Return the next step's groups. A group that was cut between two of its batches is joined again."""
@@ -53,7 +55,10 @@ class StepBatches:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The stored batches may have another size, so they are cut again."""
         groups = [group for batch in state["waiting"] for group in batch]
-        self._waiting, self._taken = deque(slices(groups, self._settings.global_batch_size)), state["batches_taken"]
+        self._waiting, self._taken = (
+            deque(split_completions(groups, self._settings.global_batch_size)),
+            state["batches_taken"],
+        )
 
     def _next_step_size(self) -> int:
         size = self._settings.gradient_accumulation_steps

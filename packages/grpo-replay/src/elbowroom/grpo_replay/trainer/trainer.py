@@ -31,12 +31,12 @@ from ..config.settings import (
 from ..config.sizes import size_text
 from ..data.feed import checked_rows
 from ..errors import InputError
-from ..files.output_dir import claimed
+from ..files.output_dir import lock_output_dir
 from ..memory.runtime import MemoryRuntime
 from ..model.loading.spec import ModelSource, ModelSpec, hub_options
-from ..model.saving import ModelSaver, processor_files, whole_state
+from ..model.saving import ModelSaver, processor_files, unsharded_state
 from ..report.files import without_nan
-from ..report.reporter import Reporter, say
+from ..report.reporter import Reporter, print_above_bar
 from ..report.trackers import Trackers, tracker_names
 from ..rollout.source import GroupSource
 from .assembly import build_collector, build_learner, choose_sampling, load_policy
@@ -182,7 +182,7 @@ class GRPOTrainer(ScriptHelpers):
         started, budget = time.perf_counter(), self._memory.budget
         wanted = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         with ExitStack() as resources:
-            self._ranks.run_on_rank_0(lambda: resources.enter_context(claimed(self._output_dir)))
+            self._ranks.run_on_rank_0(lambda: resources.enter_context(lock_output_dir(self._output_dir)))
             with budget.enforced():
                 loop, resumed = self._make_loop(wanted, closers := resources.enter_context(ExitStack()))
             stop_requests = resources.enter_context(StopRequests(is_launched=self._ranks.count > 1))
@@ -190,10 +190,10 @@ class GRPOTrainer(ScriptHelpers):
             guard = resources.enter_context(ExitStack())  # It ends first, so it never refuses that save.
             guard.enter_context(budget.enforced(self.model))
             if self._memory.plan is not None:
-                self._say(str(self._memory.plan))
+                self._print(str(self._memory.plan))
             self._notify("on_train_begin")
             if resumed is not None:
-                self._say(f"Resuming from {loop.checkpoints.last_folder}.")
+                self._print(f"Resuming from {loop.checkpoints.last_folder}.")
                 loop.checkpoints.restore_random(resumed)
             elif self.args.eval_on_start:
                 self.evaluate()
@@ -209,10 +209,10 @@ class GRPOTrainer(ScriptHelpers):
             }
             self.log(metrics := metrics | (peaks := budget.peaks()))
             if peaks:
-                self._say("Peak memory: {} measured, {} predicted.".format(*map(size_text, peaks.values())))
+                self._print("Peak memory: {} measured, {} predicted.".format(*map(size_text, peaks.values())))
             self._notify("on_train_end")
             guard.close()
-            with stop_requests.held():  # A signal that comes during the plot must still save the run.
+            with stop_requests.uninterruptible():  # A signal that comes during the plot must still save the run.
                 closers.close()
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
@@ -261,7 +261,7 @@ class GRPOTrainer(ScriptHelpers):
         Args:
             output_dir: The folder to write to. If None, the option of the same name.
         """
-        folder, state = Path(output_dir or self._output_dir).expanduser(), whole_state(self.model, self._ranks)
+        folder, state = Path(output_dir or self._output_dir).expanduser(), unsharded_state(self.model, self._ranks)
         if self.is_world_process_zero():
             self._saver.save(folder, state)
 
@@ -320,7 +320,7 @@ class GRPOTrainer(ScriptHelpers):
         loop = TrainingLoop(self, source, learner, reporter, checkpoints, LoopSettings.of(args))
         self.state.compute_steps(args, self.state.max_steps)
         if args.save_strategy != "no":
-            checkpoints.check_base_is_not_in_the_way(self.state.max_steps)
+            checkpoints.check_base_not_overwritten(self.state.max_steps)
         learner.optimizer.start(self.state.max_steps, self.state.global_step)
         self.callback_handler.lr_scheduler = self.lr_scheduler
         if resumed:
@@ -343,9 +343,9 @@ class GRPOTrainer(ScriptHelpers):
         for part in (self._learner, self._learner.optimizer, self._collector):
             part.settings = part.settings.of(self.args)
 
-    def _say(self, text: str) -> None:
+    def _print(self, text: str) -> None:
         if self.is_world_process_zero():
-            say(text)
+            print_above_bar(text)
 
     def _note_best(self, metrics: Mapping[str, Any]) -> None:
         if not self.args.metric_for_best_model or self._reporter is None:

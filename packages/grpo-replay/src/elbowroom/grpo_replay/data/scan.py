@@ -19,12 +19,12 @@ _DROPPED_TOKENS = 2  # `PromptCodec.encode` may leave out a second BOS and an EO
 
 
 @dataclass
-class Survey:
+class DatasetStats:
     """What one pass over the data sets found: their columns, whether they have chats, and the longest prompt."""
 
     columns: dict[str, None] = field(default_factory=dict)  # This is an ordered set.
     has_chat: bool = False  # A chat counts both as messages and as rendered text.
-    longest_prompt: int = 1  # This is an upper bound in tokens. It is tight only if the survey was `exact`.
+    longest_prompt: int = 1  # This is an upper bound in tokens. It is tight only if the scan was `exact`.
 
 
 def check_first_rows(datasets: Iterable[tuple[str, Any]]) -> dict[str, None]:
@@ -43,7 +43,7 @@ def check_first_rows(datasets: Iterable[tuple[str, Any]]) -> dict[str, None]:
     return {} if has_more else columns
 
 
-def survey(datasets: Iterable[tuple[str, Any]], codec: PromptCodec, exact: bool) -> Survey:
+def scan_datasets(datasets: Iterable[tuple[str, Any]], codec: PromptCodec, exact: bool) -> DatasetStats:
     """Check and measure all rows of each data set, or the first of a stream. For large data the result is cached.
 
     Args:
@@ -51,14 +51,14 @@ def survey(datasets: Iterable[tuple[str, Any]], codec: PromptCodec, exact: bool)
         codec: Tokenizes the prompts, and knows the model's context length.
         exact: Whether the longest prompt's length is needed. If not, a prompt that surely fits is not tokenized.
     """
-    found = Survey()
+    found = DatasetStats()
     for name, given in datasets:
         dataset = without_resident_pages(given)
         subject = getattr(dataset, "cache_version", None)
         # The first prompts' tokens stand for the vocabulary.
         version = subject and [codec.encode(row).token_ids for row in islice(checked_rows(dataset, name), 8)]
         measure = partial(_measure, dataset, name, codec, exact)
-        part = Survey(**cached_value((subject, codec.identity(), exact), version, measure))
+        part = DatasetStats(**cached_value((subject, codec.identity(), exact), version, measure))
         found.columns |= part.columns
         found.has_chat |= part.has_chat
         found.longest_prompt = max(found.longest_prompt, part.longest_prompt)
@@ -66,8 +66,8 @@ def survey(datasets: Iterable[tuple[str, Any]], codec: PromptCodec, exact: bool)
 
 
 def _measure(dataset: Any, name: str, codec: PromptCodec, exact: bool) -> dict[str, Any]:
-    """Validate and measure one data set, and return its `Survey` as a JSON value."""
-    found, lengths, turn_end = Survey(), _Lengths(codec, exact), codec.turn_end_text
+    """Validate and measure one data set, and return its `DatasetStats` as a JSON value."""
+    found, lengths, turn_end = DatasetStats(), _Lengths(codec, exact), codec.turn_end_text
     for index, row in enumerate(islice(checked_rows(dataset, name), None if is_indexable(dataset) else 1)):
         found.columns.update(dict.fromkeys(row))
         prompt = row["prompt"]
