@@ -20,13 +20,15 @@ def model():
 
 @pytest.mark.parametrize("has_grad", [True, False])
 def test_a_tangent_passes_through(model, device, has_grad):
-    wide = dequantize_model(copy.deepcopy(model.to(device)))
+    unquantized = dequantize_model(copy.deepcopy(model.to(device)))
     x, tangent = torch.randn(2, 3, 32, device=device)
     with torch.set_grad_enabled(has_grad):
-        expected = torch.func.jvp(wide, (x,), (tangent,))
-        assert_close(torch.func.jvp(model, (x,), (tangent,)), expected)
         with forward_ad.dual_level():
-            assert_close(tuple(forward_ad.unpack_dual(model(forward_ad.make_dual(x, tangent)))), expected)
+            dual = forward_ad.make_dual(x, tangent)
+            got, expected = (tuple(forward_ad.unpack_dual(network(dual))) for network in (model, unquantized))
+        assert_close(got, expected)
+        if device == "cpu":  # The simulated device cannot run torch.func's transforms.
+            assert_close(torch.func.jvp(model, (x,), (tangent,)), expected)
 
 
 @pytest.mark.parametrize("is_adapted", [False, True])
@@ -42,4 +44,4 @@ def test_ddp_over_gloo(model, tmp_path, caplog, is_adapted):
     finally:
         dist.destroy_process_group()
     assert_close(*([w.grad for w in network.parameters() if w.requires_grad] for network in (model, alone)))
-    assert "every rank has to hold the same ones" in caplog.text
+    assert "every rank must already hold the same ones" in caplog.text

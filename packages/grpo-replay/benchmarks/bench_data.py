@@ -30,9 +30,9 @@ FORMATS = ["jsonl", "csv", "datasets"]
 
 
 def questions(count):
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(count):
-        a, b = chance.randrange(1000), chance.randrange(1000)
+        a, b = rng.randrange(1000), rng.randrange(1000)
         prompt = f"A shop has {a} apples, and {b} more are delivered. How many apples does it have now?"
         yield {"prompt": prompt, "answer": str(a + b)}
 
@@ -114,7 +114,7 @@ def rows(options, folder):
     for data_format, count in itertools.product(options.formats, options.rows):
         data = write_data(folder, data_format, count)
         first = start(data, "smallest", folder / "cache")
-        second = start(data, first["budget"], folder / "cache")
+        second = start(data, "1GiB", folder / "cache")
         if refusal := first["refusal"] or second["refusal"]:
             sys.exit(refusal)
         figures = first["budget"], f"{first['peak']:.0f}", f"{first['seconds']:.1f}", f"{second['seconds']:.1f}"

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from elbowroom.grpo_replay.data.loading import RowShape, load_rows
+from elbowroom.grpo_replay.data.loading import RowFormat, load_rows
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 PIECES = ["a", "b c", ",", ";", "\t", '"', "\n", "\n\n", "é", "\u2028", "007", "NA", "|", " ", "\\"]
@@ -15,21 +15,21 @@ PIECES = ["a", "b c", ",", ";", "\t", '"', "\n", "\n\n", "é", "\u2028", "007", 
 def load(tmp_path, name, content, **shape):
     path = tmp_path / name
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return load_rows(str(path), RowShape(**shape))
+    return load_rows(str(path), RowFormat(**shape))
 
 
 @pytest.mark.parametrize("seed", range(120))
 def test_any_way_of_saving_gives_the_same_rows(tmp_path, seed):
-    chance = random.Random(seed)
-    texts = ("".join(chance.choices(PIECES, k=chance.randint(0, 5))) for _ in range(8))
+    rng = random.Random(seed)
+    texts = ("".join(rng.choices(PIECES, k=rng.randint(0, 5))) for _ in range(8))
     rows = [{"prompt": f"{text}?{next(texts)}", "answer": str(n)} for n, text in enumerate(texts)]
-    spell = chance.choice([str.lower, str.upper, str.title])
+    spell = rng.choice([str.lower, str.upper, str.title])
     records = [{spell(name): value for name, value in row.items()} for row in rows]
-    blank, kind = chance.choice(["", "\n", "  \n\n"]), chance.choice(["csv", "csv", "jsonl", "json"])
+    blank, kind = rng.choice(["", "\n", "  \n\n"]), rng.choice(["csv", "csv", "jsonl", "json"])
     if kind == "csv":
         buffer = io.StringIO()
-        quoting = chance.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
-        writer = csv.writer(buffer, delimiter=chance.choice(",;\t"), quoting=quoting, lineterminator="\n")
+        quoting = rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+        writer = csv.writer(buffer, delimiter=rng.choice(",;\t"), quoting=quoting, lineterminator="\n")
         for cells in [records[0].keys(), *(record.values() for record in records)]:
             buffer.write(blank)
             writer.writerow(cells)
@@ -37,8 +37,8 @@ def test_any_way_of_saving_gives_the_same_rows(tmp_path, seed):
     elif kind == "jsonl":
         text = "".join(f"{blank}{json.dumps(record, ensure_ascii=False)}\n" for record in records)
     else:
-        text = blank + json.dumps(records, indent=chance.choice([None, 2])) + blank
-    content = text.replace("\n", chance.choice(["\n", "\r\n"])).encode(chance.choice(["utf-8", "utf-8-sig", "utf-16"]))
+        text = blank + json.dumps(records, indent=rng.choice([None, 2])) + blank
+    content = text.replace("\n", rng.choice(["\n", "\r\n"])).encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
 
     loaded = load(tmp_path, f"data.{spell(kind)}", content)
     assert [{"prompt": row["prompt"], "answer": row["answer"]} for row in loaded] == rows
@@ -62,7 +62,7 @@ def test_chats_in_every_format(tmp_path):
     parquet.write_table(pyarrow.Table.from_pylist([{"Prompt": CHAT}]), tmp_path / "data.parquet")
     cell = json.dumps(CHAT).replace('"', '""')
     assert (
-        load_rows(str(tmp_path / "data.parquet"), RowShape())
+        load_rows(str(tmp_path / "data.parquet"), RowFormat())
         == load(tmp_path, "data.jsonl", json.dumps({"messages": CHAT}))
         == load(tmp_path, "data.csv", f'prompt\n"{cell}"\n')
         == load(tmp_path, "data.csv", "Question\nHi\n", prompt_column="question", system_prompt="Be brief.")
@@ -83,13 +83,13 @@ def test_folders_and_the_hub(tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
     splits = datasets.DatasetDict({name: datasets.Dataset.from_dict({"prompt": [name]}) for name in ("train", "test")})
     splits.save_to_disk(tmp_path / "saved")
-    assert load_rows(str(tmp_path / "saved"), RowShape(), "test") == [{"prompt": "test"}]
+    assert load_rows(str(tmp_path / "saved"), RowFormat(), "test") == [{"prompt": "test"}]
 
     hub = {("someone/sums", "main"): splits}
     monkeypatch.setattr(datasets, "load_dataset", lambda name, config, split: hub[name, config][split])
-    assert load_rows("someone/sums", RowShape(), "train", "main") == [{"prompt": "train"}]
+    assert load_rows("someone/sums", RowFormat(), "train", "main") == [{"prompt": "train"}]
     with pytest.raises(ValueError, match="Could not load the split 'train' of 'someone/else'"):
-        load_rows("someone/else", RowShape())
+        load_rows("someone/else", RowFormat())
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`elbowroom-grpo train` and `plan`. Everything that can be checked is, before torch is imported."""
+"""The `train` and `plan` commands. They validate as much as they can before they import torch."""
 
 import os
 import shutil
@@ -10,16 +10,17 @@ from typing import Any
 from ..checkpoint.folders import folder_for
 from ..checkpoint.signals import StopRequests
 from ..config import GRPOConfig
-from ..data.loading import Rows, RowShape, load_rows
-from ..locks import run_lock
-from ..output_folder import set_folder_aside
-from ..parallel.world import world
-from ..types import InputError
+from ..config.launcher import world
+from ..config.settings import HardwareSettings
+from ..data.loading import RowFormat, Rows, load_rows
+from ..errors import InputError
+from ..files.output_dir import lock_output_dir, set_folder_aside
 from .options import Job
 from .reward_specs import load_reward
 
 
 def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
+    """Train and save a model. With `only_plan`, print the memory plan instead, and load no weights."""
     assert job.model_name_or_path
     train_rows, eval_rows = _load_data(job, config)
     datasets = [rows for rows in (train_rows, eval_rows) if rows is not None]
@@ -29,42 +30,45 @@ def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
         raise InputError(f"There is no model folder {model}.")
     output_dir = Path(str(config.output_dir))
     if not only_plan and world()[0] == 0:
-        with run_lock(output_dir):  # The trainer takes it too, but only once the model is loaded.
+        with lock_output_dir(output_dir):  # The trainer takes this lock too, but only after loading the model.
             pass
 
-    from ..strategy import GRPOStrategy
+    from ..trainer.inputs import Inputs
+    from ..trainer.strategy import GRPOStrategy
 
     loading = {"revision": job.model_revision, "dtype": job.dtype, "attn_implementation": job.attn_implementation}
     config.model_init_kwargs = (config.model_init_kwargs or {}) | {k: v for k, v in loading.items() if v}
     source = str(model) if model.is_dir() else job.model_name_or_path
+    arguments = source, rewards, config, train_rows, eval_rows
     try:
         adapter = _lora_config(job) if job.use_peft else None
         quantization = _four_bit_config(config) if job.load_in_4bit else None
         if only_plan:
-            print(_plan(source, rewards, config, datasets, adapter, quantization))
+            inputs = Inputs(*arguments, None, None, quantization, adapter, to_plan=True)
+            print(inputs.plan)
             return
-        kind = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)
-        trainer = kind(
-            source, rewards, config, train_rows, eval_rows, peft_config=adapter, quantization_config=quantization
-        )
+        trainer_class = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)
+        trainer = trainer_class(*arguments, peft_config=adapter, quantization_config=quantization)
     except InputError:
         raise
-    except (ValueError, TypeError, ImportError) as error:  # how transformers and peft refuse an option
+    except (ValueError, TypeError, ImportError) as error:  # transformers and peft refuse options with these.
         raise InputError(f"The model could not be set up: {error}") from error
     try:
         trainer.train()
     except Exception:
-        if trainer._keeper is not None and trainer._keeper.last_step and trainer.is_world_process_zero():
-            _link_as_interrupted(folder_for(output_dir, trainer._keeper.last_step))
+        step = trainer._checkpoints and trainer._checkpoints.last_step
+        is_base = Path(trainer.model.name_or_path).resolve() == (output_dir / "interrupted").resolve()
+        if step and not (is_base and hasattr(trainer.model, "peft_config")) and trainer.is_world_process_zero():
+            _link_as_interrupted(folder_for(output_dir, step))
         raise
-    with StopRequests() as stop_requests, stop_requests.held():
+    with StopRequests() as stop_requests, stop_requests.uninterruptible():
         trainer.save_model()
-    what = "adapter" if hasattr(trainer.model, "peft_config") else "model"
-    trainer.accelerator.print(f"The {what} and its metrics are in {output_dir}.")
+    saved = "adapter" if hasattr(trainer.model, "peft_config") else "model"
+    trainer.accelerator.print(f"The {saved} and its metrics are in {output_dir}.")
 
 
 def _link_as_interrupted(checkpoint: Path) -> None:
-    """The checkpoint's model under a name that scripts know. Hard links take no more space."""
+    """Hard-link a checkpoint's model into `interrupted`, a fixed name for scripts that takes no extra space."""
     with suppress(OSError):
         if (folder := checkpoint.with_name("interrupted")).exists():
             set_folder_aside(folder)
@@ -72,44 +76,23 @@ def _link_as_interrupted(checkpoint: Path) -> None:
         shutil.copytree(checkpoint, folder, ignore=for_resuming, copy_function=os.link)
 
 
-def _plan(
-    source: str, rewards: Any, config: GRPOConfig, datasets: list[Rows], adapter: Any, quantization: Any
-) -> object:
-    from ..data.prompts import PromptCodec
-    from ..data.survey import survey
-    from ..memory.planner import make_plan
-    from ..memory.workload import describe_work
-    from ..model.architecture import context_length
-    from ..model.hardware import choose_hardware
-    from ..model.loading import load_tokenizer
-    from ..model.origin import find_origin
-    from ..model.refusals import check_can_train
-    from ..rewards.models import reward_callables
-
-    hardware = choose_hardware(config)
-    check_can_train(origin := find_origin(source, config, hardware, adapter, quantization), config, adapter)
-    tokenizer = load_tokenizer(source, None, config, origin)
-    codec = PromptCodec(tokenizer, config.chat_template_kwargs, context_length(origin))
-    longest = survey([("dataset", rows) for rows in datasets], codec, exact=True).longest_prompt
-    rewards = reward_callables(rewards, None, config, hardware)
-    return make_plan(describe_work(origin, rewards, longest, config, hardware, adapter))
-
-
 def _load_data(job: Job, config: GRPOConfig) -> tuple[Rows, Rows | None]:
+    """Return the training rows and any evaluation rows. Evaluation data turns on a final evaluation in `config`."""
     assert job.dataset_name
-    shape = RowShape(job.prompt_column, job.as_chat, job.system_prompt)
+    shape = RowFormat(job.prompt_column, job.as_chat, job.system_prompt)
     train_rows = load_rows(job.dataset_name, shape, job.dataset_train_split, job.dataset_config)
     if job.eval_dataset_name is None and config.eval_strategy == "no" and not config.eval_on_start:
         return train_rows, None
     if job.eval_dataset_name is None and Path(job.dataset_name).expanduser().is_file():
         raise InputError("Evaluation is asked for, so give --eval-dataset.")
     if config.eval_strategy == "no":
-        config.eval_strategy, config.eval_steps = "steps", 2**62  # never due, so it runs after the last step only
+        config.eval_strategy, config.eval_steps = "steps", 2**62  # It is never due, so it runs only at the end.
     source = job.eval_dataset_name or job.dataset_name
     return train_rows, load_rows(source, shape, job.dataset_test_split, job.dataset_config)
 
 
 def _lora_config(job: Job) -> Any:
+    """Return peft's config for the job's LoRA options."""
     from peft import LoraConfig
 
     targets = job.lora_target_modules or ["all-linear"]
@@ -123,6 +106,7 @@ def _lora_config(job: Job) -> Any:
 
 
 def _four_bit_config(config: GRPOConfig) -> Any:
+    """Return the bitsandbytes config for NF4, with the compute dtype that suits the hardware."""
     if find_spec("bitsandbytes") is None:
         raise InputError("--load-in-4bit needs bitsandbytes: pip install bitsandbytes")
     import torch
@@ -130,5 +114,5 @@ def _four_bit_config(config: GRPOConfig) -> Any:
 
     from ..model.hardware import choose_hardware
 
-    dtype = choose_hardware(config).mixed_dtype or torch.float32
+    dtype = choose_hardware(HardwareSettings.of(config)).mixed_dtype or torch.float32
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
