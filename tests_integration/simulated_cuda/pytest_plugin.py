@@ -10,6 +10,7 @@ NEEDS_A_CARD = {
     r"test_ops.py::test_compile_with_no_graph_break\[cuda-inductor": _INDUCTOR,
     r"test_models.py::test_torch_compile\[cuda-True": _INDUCTOR,
     r"test_mixes.py::test_on_two_ranks\[cuda": "NCCL needs two real GPUs",
+    r"test_torch_features.py::test_a_tangent_passes_through\[cuda": "this device has no forward-mode AD",
 }
 _PREFIX = "Only a card can settle it: "
 

@@ -27,8 +27,7 @@ def test_a_tangent_passes_through(model, device, has_grad):
             dual = forward_ad.make_dual(x, tangent)
             got, expected = (tuple(forward_ad.unpack_dual(network(dual))) for network in (model, unquantized))
         assert_close(got, expected)
-        if device == "cpu":  # The simulated device cannot run torch.func's transforms.
-            assert_close(torch.func.jvp(model, (x,), (tangent,)), expected)
+        assert_close(torch.func.jvp(model, (x,), (tangent,)), expected)
 
 
 @pytest.mark.parametrize("is_adapted", [False, True])
