@@ -124,3 +124,16 @@ def test_a_callback_can_schedule_the_loss_and_the_reward_weights(make_trainer, c
     trainer = make_trainer(reward=lambda prompts: [1.0] * len(prompts), entropy_coef=0.5, callbacks=[Schedule()])
     trainer.train()
     assert (column(trainer, "entropy_coef"), column(trainer, "reward")) == ([1, 2], [0, 10])
+
+
+def test_an_entropy_bonus_that_starts_later_has_a_gradient(make_trainer, column):
+    trainer = make_trainer(reward=lambda prompts: [1.0] * len(prompts))
+    trainer.args.entropy_coef = 0.1
+    trainer.train()
+    assert min(column(trainer, "grad_norm")) > 0
+
+
+def test_a_kl_penalty_cannot_start_later(make_trainer):
+    (trainer := make_trainer()).args.beta = 0.1
+    with pytest.raises(ValueError, match="has no reference model"):
+        trainer.train()

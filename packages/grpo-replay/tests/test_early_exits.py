@@ -133,7 +133,7 @@ def test_a_disk_that_fills_between_checkpoints(make_trainer, monkeypatch, plot):
     options = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
     with pytest.raises(OSError, match="No space") as raised:
         make_trainer(**options, callbacks=[Fill()]).train()
-    assert "checkpoint-2 is still whole" in str(raised.value)
+    assert "checkpoint-2 is still complete" in str(raised.value)
     monkeypatch.undo()
     assert make_trainer(**options).train(True).global_step == 4
 

@@ -61,6 +61,7 @@ def test_tensorboard_reads_back_the_rewards(make_trainer, tmp_path):
 def test_wandb_gets_the_options_and_the_rewards(make_trainer, tmp_path, monkeypatch):
     for name, value in {"MODE": "offline", "DIR": str(tmp_path), "ERROR_REPORTING": "false", "CONSOLE": "off"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
+    monkeypatch.setenv("WANDB_WATCH", "gradients")
     wandb = pytest.importorskip("wandb")
     trainer = make_trainer(report_to=["wandb"], run_name="mine", log_completions=True)
     try:

@@ -119,7 +119,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(make_trainer, tmp_path, mo
         def on_save(self, *_, **__):
             monkeypatch.setattr(torch, "save", full)
 
-    with pytest.raises(OSError, match=r"checkpoint-2 could not be written.*No space.*checkpoint-1 is still whole"):
+    with pytest.raises(OSError, match=r"checkpoint-2 could not be written.*No space.*checkpoint-1 is still complete"):
         make_trainer(**SAVING, save_total_limit=1, callbacks=[Fill()]).train()
     monkeypatch.undo()
     assert [path.name for path in (tmp_path / "run").iterdir() if path.is_dir()] == ["checkpoint-1"]

@@ -101,3 +101,11 @@ def test_the_same_weights_under_another_config_are_refused(make_trainer, make_mo
     make_trainer(**SAVING | {"max_steps": 1}).train()
     with pytest.raises(ValueError, match="`hidden_act` was silu"):
         make_trainer(make_model(hidden_act="gelu"), **SAVING).train(True)
+
+
+def test_a_refused_resume_leaves_the_trainer_as_it_was(make_trainer):
+    make_trainer(**SAVING | {"max_steps": 1}).train()
+    trainer = make_trainer(rows=[{"prompt": "a"}] * 3, **SAVING)
+    with pytest.raises(ValueError, match="had 12 rows"):
+        trainer.train(True)
+    assert (trainer.state.global_step, trainer.state.log_history) == (0, [])

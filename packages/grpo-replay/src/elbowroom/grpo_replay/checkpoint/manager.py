@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import secrets
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +40,13 @@ class Snapshot:
         state: The trainer's state.
         progress: The training loop's `state_dict`.
         random: This rank's random state, or None if the checkpoint's run had no such rank.
+        tensors: In a snapshot from `open`, the stored weights and optimiser, until `restore_tensors` takes them.
     """
 
     state: TrainerState
     progress: dict[str, Any]
     random: dict[str, Any] | None
+    tensors: dict[str, Any] = field(default_factory=dict)
 
 
 class CheckpointManager:
@@ -67,7 +69,7 @@ class CheckpointManager:
     ) -> None:
         self._policy, self._identity, self._optimizer, self._reference = policy, identity, optimizer, reference
         self._saver, self._options = saver, options
-        self._ranks, self._output_dir = policy.hardware.ranks, Path(options["output_dir"]).expanduser()
+        self._ranks, self._output_dir = policy.hardware.ranks, Path(options["output_dir"])
         self._run_id = secrets.token_hex(8)
         self._folders: CheckpointFolders | None = None
         self.first_step = 0
@@ -90,19 +92,18 @@ class CheckpointManager:
         self.first_step, self.last_folder = state.global_step, folder
         if folder.resolve() == folder_for(self._output_dir, state.global_step).resolve():
             self.last_step = state.global_step
-        self._tensors, self._changes = tensors, describe_changes(options, self._options)
+        self._changes = describe_changes(options, self._options)
 
         position = progress["position"] = from_json(progress["position"])
         position["batches_taken"] = position["batches_taken"] * batch_size_in(options) // batch_size_in(self._options)
-        return Snapshot(state, progress, dict(enumerate(tensors["random"])).get(self._ranks.index))
+        return Snapshot(state, progress, dict(enumerate(tensors["random"])).get(self._ranks.index), tensors)
 
-    def restore_tensors(self) -> None:
-        """Load the weights, the KL reference and the optimiser from the checkpoint that is open."""
+    def restore_tensors(self, snapshot: Snapshot) -> None:
+        """Load the weights, the KL reference and the optimiser from a snapshot that `open` returned."""
         if self._reference is not None:  # It comes first, as it may copy the policy.
-            self._reference.load_state_dict(self._tensors.pop("reference"))
-        load_weights(self._tensors.pop("weights"), trainable(self._policy.model))
-        self._optimizer.load_state_dict(self._tensors.pop("stepper"))
-        self._tensors = {}
+            self._reference.load_state_dict(snapshot.tensors.pop("reference"))
+        load_weights(snapshot.tensors.pop("weights"), trainable(self._policy.model))
+        self._optimizer.load_state_dict(snapshot.tensors.pop("stepper"))
         for change in self._changes if self._ranks.index == 0 else ():
             logger.warning(change)
 
@@ -140,7 +141,8 @@ class CheckpointManager:
         }
         progress = snapshot.progress | {
             "options": {name: self._options[name] for name in STORED_OPTIONS},
-            "model": vars(self._identity),
+            "model": {name: value for name, value in vars(self._identity).items() if name != "architecture"},
+            "architecture": self._identity.architecture,
             "reference_is_adapter_off": reference["is_adapter_off"],
         }
 
@@ -164,7 +166,7 @@ class CheckpointManager:
 
     def describe_last(self) -> str:
         """Return a sentence for an error message that names the last complete checkpoint."""
-        return f"{self.last_folder} is still whole." if self.last_folder else "This run has no checkpoint."
+        return f"{self.last_folder} is still complete." if self.last_folder else "This run has no checkpoint."
 
     def _read_tensors(self, folder: Path, progress: dict[str, Any]) -> dict[str, Any]:
         """Read and check a checkpoint's tensors, and return them as each part's `load_state_dict` takes them."""
@@ -177,7 +179,8 @@ class CheckpointManager:
         weights = _without_towers(weights, model)
         check_weights(weights, trainable(model))
         if "model" in progress:
-            self._check_base(ModelIdentity(**progress["model"]), weights, bool(reference), folder)
+            identity = ModelIdentity(**progress["model"], architecture=progress.get("architecture", {}))
+            self._check_base(identity, weights, bool(reference), folder)
         # In checkpoints without this key, an adapter's reference was always the base model.
         is_adapter_off = progress.get("reference_is_adapter_off", not reference)
         return tensors | {"weights": weights, "reference": {"weights": reference, "is_adapter_off": is_adapter_off}}

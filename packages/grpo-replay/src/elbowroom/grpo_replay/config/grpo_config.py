@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
@@ -354,6 +355,8 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
             vars(self)[_ALIASES[name]] = value
         if name == "model_init_kwargs" and isinstance(value, dict) and value.keys() & _TOKEN_KEYS:
             value = _HidesTokens(value)
+        if name == "output_dir" and isinstance(value, str):
+            value = os.path.expanduser(value)  # noqa: PTH111
         super().__setattr__(name, value)
 
     def get_process_log_level(self) -> int:

@@ -2,14 +2,19 @@
 
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
-from typing import Any, Self
+from typing import Any, ClassVar, Self, dataclass_transform
 
 from .grpo_config import GRPOConfig
 
 
-@dataclass(frozen=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Settings:
-    """The base class. A field has the name of an option or a method of the config, or holds other settings."""
+    """Subclasses are frozen dataclasses. A field is named after an option or method of the config, or is nested."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
 
     @classmethod
     def of(cls, config: GRPOConfig) -> Self:
@@ -22,7 +27,6 @@ class Settings:
         return cls(**{option.name: read(option.name, option.type) for option in fields(cls)})
 
 
-@dataclass(frozen=True)
 class HardwareSettings(Settings):
     """The device, the precision and the layout of the ranks."""
 
@@ -33,7 +37,6 @@ class HardwareSettings(Settings):
     ranks_per_sequence: int
 
 
-@dataclass(frozen=True)
 class LoadingSettings(Settings):
     """How a model is loaded, and the options that limit which models can train."""
 
@@ -46,19 +49,16 @@ class LoadingSettings(Settings):
     weight_budget: str | None
 
 
-@dataclass(frozen=True)
 class PolicySettings(Settings):
     """How the policy runs a forward pass."""
 
     share_prompts: bool
     disable_dropout: bool
     temperature: float
-    entropy_coef: float
     router_aux_loss_coef: float | None
     activation_checkpointing_kwargs: dict[str, Any] | None
 
 
-@dataclass(frozen=True)
 class ReferenceSettings(Settings):
     """How the KL reference follows the policy."""
 
@@ -67,7 +67,6 @@ class ReferenceSettings(Settings):
     ref_model_mixup_alpha: float
 
 
-@dataclass(frozen=True)
 class BatchSettings(Settings):
     """How completions are cut into generation batches, batches and steps."""
 
@@ -81,7 +80,6 @@ class BatchSettings(Settings):
     steps_per_generation_batch: Fraction
 
 
-@dataclass(frozen=True)
 class SamplingSettings(Settings):
     """How tokens are drawn."""
 
@@ -94,7 +92,6 @@ class SamplingSettings(Settings):
     generation_kwargs: dict[str, Any] | None
 
 
-@dataclass(frozen=True)
 class VllmSettings(Settings):
     """How to reach a vLLM server."""
 
@@ -112,7 +109,6 @@ class VllmSettings(Settings):
     vllm_logprob_tolerance: float
 
 
-@dataclass(frozen=True)
 class RewardSettings(Settings):
     """How reward functions and reward models are called."""
 
@@ -125,7 +121,6 @@ class RewardSettings(Settings):
     loading: LoadingSettings
 
 
-@dataclass(frozen=True)
 class AdvantageSettings(Settings):
     """How rewards become advantages. The fields are the keywords of `compute_advantages`."""
 
@@ -134,7 +129,6 @@ class AdvantageSettings(Settings):
     multi_objective_aggregation: str
 
 
-@dataclass(frozen=True)
 class ReplaySettings(Settings):
     """The replay buffer and re-rolls."""
 
@@ -146,7 +140,6 @@ class ReplaySettings(Settings):
     mask_truncated_completions: bool
 
 
-@dataclass(frozen=True)
 class SourceSettings(Settings):
     """Which prompts a run takes, and how far the policy that samples may differ from the one that trains."""
 
@@ -161,7 +154,6 @@ class SourceSettings(Settings):
     replay: ReplaySettings
 
 
-@dataclass(frozen=True)
 class LossSettings(Settings):
     """The terms of the loss."""
 
@@ -182,7 +174,6 @@ class LossSettings(Settings):
     vllm_importance_sampling_clip_min: float | None
 
 
-@dataclass(frozen=True)
 class OptimizerSettings(Settings):
     """The optimiser, its schedule and gradient clipping."""
 
@@ -198,7 +189,6 @@ class OptimizerSettings(Settings):
     max_grad_norm: float | None
 
 
-@dataclass(frozen=True)
 class MemorySettings(Settings):
     """The memory budget, and the ways to save memory that were set by hand."""
 
@@ -213,7 +203,6 @@ class MemorySettings(Settings):
     batches: BatchSettings
 
 
-@dataclass(frozen=True)
 class WorkloadSettings(Settings):
     """The other options that change how much memory a run needs."""
 
@@ -229,7 +218,6 @@ class WorkloadSettings(Settings):
     loading: LoadingSettings
 
 
-@dataclass(frozen=True)
 class LoopSettings(Settings):
     """The length of a run, and the batches of its steps."""
 
@@ -238,7 +226,6 @@ class LoopSettings(Settings):
     batches: BatchSettings
 
 
-@dataclass(frozen=True)
 class EvalSettings(Settings):
     """How held-out prompts are sampled."""
 
@@ -248,7 +235,6 @@ class EvalSettings(Settings):
     per_device_eval_batch_size: int
 
 
-@dataclass(frozen=True)
 class ReportSettings(Settings):
     """What a run prints and writes."""
 

@@ -92,7 +92,13 @@ class Policy:
 
     @contextmanager
     def scoring(
-        self, groups: Sequence[Group], *, training: bool, alone: bool = False, temperature: float | None = None
+        self,
+        groups: Sequence[Group],
+        *,
+        training: bool,
+        alone: bool = False,
+        temperature: float | None = None,
+        entropy_grad: bool = False,
     ) -> Iterator[Scores]:
         """Run one forward pass over a micro-batch, and yield its `Scores`.
 
@@ -103,6 +109,7 @@ class Policy:
             training: Whether to run in training mode, with gradients.
             alone: Whether this rank scores without the rest of its sequence-parallel group.
             temperature: Replaces the run's temperature.
+            entropy_grad: Whether the entropy has a gradient.
         """
         longest, ranks = max(group.longest_sequence for group in groups), self.hardware.ranks
         token_groups = [(g.prompt.token_ids, [c.token_ids for c in g.completions]) for g in groups]
@@ -126,7 +133,7 @@ class Policy:
                     self.head,
                     (targets[shard.chosen] if shard else targets).to(hidden.device),
                     temperature=temperature or self.settings.temperature,
-                    entropy_grad=bool(self.settings.entropy_coef),
+                    entropy_grad=entropy_grad,
                 )
             logps, entropy = (
                 v.new_zeros(mask.shape, device=self.device).masked_scatter(mask, v.to(self.device))

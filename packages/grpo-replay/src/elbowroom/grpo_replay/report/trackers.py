@@ -16,7 +16,7 @@ Table = list[dict[str, Any]]
 class Trackers:
     """The trackers that `report_to` names, for one run. `args` is the `GRPOConfig`, which the callbacks read."""
 
-    def __init__(self, args: Any) -> None:
+    def __init__(self, args: Any, state: Any, model: Any) -> None:
         self._args, self._writer, self._wandb = args, None, None
         self._callbacks: list[Any] = []
         names = tracker_names(args.report_to)
@@ -34,7 +34,8 @@ class Trackers:
             # As in TRL, a run that the user has started is joined, and runs end with the process.
             if wandb.run is None:
                 wandb.init(project=os.environ.get("WANDB_PROJECT", "elbowroom"), name=args.run_name)
-            self._callbacks.append(WandbCallback())
+            self._callbacks.append(callback := WandbCallback())
+            callback.setup(args, state, model)
             self._wandb = wandb
 
     def log(self, state: Any, logs: Mapping[str, Any], completions: Table) -> None:

@@ -27,6 +27,7 @@ class Learner:
 
     Attributes:
         reference: The KL reference, or None if `beta` is 0.
+        batches: The batch sizes of the present run.
         oom_retry: Holds the present micro-batch size for training.
     """
 
@@ -40,7 +41,7 @@ class Learner:
         settings: LossSettings,
     ) -> None:
         self.policy, self.reference, self.optimizer, self.settings = policy, reference, optimizer, settings
-        self._rescorer, self._memory, self._batches = rescorer, memory, memory.settings.batches
+        self._rescorer, self._memory, self.batches = rescorer, memory, memory.settings.batches
         self.ranks, size = policy.hardware.ranks, memory.strategy.micro_batch_size
         self.oom_retry = memory.oom_retry("A step", size, is_collective=True)
         is_limited = memory.plan is not None or memory.settings.micro_batch_size is not None
@@ -52,7 +53,7 @@ class Learner:
 
     def prepare(self, groups: list[Group]) -> list[Group]:
         """Add the reference's log-probabilities to a new generation batch, and the policy's if later steps use it."""
-        outlasts_a_step = self._batches.steps_per_generation_batch.numerator > 1
+        outlasts_a_step = self.batches.steps_per_generation_batch.numerator > 1
         if outlasts_a_step and (corrected := [group for group in groups if group.is_corrected]):
             anchored = iter(self._rescorer.with_logps("anchor_logps", corrected, self.policy))
             groups = [next(anchored) if group.is_corrected else group for group in groups]
@@ -65,7 +66,7 @@ class Learner:
             self.optimizer.clear_gradients()
             return self._run_micro_batches(groups, policy_version, size, training=True)
 
-        run, results = partial(self.oom_retry.run, attempt, self._batches.per_device_train_batch_size), []
+        run, results = partial(self.oom_retry.run, attempt, self.batches.per_device_train_batch_size), []
         if self.ranks.are_in_lockstep:
             results.append(run())
         else:  # If one rank fails, rank 0 has to hear of it to save the run.
@@ -90,10 +91,14 @@ class Learner:
         sums = StepMetrics(len(completions), sum(len(c.token_ids) for c in unmasked), skipped)
 
         needed = [g.with_completions([c for c in g.completions if self._has_gradient(c)]) for g in groups]
-        limits = self._batches.per_device_train_batch_size, size, self.policy.max_micro_batch_tokens
+        entropy_grad = bool(self.settings.entropy_coef)
+        limits = self.batches.per_device_train_batch_size, size, self.policy.max_micro_batch_tokens
         for batch in assign_micro_batches(needed, self.ranks, *limits)[self.ranks.data_parallel_rank]:
             self._memory.budget.defragment()
-            with self._memory.offloader, self.policy.scoring(batch, training=training) as scores:
+            with (
+                self._memory.offloader,
+                self.policy.scoring(batch, training=training, entropy_grad=entropy_grad) as scores,
+            ):
                 loss = scores.logps.sum() * 0 if batch is FILLER else self._loss(batch, scores, version, sums)
                 if training:
                     self.optimizer.backward(loss)

@@ -24,7 +24,6 @@ logger = logging.getLogger(__name__)
 class Host(Protocol):
     """What the loop needs of the trainer: transformers' callbacks, and two methods that users override."""
 
-    state: TrainerState
     control: TrainerControl
 
     def log(self, logs: Mapping[str, Any]) -> None: ...
@@ -38,6 +37,7 @@ class TrainingLoop:
     def __init__(
         self,
         host: Host,
+        state: TrainerState,
         source: GroupSource,
         learner: Learner,
         reporter: Reporter,
@@ -45,7 +45,7 @@ class TrainingLoop:
         settings: LoopSettings,
     ) -> None:
         self._host, self._source, self._learner, self._reporter = host, source, learner, reporter
-        self.state, self.checkpoints, self.ranks = host.state, checkpoints, learner.ranks
+        self.state, self.checkpoints, self.ranks = state, checkpoints, learner.ranks
         self._batches = StepBatches(settings.batches, source.batches_per_epoch)
         self.total_loss, self._is_in_epoch = 0.0, False
         self._before_step: Snapshot | None = None
@@ -83,7 +83,8 @@ class TrainingLoop:
         while self._is_in_epoch or (state.global_step < state.max_steps and not host.control.should_training_stop):
             self._before_step = self._snapshot()
             # A checkpoint may have been saved in the middle of an epoch.
-            steps = -state.global_step % self._steps_per_epoch if self._is_in_epoch else self._steps_per_epoch
+            left_in_epoch = -state.global_step % self._steps_per_epoch
+            steps = left_in_epoch if self._is_in_epoch else self._steps_per_epoch
             self._is_in_epoch = True
             host._notify("on_epoch_begin")
             for _ in range(min(steps, state.max_steps - state.global_step)):
@@ -123,7 +124,8 @@ class TrainingLoop:
         try:
             return self._learner.optimizer.step(self._host._notify)
         finally:
-            if self._learner.policy.version > self.state.global_step:  # The step counts even if a callback then fails.
+            weights_changed = self._learner.policy.version > self.state.global_step
+            if weights_changed:  # The step counts even if a callback then fails.
                 self.state.global_step += 1
                 self.state.epoch = self.state.global_step / self._steps_per_epoch
                 if self._learner.reference is not None:

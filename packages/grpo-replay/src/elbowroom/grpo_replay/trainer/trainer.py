@@ -21,6 +21,7 @@ from ..checkpoint.signals import StopRequests
 from ..config import GRPOConfig
 from ..config.launcher import world
 from ..config.settings import (
+    BatchSettings,
     EvalSettings,
     LoadingSettings,
     LoopSettings,
@@ -305,29 +306,31 @@ class GRPOTrainer(ScriptHelpers):
         """Build what lasts for one run, and load any checkpoint into it. `resources` closes it all."""
         args, learner = self.args, self._learner
         self._follow_args()
+        learner.batches = BatchSettings.of(args)
         self._checkpoints = checkpoints = CheckpointManager(
             learner.policy, self._identity, learner.optimizer, learner.reference, self._saver, args.to_dict()
         )
         resumed = checkpoints.open(resume_from) if resume_from else None
-        self.control, self.state = TrainerControl(), resumed.state if resumed else TrainerState()
-        self.state.train_batch_size = args.per_device_train_batch_size
-        self.state.is_world_process_zero = self.is_world_process_zero()
-        self.state.is_local_process_zero = self.is_local_process_zero()
+        state = resumed.state if resumed else TrainerState()
+        state.train_batch_size = args.per_device_train_batch_size
+        state.is_world_process_zero = self.is_world_process_zero()
+        state.is_local_process_zero = self.is_local_process_zero()
 
         source = self._source_class(self.train_dataset, self._collector, SourceSettings.of(args))
         resources.callback(close_quietly, source.close)
-        reporter = Reporter(ReportSettings.of(args), self.state)
-        loop = TrainingLoop(self, source, learner, reporter, checkpoints, LoopSettings.of(args))
-        self.state.compute_steps(args, self.state.max_steps)
+        reporter = Reporter(ReportSettings.of(args), state)
+        loop = TrainingLoop(self, state, source, learner, reporter, checkpoints, LoopSettings.of(args))
+        state.compute_steps(args, state.max_steps)
         if args.save_strategy != "no":
-            checkpoints.check_base_not_overwritten(self.state.max_steps)
-        learner.optimizer.start(self.state.max_steps, self.state.global_step)
-        self.callback_handler.lr_scheduler = self.lr_scheduler
+            checkpoints.check_base_not_overwritten(state.max_steps)
         if resumed:
-            loop.load_state_dict(resumed.progress)
-            checkpoints.restore_tensors()
+            loop.load_state_dict(resumed.progress)  # This refuses other data, so nothing lasting has changed yet.
+        learner.optimizer.start(state.max_steps, state.global_step)
+        if resumed:
+            checkpoints.restore_tensors(resumed)
+        self.state, self.control, self.callback_handler.lr_scheduler = state, TrainerControl(), self.lr_scheduler
         if self.is_world_process_zero():
-            reporter.open(Trackers(args))
+            reporter.open(Trackers(args, self.state, self.model))
         self._reporter = reporter
         resources.callback(setattr, self, "_reporter", None)
         resources.callback(close_quietly, reporter.close)
@@ -340,6 +343,8 @@ class GRPOTrainer(ScriptHelpers):
 
     def _follow_args(self) -> None:
         """Copy the options again that a script may schedule while it trains, such as `beta` or `reward_weights`."""
+        if self.args.beta and self._learner.reference is None:
+            raise InputError("`beta` was 0 when the trainer was made, so it has no reference model. Start above 0.")
         for part in (self._learner, self._learner.optimizer, self._collector):
             part.settings = part.settings.of(self.args)
 

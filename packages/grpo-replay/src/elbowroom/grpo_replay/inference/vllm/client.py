@@ -1,5 +1,6 @@
 """Requests to the server, with time limits and bounded retries."""
 
+import contextlib
 import logging
 import os
 import ssl
@@ -45,20 +46,20 @@ class Client:
         key = (settings.vllm_api_key or os.environ.get("VLLM_API_KEY", "")).strip()
         if not (key.isascii() and key.isprintable()):  # An error from httpx would quote such a key.
             raise InputError("The vLLM key has characters that a header cannot hold.")
-        # Requests are async so that another thread can cancel them. No connection is kept, so none needs closing.
-        self._http = httpx.AsyncClient(
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            verify=ssl.create_default_context(),
-            trust_env=False,
-        )
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        # It is async so that another thread can cancel a request. No connection is kept, so none needs closing.
+        # httpx's client class would add nothing but a log line for each request.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        self._transport = httpx.AsyncHTTPTransport(verify=ssl.create_default_context(), limits=limits)
         self._settings, self._loop, self.stop = settings, BackgroundLoop(), threading.Event()
 
     def request(self, path: str, body: Any = None, timeout: float | None = None) -> Any:
         """Send one request, with no retry. Return the reply's JSON, or else its text."""
         method, timeout = "GET" if body is None else "POST", timeout or self._settings.vllm_request_timeout
+        extensions = {"timeout": httpx.Timeout(timeout).as_dict()}
+        request = httpx.Request(method, self.url + path, headers=self._headers, json=body, extensions=extensions)
         try:
-            reply = self._loop.wait_for(self._http.request(method, self.url + path, json=body, timeout=timeout))
+            reply = self._loop.wait_for(self._send(request))
         except httpx.HTTPError as error:
             hint = " See `vllm_request_timeout`." if isinstance(error, httpx.TimeoutException) else ""
             raise ServerError(f"{self.url}{path} did not answer: {error!r}.{hint}") from error
@@ -106,6 +107,11 @@ class Client:
         """Cancel the requests that are under way, and any retries. Any thread may call it."""
         self.stop.set()
         self._loop.cancel_all()
+
+    async def _send(self, request: httpx.Request) -> httpx.Response:
+        async with contextlib.aclosing(await self._transport.handle_async_request(request)) as reply:
+            await reply.aread()
+        return reply
 
     def _pause(self, seconds: float) -> None:
         if self.stop.wait(seconds):
