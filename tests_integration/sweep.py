@@ -68,10 +68,10 @@ class Step(transformers.TrainerCallback):
         self.gradients = {
             name: weight.grad.cpu().clone() for name, weight in trained.items() if weight.grad is not None
         }
-        self.groups = self._trainer._run.reporter._latest.groups
+        self.groups = self._trainer._reporter._latest.groups
 
     def on_step_end(self, *_, **__):
-        self.metrics = self._trainer._run.reporter._last_line
+        self.metrics = self._trainer._reporter._last_line
 
 
 def reward(completion_ids, **_):

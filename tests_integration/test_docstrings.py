@@ -21,7 +21,7 @@ def public_callables(module):
         if not inspect.isclass(value):
             yield name, value, value
             continue
-        yield name, value, value.__init__
+        yield name, value, vars(value).get("__init__")  # An inherited one is described by its own class.
         for member_name, member in inspect.getmembers(value, inspect.isroutine):
             if not member_name.startswith("_") and is_ours(member):
                 yield f"{name}.{member_name}", member, member

@@ -69,7 +69,7 @@ def test_bitsandbytes_has_the_repacking_flag():
 def test_a_replaced_forward_counts_as_a_hub_kernel(llama, target):
     pytest.importorskip("kernels")
     block = (model := llama.backbone()).model.layers[0]
-    if target == "function" and not hasattr(model, "kernels_mode"):
+    if not hasattr(model, "kernels_mode"):
         pytest.skip("this transformers records no mode, so kernels are never looked for")
     layer = block.input_layernorm if target == "layer" else next(iter(block.self_attn._kernel_funcs.values()))
     assert not private_api.runs_hub_kernel(model)

@@ -59,7 +59,7 @@ def _check_limits(text: str, name: str) -> None:
             added = anchors[event.anchor] = 1, len(event.value), 0
         elif isinstance(event, yaml.AliasEvent):
             if any(anchor == event.anchor for anchor, _, _ in opened):
-                raise InputError(f"{where}: the alias *{event.anchor} is inside its added anchor.")
+                raise InputError(f"{where}: the alias *{event.anchor} is inside its own anchor.")
             added = anchors.get(event.anchor, added)
         elif isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, values, characters))
