@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 _NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
@@ -15,6 +16,7 @@ class Interpreter:
     def __init__(self, module: Any) -> None:
         _mend_narrow_floats(module)
         _remember_types(module)
+        _add_libdevice(module)
         builder = module.interpreter_builder
         builder.options = replace(builder.options, sanitize_overflow=False)  # Its checks act only in debug mode.
         self._patched: dict[str, Any] = {}
@@ -51,6 +53,16 @@ class Interpreter:
             return access(*arguments, **keywords)
 
         return noted
+
+
+def _add_libdevice(interpreter: Any) -> None:
+    """In the stock interpreter, libdevice's functions return None. TRL's kernels call these."""
+    from triton.language.extra import libdevice
+
+    def elementwise(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda x: interpreter.tl.tensor(interpreter.TensorHandle(function(x.handle.data), x.dtype), x.type)
+
+    libdevice.expm1, libdevice.log1p = elementwise(np.expm1), elementwise(np.log1p)
 
 
 def _remember_types(interpreter: Any) -> None:
