@@ -290,3 +290,11 @@ def test_a_run_in_fp8_does_not_resume_a_run_in_floats(folder, tmp_path):
     make(fp8=False).train()
     with pytest.raises(ValueError, match="`fp8` was False in the run of"):
         make(fp8=True).train(resume_from_checkpoint=True)
+
+
+def test_the_plan_counts_the_other_columns_of_rows_on_disk(folder_without_weights, tmp_path, capsys):
+    flags = flags_for(folder_without_weights, tmp_path, "a")
+    rows = [{"prompt": "a", "page": "x" * 2**20 * size} for size in (0, 8, 0, 2)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert main(["plan", *flags]) == 0
+    assert mib("rows +{}", capsys.readouterr().out) == pytest.approx(3 * 8 + 2, abs=1)

@@ -93,18 +93,20 @@ def test_an_error_before_the_first_update_claims_no_save(make_trainer, tmp_path,
     assert "Saved" not in capsys.readouterr().out + str(getattr(raised.value, "__notes__", ""))
 
 
-def test_an_update_that_is_cut_short_is_saved_and_said(make_trainer, monkeypatch):
-    trainer = make_trainer(max_steps=3)
+def test_an_update_that_is_cut_short_is_marked_and_replaces_no_checkpoint(make_trainer, tmp_path, caplog):
+    trainer = make_trainer(max_steps=5, save_strategy="steps", save_steps=2, save_total_limit=1)
 
     def half_a_state(optimizer, *_):
-        if trainer.state.global_step == 1:
+        if trainer.state.global_step == 3:
             optimizer.state[optimizer.param_groups[0]["params"][0]] = {"step": torch.tensor(0.0)}
             raise torch.OutOfMemoryError
 
     trainer.optimizer.register_step_pre_hook(half_a_state)
-    with pytest.raises(torch.OutOfMemoryError, match="some weights have a part of it"):
+    with pytest.raises(torch.OutOfMemoryError, match="has step 3, and a part of the next"):
         trainer.train()
-    assert make_trainer(max_steps=3).train(True).global_step == 3
+    assert checkpoints(tmp_path) == ["checkpoint-2", "checkpoint-3"]
+    assert make_trainer(max_steps=5).train(True).global_step == 5
+    assert "checkpoint-3 have a part of the next update" in caplog.text
 
 
 def test_the_first_error_is_the_one_that_is_raised(make_trainer, monkeypatch, capsys):
@@ -191,3 +193,10 @@ def test_a_child_that_a_reward_forks_can_be_terminated(make_trainer):
 def test_a_reward_that_exits_is_a_faulty_reward(make_trainer):
     with pytest.raises(ValueError, match=r"raised SystemExit\(0\)"):
         make_trainer(reward=lambda **_: sys.exit(0)).train()
+
+
+def test_a_final_save_that_fails_names_the_last_checkpoint(make_trainer, tmp_path):
+    (trainer := make_trainer(save_strategy="steps")).train()
+    (tmp_path / "file").touch()
+    with pytest.raises(OSError, match="checkpoint-2 is still complete"):
+        trainer.save_model(tmp_path / "file")

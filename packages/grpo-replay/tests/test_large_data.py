@@ -173,6 +173,16 @@ def test_a_stray_quote_is_seen_across_odd_lines(tmp_path, caplog, between):
     assert "line 2: a quote joins" in caplog.text
 
 
+def test_a_quoted_title_and_table_in_a_tsv_cell(tmp_path):
+    (path := tmp_path / "rows.tsv").write_text('id\tprompt\n1\t"Table:\nname\tage"\n2\tb\n')
+    assert [row["prompt"] for row in rows_of(path)] == ["Table:\nname\tage", "b"]
+
+
+def test_a_short_row_in_a_folder_has_empty_cells(tmp_path):
+    (tmp_path / "train.csv").write_text("prompt,answer\na\nb,007\n")
+    assert [row["answer"] for row in rows_of(tmp_path)] == [None, "007"]
+
+
 def test_a_file_that_a_folder_leaves_out_is_named(tmp_path, caplog):
     for name in ("train.csv", "algebra.csv"):
         (tmp_path / name).write_text("prompt\na\n")

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import chain
 
 import pytest
 
@@ -42,6 +43,7 @@ CASES = {
     ),
     "a wide table": ("--dataset d.csv", "d.csv", [",".join(["prompt", *COLUMNS])], "limit of 10,000"),
     "wide JSON": ("--dataset d.json", "d.json", [json.dumps(dict.fromkeys(["prompt", *COLUMNS], "a"))], "of 10,000"),
+    "very wide JSON": ("--dataset d.json", "d.json", chain("{", map('"{}": 1,'.format, range(4 * 10**6))), "of 10,000"),
     "a large JSON row": ("--dataset d.json", "d.json", ['{"prompt": "', *["a" * 2**20] * 80], "limit of 64 MiB"),
     "a large line": ("--dataset d.csv", "d.csv", ["prompt\n", *["a" * 2**20] * 80], "line 2: the row is larger"),
     "an open quote": ("--dataset d.csv", "d.csv", ['prompt\n"', *[("a" * 63 + "\n") * 2**14] * 80], "never closed"),

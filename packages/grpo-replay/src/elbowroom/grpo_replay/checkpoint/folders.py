@@ -22,17 +22,17 @@ _CHUNK = 2**22
 class CheckpointFolders:
     """One run's checkpoints, including those up to the step that it resumes. It never deletes any others."""
 
-    def __init__(self, output_dir: Path, limit: int | None, run: str, step: int) -> None:
-        self._output_dir, self._limit, self._run = output_dir, limit, run
+    def __init__(self, output_dir: Path, run: str, step: int) -> None:
+        self._output_dir, self._run = output_dir, run
         same_run = [path for path in _by_age(output_dir) if _manifest_value(path, "run") == run]
         self._written = [path for path in same_run if _manifest_value(path, "step") <= step]
 
-    def save(self, step: int, fill: Callable[[Path], None], best: str | None) -> None:
-        """Write a checkpoint atomically with `fill`, then delete the oldest past the limit, except for `best`."""
+    def save(self, step: int, fill: Callable[[Path], None], limit: int | None, best: str | None) -> None:
+        """Write a checkpoint atomically with `fill`, then delete the oldest past `limit`, except for `best`."""
         folder = folder_for(self._output_dir, step)
         older = [path for path in self._written if path != folder]
         removable = [path for path in older if str(path) != best]
-        surplus = removable[: max(len(older) + 1 - self._limit, 0)] if self._limit else []
+        surplus = removable[: max(len(older) + 1 - limit, 0)] if limit else []
         with scratch_folder(self._output_dir, CHECKPOINTING) as new:
             fill(new)
             self._seal(new, step)

@@ -92,7 +92,9 @@ class CheckpointManager:
         self.first_step, self.last_folder = state.global_step, folder
         if folder.resolve() == folder_for(self._output_dir, state.global_step).resolve():
             self.last_step = state.global_step
-        self._changes = describe_changes(options, self._options)
+        self._changes = list(describe_changes(options, self._options))
+        if progress.get("is_partly_updated"):
+            self._changes.append(f"Some weights in {folder} have a part of the next update, which an error cut short.")
 
         position = progress["position"] = from_json(progress["position"])
         position["batches_taken"] = position["batches_taken"] * batch_size_in(options) // batch_size_in(self._options)
@@ -125,8 +127,11 @@ class CheckpointManager:
         if snapshot.random is not None:
             set_random_state(snapshot.random, self._policy.device)
 
-    def save(self, snapshot: Snapshot, alone: bool = False) -> None:
-        """Write a checkpoint. With `alone`, rank 0 of an unsharded model saves without the other ranks."""
+    def save(self, snapshot: Snapshot, alone: bool = False, is_partly_updated: bool = False) -> None:
+        """Write a checkpoint. With `alone`, rank 0 of an unsharded model saves without the other ranks.
+
+        One that `is_partly_updated` has some of the next step's update. It is marked, and replaces no older one.
+        """
         model, state, ranks = self._policy.model, snapshot.state, Ranks() if alone else self._ranks
         folder, is_writer = folder_for(self._output_dir, state.global_step), ranks.index == 0
         if state.best_global_step == state.global_step:
@@ -144,6 +149,7 @@ class CheckpointManager:
             "model": {name: value for name, value in vars(self._identity).items() if name != "architecture"},
             "architecture": self._identity.architecture,
             "reference_is_adapter_off": reference["is_adapter_off"],
+            "is_partly_updated": is_partly_updated,
         }
 
         def fill(new: Path) -> None:
@@ -153,10 +159,10 @@ class CheckpointManager:
             (new / _PROGRESS).write_text(json.dumps(progress, default=to_json) + "\n")
 
         def write() -> None:
-            limit = self._options["save_total_limit"]
-            self._folders = self._folders or CheckpointFolders(self._output_dir, limit, self._run_id, self.first_step)
+            limit = None if is_partly_updated else self._options["save_total_limit"]
+            self._folders = self._folders or CheckpointFolders(self._output_dir, self._run_id, self.first_step)
             try:
-                self._folders.save(state.global_step, fill, state.best_model_checkpoint)
+                self._folders.save(state.global_step, fill, limit, state.best_model_checkpoint)
             except Exception as error:  # safetensors and torch raise their own types for a full disk.
                 message = f"{folder} could not be written: {error}. {self.describe_last()}"
                 raise CheckpointWriteError(getattr(error, "errno", None), message) from error

@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _fail(error: object, status: int) -> int:
-    print(f"{_PROGRAM}: error: {error}", file=sys.stderr)
+    print(f"{_PROGRAM}: error: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
     return status
 
 

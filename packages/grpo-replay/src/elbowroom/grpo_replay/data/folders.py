@@ -72,7 +72,7 @@ def text_files_in(folder: Path, split: str, config: str | None) -> SplitFiles | 
         manager = datasets.DownloadManager()
         by_split = {
             name: [
-                DataFile(Path(unpacked), path, f".{builder.name}")
+                DataFile(Path(unpacked), path, f".{builder.name}", is_in_folder=True)
                 for path in paths[name]
                 for unpacked in manager.iter_files(manager.extract(path))
             ]

@@ -27,11 +27,14 @@ class DataFile:
     path: Path
     name: str  # Errors use this name. For an extracted file, it is the archive's name.
     suffix: str  # This selects the reader.
+    is_in_folder: bool = False
 
     def records(self, prompt_columns: Collection[str]) -> Iterator[Record]:
         """Read the file's records. A table's header is its first row with one of the lower-case `prompt_columns`."""
         if (reader := _READERS.get(self.suffix.lower())) is None:
             raise InputError(f"{self.name}: data files must end in one of {', '.join(_READERS)}.")
+        if reader is table_records:
+            return table_records(self.path, self.name, prompt_columns, pads=self.is_in_folder)
         return reader(self.path, self.name, prompt_columns)
 
 

@@ -3,15 +3,17 @@
 import json
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..config.limits import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE
+from ..config.limits import MAX_COLUMNS, MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, check_columns
 from ..errors import InputError
 from .records import Record
 from .text import text_chunks
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Concatenated files have several byte-order marks.
+_SEPARATOR = re.compile(r"\s*[{:,]\s*")
 _LONGEST_TOKEN = 16  # An error within this many characters of the buffer's end may come from a truncated token.
 
 
@@ -72,6 +74,7 @@ class _Reader:
             return self._decoder.raw_decode(self._text, self._at)[1]
         except json.JSONDecodeError as error:
             is_cut = error.msg.startswith("Unterminated string") or error.pos > len(self._text) - _LONGEST_TOKEN
+            check_columns(self._count_keys(), self.where)
             if is_cut and self._read_more():
                 return None
             line = self._line + self._text.count("\n", self._at, error.pos)
@@ -81,6 +84,14 @@ class _Reader:
         except RecursionError:
             raise InputError(f"{self.where}: {TOO_DEEP}.") from None
         raise InputError(f"{self.where}: this row is not valid JSON: {problem}.")
+
+    def _count_keys(self) -> int:
+        """Count the current object's buffered keys up to the limit. Parsing millions of them would take seconds."""
+        at, parsed = self._at, 0
+        with suppress(ValueError, RecursionError):
+            while parsed <= 2 * MAX_COLUMNS + 1 and (separator := _SEPARATOR.match(self._text, at)):
+                at, parsed = self._decoder.raw_decode(self._text, separator.end())[1], parsed + 1
+        return parsed // 2
 
     def _read_more(self) -> bool:
         """Double the buffer, so that a long row is parsed only a few times. Return False at the end of the file."""

@@ -1,5 +1,7 @@
 """One pass over the data before the model loads, so that a bad row does not end a run hours into it."""
 
+import heapq
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -15,6 +17,7 @@ from .prompts import LONG_TEXT, PromptCodec
 
 _BATCH_ROWS = 256
 _FIRST_ROWS = 100  # This many rows are checked before anything is downloaded.
+_LARGEST_ROWS = 64  # The sizes of this many rows are kept.
 _DROPPED_TOKENS = 2  # `PromptCodec.encode` may leave out a second BOS and an EOS.
 
 
@@ -25,6 +28,12 @@ class DatasetStats:
     columns: dict[str, None] = field(default_factory=dict)  # This is an ordered set.
     has_chat: bool = False  # A chat counts both as messages and as rendered text.
     longest_prompt: int = 1  # This is an upper bound in tokens. It is tight only if the scan was `exact`.
+    largest_rows: list[int] = field(default_factory=list)  # These are bytes, once a row is read from its data set.
+
+    def row_bytes(self, count: int) -> int:
+        """Return the most memory that any `count` rows take, with the two copies made while one is parsed."""
+        sizes = sorted(self.largest_rows, reverse=True) or [0]
+        return 2 * sizes[0] + sum(sizes[:count]) + max(count - len(sizes), 0) * sizes[-1]
 
 
 def check_first_rows(datasets: Iterable[tuple[str, Any]]) -> dict[str, None]:
@@ -61,6 +70,7 @@ def scan_datasets(datasets: Iterable[tuple[str, Any]], codec: PromptCodec, exact
         part = DatasetStats(**cached_value((subject, codec.identity(), exact), version, measure))
         found.columns |= part.columns
         found.has_chat |= part.has_chat
+        found.largest_rows += part.largest_rows
         found.longest_prompt = max(found.longest_prompt, part.longest_prompt)
     return found
 
@@ -70,6 +80,9 @@ def _measure(dataset: Any, name: str, codec: PromptCodec, exact: bool) -> dict[s
     found, lengths, turn_end = DatasetStats(), _Lengths(codec, exact), codec.turn_end_text
     for index, row in enumerate(islice(checked_rows(dataset, name), None if is_indexable(dataset) else 1)):
         found.columns.update(dict.fromkeys(row))
+        if not isinstance(dataset, list | tuple):  # Their rows are in memory already.
+            keep = heapq.heappush if len(found.largest_rows) < _LARGEST_ROWS else heapq.heappushpop
+            keep(found.largest_rows, _bytes_of(row))
         prompt = row["prompt"]
         found.has_chat = found.has_chat or not isinstance(prompt, str) or bool(turn_end and turn_end in prompt)
         lengths.add(row, getattr(row, "where", f"Row {index} of `{name}`"))
@@ -116,6 +129,11 @@ class _Lengths:
         if not _DROPPED_TOKENS < count < self._context:  # Only its real tokens tell whether it can be used.
             count = len(self._codec.encode(row, where).token_ids)
         self._longest = max(self._longest, count)
+
+
+def _bytes_of(value: Any) -> int:
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return sys.getsizeof(value) + sum(map(_bytes_of, members))
 
 
 def _most_tokens(text: str) -> int:

@@ -38,8 +38,11 @@ class _Row(NamedTuple):
     lines: list[str]
 
 
-def table_records(path: Path, name: str, prompt_columns: Collection[str]) -> Iterator[Record]:
-    """Yield a table's records. Its header is the first row that has one of the lower-case `prompt_columns`."""
+def table_records(path: Path, name: str, prompt_columns: Collection[str], pads: bool = False) -> Iterator[Record]:
+    """Yield a table's records. Its header is the first row that has one of the lower-case `prompt_columns`.
+
+    With `pads`, a short row gets empty cells, as `datasets` gives it. Otherwise it is refused.
+    """
     chunks, is_tsv = text_chunks(path, name), name.lower().endswith(".tsv")
     head = "".join(islice(chunks, _HEAD_CHUNKS))
     delimiters = "\t" + _DELIMITERS if is_tsv else _DELIMITERS
@@ -55,7 +58,7 @@ def table_records(path: Path, name: str, prompt_columns: Collection[str]) -> Ite
         lines = islice(_lines(chain([head], chunks)), above, None)
         has_warned = False
         for row in _rows(lines, name, above + 1, delimiter=delimiter, strict=True, skipinitialspace=spaced):
-            where, cells = f"{name}, line {row.line}", row.cells
+            where, cells = f"{name}, line {row.line}", row.cells + [""] * (width - len(row.cells) if pads else 0)
             if len(cells) < width or any(cell.strip() for cell in cells[width:]):
                 hint = f" Put quotes around text that holds a {delimiter!r}." if len(cells) > width else ""
                 raise InputError(f"{where}: {len(cells)} cells, where the header has {width}.{hint}")
@@ -63,7 +66,8 @@ def table_records(path: Path, name: str, prompt_columns: Collection[str]) -> Ite
                 ambiguity = f"{where}: a quote joins {len(row.lines)} lines, each of which could be a row."
                 # A comma in a cell is common. A tab is not, except in text with indents, blank lines or quotes.
                 is_prose = any(line[0] == delimiter or not line.strip() or '""' in line for line in row.lines)
-                if delimiter == "\t" and width > 1 and not is_prose:
+                # A later column may hold a title and then a table, which a writer quotes in just this way.
+                if delimiter == "\t" and width > 1 and "\n" in cells[0] and not is_prose:
                     raise InputError(f'{ambiguity} Write a cell such as "a as """a", or save the data as JSONL.')
                 if not has_warned:
                     logger.warning("%s They are read as one, and so are others like them.", ambiguity)

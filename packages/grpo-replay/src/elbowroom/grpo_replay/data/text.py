@@ -26,7 +26,7 @@ def text_chunks(path: Path, name: str) -> Iterator[str]:
             chunks, _ = webencodings.iter_decode(iter(partial(file.read, _CHUNK), b""), "utf-8", errors="strict")
             for number, chunk in enumerate(chunks):
                 if not number and "\0" in chunk[:100]:
-                    raise _not_text(name, line)
+                    raise _not_text(name, line + chunk.count("\n", 0, chunk.index("\0")))
                 # A line ending may continue in the next chunk, and DOS ends a file with Ctrl-Z.
                 chunk = held + chunk
                 held = chunk[len(chunk.rstrip("\r\x1a")) :][-8:]

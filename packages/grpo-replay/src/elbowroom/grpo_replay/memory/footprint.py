@@ -31,6 +31,7 @@ def memory_by_phase(workload: Workload, strategy: MemoryStrategy) -> dict[str, d
     }
     lasting = models | {
         "libraries": _libraries(workload),
+        "rows": 0 if workload.is_gpu else workload.row_bytes,
         "optimiser state": int(profile.trainable_bytes * states),
         "reference model": reference,
         "sampler's weights": profile.trainable_bytes * settings.async_grpo,

@@ -45,6 +45,7 @@ class Workload:
         reward_bytes: The size of the reward models' weights.
         reward_loading_bytes: What is held beside those while they load.
         scoring_bytes: The activations of one batch in a reward model.
+        row_bytes: The size of the data set's rows that the run holds at once.
     """
 
     memory: MemorySettings
@@ -59,6 +60,7 @@ class Workload:
     reward_bytes: int = 0
     reward_loading_bytes: int = 0
     scoring_bytes: int = 0
+    row_bytes: int = 0
 
     @property
     def rows(self) -> int:

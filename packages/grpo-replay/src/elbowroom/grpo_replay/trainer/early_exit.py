@@ -76,5 +76,7 @@ def _save(loop: TrainingLoop, is_asked: bool) -> str:
         if not are_all_here and ranks.index:
             return ""
         is_torn = loop.save_last_step(alone=not are_all_here)
-    torn = " The next update had begun, so some weights have a part of it." if is_torn else ""
-    return f"Saved at step {step}, in {checkpoints.last_folder}.{torn} To go on, set `resume_from_checkpoint` to true."
+    outcome = f"Saved at step {step}, in {checkpoints.last_folder}."
+    if is_torn:
+        outcome = f"The update was cut short. {checkpoints.last_folder} has step {step}, and a part of the next one."
+    return f"{outcome} To go on, set `resume_from_checkpoint` to true."

@@ -1,6 +1,7 @@
 """The first half of making a trainer: checking its arguments and planning its memory, before any weight loads."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -70,7 +71,10 @@ class Inputs:
             workload = describe_workload(
                 source, self.rewards, self.data.longest_prompt, *settings, hardware, peft_config
             )
-            self.plan = make_plan(workload)
+            # The run holds this batch's rows, the last one's, those sampled ahead, and those in the replay buffer.
+            batches = 2 + (args.prefetch_depth or args.max_staleness if args.async_grpo else 0)
+            rows = batches * workload.prompts * hardware.ranks.count + args.replay_buffer_size
+            self.plan = make_plan(replace(workload, row_bytes=self.data.row_bytes(rows)))
 
 
 def named_parts(dataset: Any, name: str) -> list[tuple[str, Any]]:

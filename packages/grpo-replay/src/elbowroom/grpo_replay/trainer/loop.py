@@ -117,7 +117,7 @@ class TrainingLoop:
         was_updating, snapshot = self._learner.optimizer.abandon_step(), self._before_step
         if snapshot is None or snapshot.state.global_step != self.state.global_step:
             snapshot = self._snapshot()
-        self.checkpoints.save(snapshot, alone)
+        self.checkpoints.save(snapshot, alone, is_partly_updated=was_updating)
         return was_updating
 
     def _update(self) -> Metrics:

@@ -263,8 +263,13 @@ class GRPOTrainer(ScriptHelpers):
             output_dir: The folder to write to. If None, the option of the same name.
         """
         folder, state = Path(output_dir or self._output_dir).expanduser(), unsharded_state(self.model, self._ranks)
-        if self.is_world_process_zero():
-            self._saver.save(folder, state)
+        try:
+            if self.is_world_process_zero():
+                self._saver.save(folder, state)
+        except OSError as error:
+            if self._checkpoints is not None:
+                error.add_note(self._checkpoints.describe_last())
+            raise
 
     def save_state(self) -> None:
         """Write `state` to trainer_state.json in `output_dir`."""
