@@ -20,7 +20,7 @@ import simulated_cuda
 from elbowroom.fp8_kernels import quantize_model
 from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
 from elbowroom.grpo_replay.cli.main import main
-from elbowroom.grpo_replay.config.settings import HardwareSettings, LoadingSettings, MemorySettings, WorkloadSettings
+from elbowroom.grpo_replay.config.settings import HardwareSettings, LoadingSettings, MemorySettings
 from elbowroom.grpo_replay.memory import planner
 from elbowroom.grpo_replay.memory.workload import describe_workload
 from elbowroom.grpo_replay.model.hardware import choose_hardware
@@ -248,7 +248,7 @@ def test_tied_embeddings_with_a_saved_head_fit_the_least_streamed_weights(tmp_pa
     config = GRPOConfig(str(tmp_path), use_cpu=True, max_steps=1, max_completion_length=2, save_strategy="no")
     adapter, hardware = LoraConfig(modules_to_save=["lm_head"]), choose_hardware(HardwareSettings.of(config))
     spec = resolve_model(tmp_path / "base", LoadingSettings.of(config), hardware, adapter, None)
-    work = describe_workload(spec, [], 1, MemorySettings.of(config), WorkloadSettings.of(config), hardware, adapter)
+    work = describe_workload(spec, [], 1, MemorySettings.of(config), hardware, adapter)
     config.weight_budget = min(choices.weight_budget or 2**30 for choices in planner._candidates(work))
     trainer = GRPOTrainer(tmp_path / "base", lambda **_: [0, 1] * 4, config, [{"prompt": "a"}], peft_config=adapter)
     assert trainer.train().global_step == 1

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from elbowroom.grpo_replay import GRPOConfig
-from elbowroom.grpo_replay.config.settings import LoadingSettings, MemorySettings, RewardSettings, WorkloadSettings
+from elbowroom.grpo_replay.config.settings import LoadingSettings, MemorySettings, RewardSettings
 from elbowroom.grpo_replay.memory.footprint import memory_by_phase
 from elbowroom.grpo_replay.memory.frozen import FrozenBytes
 from elbowroom.grpo_replay.memory.plan import MemoryStrategy, Workload
@@ -41,12 +41,11 @@ SEVEN_B = ModelProfile(
 
 
 def settings(**options):
-    config = GRPOConfig(**options)
-    return MemorySettings.of(config), WorkloadSettings.of(config)
+    return MemorySettings.of(GRPOConfig(**options))
 
 
 def plan(budget, profile=SEVEN_B, shape=(256, 256, 4), is_gpu=True, **options):
-    return make_plan(Workload(*settings(memory_budget=budget, **options), profile, *shape, is_gpu))
+    return make_plan(Workload(settings(memory_budget=budget, **options), profile, *shape, is_gpu))
 
 
 @pytest.fixture
@@ -55,9 +54,7 @@ def describe():
         config, hardware = GRPOConfig(max_completion_length=4, **options), Hardware(torch.device("cpu"), None)
         source = resolve_model(source, LoadingSettings.of(config), hardware, adapter, None)
         rewards = reward_callables(rewards, None, RewardSettings.of(config), hardware)
-        return describe_workload(
-            source, rewards, 3, MemorySettings.of(config), WorkloadSettings.of(config), hardware, adapter
-        )
+        return describe_workload(source, rewards, 3, MemorySettings.of(config), hardware, adapter)
 
     return workload_of
 
@@ -103,7 +100,7 @@ def test_what_is_set_by_hand_stays():
 
 
 def test_a_budget_is_cut_to_what_the_device_has():
-    found = make_plan(Workload(*settings(memory_budget="200GiB"), SEVEN_B, 256, 256, 4, True, device_bytes=12 * GIB))
+    found = make_plan(Workload(settings(memory_budget="200GiB"), SEVEN_B, 256, 256, 4, True, device_bytes=12 * GIB))
     assert (found.strategy, found.budget) == (plan("12GiB").strategy, 12 * GIB)
     assert "The device has only 12.00GiB" in str(found)
 
@@ -116,7 +113,7 @@ def test_checkpointing_spares_autocasts_copies_of_the_weights():
 
 def test_a_gpus_rollout_holds_autocasts_copies_and_a_workspace_for_each_thread():
     def rollout(profile, **options):
-        workload = Workload(*settings(**options), profile, 256, 256, 4, is_gpu=True)
+        workload = Workload(settings(**options), profile, 256, 256, 4, is_gpu=True)
         return memory_by_phase(workload, MemoryStrategy(8, None, False, False, None))["rollout"]
 
     with_casts = replace(SEVEN_B, frozen=replace(UNQUANTIZED, lasting_casts=3 * GIB))

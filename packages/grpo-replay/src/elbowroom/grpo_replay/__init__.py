@@ -32,23 +32,15 @@ __all__ = [
 ]
 
 # These need torch, which takes seconds to import. The command line checks its input before that.
-_LAZY_MODULES = {
-    "AsyncGRPOTrainer": "trainer.strategy",
-    "GRPOStrategy": "trainer.strategy",
-    "GRPOTrainer": "trainer.trainer",
-    "SequenceParallelGRPOTrainer": "trainer.strategy",
-    "chunked_logprobs": "model.forward.logprobs",
-    "compute_advantages": "algorithms.advantages",
-    "kl_divergence": "algorithms.losses",
-    "policy_loss": "algorithms.losses",
-}
+_LAZY_MODULES = ("algorithms.advantages", "algorithms.losses", "model.forward.logprobs", "trainer.strategy")
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _LAZY_MODULES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f".{_LAZY_MODULES[name]}", __name__), name)
+        for module in _LAZY_MODULES if name in __all__ else ():
+            if found := getattr(import_module(f".{module}", __name__), name, None):
+                return found
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

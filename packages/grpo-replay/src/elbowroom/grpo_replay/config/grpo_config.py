@@ -355,7 +355,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
             vars(self)[_ALIASES[name]] = value
         if name == "model_init_kwargs" and isinstance(value, dict) and value.keys() & _TOKEN_KEYS:
             value = _HidesTokens(value)
-        if name == "output_dir" and isinstance(value, str):
+        if name in ("output_dir", "offload_dir", "vllm_lora_dir") and isinstance(value, str | os.PathLike):
             value = os.path.expanduser(value)  # noqa: PTH111
         super().__setattr__(name, value)
 

@@ -190,7 +190,7 @@ class OptimizerSettings(Settings):
 
 
 class MemorySettings(Settings):
-    """The memory budget, and the ways to save memory that were set by hand."""
+    """The memory budget, the ways to save memory that were set by hand, and the options that change the need."""
 
     memory_budget: str | None
     fp8: bool
@@ -201,11 +201,6 @@ class MemorySettings(Settings):
     weight_budget: str | None
     offload_dir: str | None
     batches: BatchSettings
-
-
-class WorkloadSettings(Settings):
-    """The other options that change how much memory a run needs."""
-
     max_completion_length: int | None
     optim: str
     beta: float

@@ -24,27 +24,24 @@ _UNSET = """
     trackio_space_id trackio_static_space_id transformers_continuous_batching_config
     vllm_importance_sampling_cap vllm_max_model_length vllm_structured_outputs_regex
 """
-_EITHER = (False, True)
+_ON_OR_OFF = """
+    average_tokens_across_devices dataloader_drop_last dataloader_pin_memory do_eval do_train
+    ds3_gather_for_generation eval_do_concat_batches log_multimodal log_on_each_node save_only_model
+"""
 
 # The values at which each option describes what this trainer does anyway.
 HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(_OFF_SWITCHES.split(), (False, None)),
     **dict.fromkeys(_UNSET.split(), (None,)),
-    "average_tokens_across_devices": _EITHER,
-    "dataloader_drop_last": _EITHER,
+    **dict.fromkeys(_ON_OR_OFF.split(), (False, True)),
     "dataloader_in_order": (True,),
     "dataloader_num_workers": (0,),
-    "dataloader_pin_memory": _EITHER,
     "ddp_timeout": (1800,),
     "debug": ("",),
-    "do_eval": _EITHER,
-    "do_train": _EITHER,
-    "ds3_gather_for_generation": _EITHER,
     "entropy_coef_delta": (0.005,),
     "entropy_coef_max": (1.0,),
     "entropy_coef_min": (0.0,),
     "entropy_target": (0.2,),
-    "eval_do_concat_batches": _EITHER,
     "hub_strategy": ("every_save",),
     "include_for_metrics": ([],),
     "include_num_input_tokens_seen": ("no", False),
@@ -53,12 +50,9 @@ HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "local_rank": (-1,),
     "log_level": ("passive", "warning"),
     "log_level_replica": ("warning",),
-    "log_multimodal": _EITHER,
-    "log_on_each_node": _EITHER,
     "logging_nan_inf_filter": (True,),
     "pad_to_multiple_of": ("auto", None),
     "project": ("huggingface",),
-    "save_only_model": _EITHER,
     "skip_memory_metrics": (True,),
     "top_entropy_quantile": (1.0,),
     "train_sampling_strategy": ("random",),

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 from typing import Any
 
@@ -85,9 +84,6 @@ def _apply_generation_kwargs(config: Any, options: dict[str, Option]) -> None:
 
 def _resolve_aliases(config: Any) -> None:
     config.output_dir = config.output_dir or "trainer_output"
-    for name in ("output_dir", "offload_dir", "vllm_lora_dir"):  # No shell has expanded what comes from YAML.
-        if folder := getattr(config, name):
-            setattr(config, name, os.path.expanduser(folder))  # noqa: PTH111
     for suffix in ("checkpointing", "checkpointing_kwargs"):
         older, newer = getattr(config, f"gradient_{suffix}"), getattr(config, f"activation_{suffix}")
         if older is not None and newer is not None and older != newer:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..config.settings import MemorySettings, WorkloadSettings
+from ..config.settings import MemorySettings
 from ..config.sizes import byte_count, size_text
 from ..model.micro_batches import ENOUGH_CPU_TOKENS
 from .profile import ModelProfile
@@ -48,8 +48,7 @@ class Workload:
         row_bytes: The size of the data set's rows that the run holds at once.
     """
 
-    memory: MemorySettings
-    settings: WorkloadSettings
+    settings: MemorySettings
     profile: ModelProfile
     prompt_tokens: int
     completion_tokens: int
@@ -64,7 +63,7 @@ class Workload:
 
     @property
     def rows(self) -> int:
-        return self.prompts * self.memory.batches.num_generations
+        return self.prompts * self.settings.batches.num_generations
 
     @property
     def sequence_tokens(self) -> int:
@@ -76,7 +75,7 @@ class Workload:
 
     def largest_micro_batch(self, strategy: MemoryStrategy) -> tuple[int, int]:
         """Return the largest micro-batch's completions, and its tokens on this rank."""
-        size = min(strategy.micro_batch_size, self.memory.batches.num_generations)
+        size = min(strategy.micro_batch_size, self.settings.batches.num_generations)
         packed = self.prompt_tokens + size * self.completion_tokens
         groups = min(strategy.micro_batch_size // size, math.inf if self.is_gpu else ENOUGH_CPU_TOKENS // packed)
         padded = self.sequence_tokens + -self.sequence_tokens % self.profile.saved.chunk
@@ -85,7 +84,7 @@ class Workload:
 
     def rollout_batch(self, strategy: MemoryStrategy) -> tuple[int, int]:
         """Return the rows that are decoded at once, and the tokens of their prompts."""
-        rows, count = min(strategy.rollout_batch_size or self.rows, self.rows), self.memory.batches.num_generations
+        rows, count = min(strategy.rollout_batch_size or self.rows, self.rows), self.settings.batches.num_generations
         prompts = max(rows // count, 1)
         return min(rows, prompts * count), prompts * self.prompt_tokens
 

@@ -24,13 +24,13 @@ def make_plan(workload: Workload) -> Plan:
     Raises:
         InputError: No strategy fits `memory_budget`, or `weight_budget` is smaller than the largest module.
     """
-    given, largest = MemoryStrategy.from_settings(workload.memory), workload.profile.frozen.largest
+    given, largest = MemoryStrategy.from_settings(workload.settings), workload.profile.frozen.largest
     if given.weight_budget is not None and given.weight_budget < largest:
         raise InputError(f"`weight_budget` must hold at least the largest module, which has {size_text(largest)}.")
-    if workload.memory.memory_budget is None:
+    if workload.settings.memory_budget is None:
         budget, strategy, advice = None, given, ""
     else:
-        wanted = byte_count("memory_budget", workload.memory.memory_budget)
+        wanted = byte_count("memory_budget", workload.settings.memory_budget)
         budget = min(wanted, workload.device_bytes or wanted)
         cut = f"The device has only {size_text(budget)}, so that is the budget. " if budget < wanted else ""
         strategy = _fastest(workload, budget) or _refuse(workload, budget, cut)
@@ -61,7 +61,7 @@ def _refuse(workload: Workload, budget: int, opening: str) -> NoReturn:
     elif in_fp8 and (other := _smallest_budget(in_fp8)) < max(budget, _WORTH_FP8 * smallest):
         message += f" With `fp8`, which changes the numbers, it is {size_text(other)}."
     options = (field.name for field in fields(MemoryStrategy))
-    if fixed := [f"`{name}`" for name in options if getattr(workload.memory, name) is not None]:
+    if fixed := [f"`{name}`" for name in options if getattr(workload.settings, name) is not None]:
         message += f" What you have set was left as it is: {', '.join(fixed)}."
     raise InputError(message)
 
@@ -90,7 +90,7 @@ def _needed(workload: Workload, strategy: MemoryStrategy) -> int:
 
 def _with_most_weights(workload: Workload, strategy: MemoryStrategy, budget: int) -> MemoryStrategy:
     """Raise a streaming strategy's weight budget by the memory that is spare."""
-    if strategy.weight_budget is None or workload.memory.weight_budget is not None:
+    if strategy.weight_budget is None or workload.settings.weight_budget is not None:
         return strategy
     # Half of what the allocator would keep is left to it, as giving memory back takes time too.
     spare = _spare(workload, strategy, budget) - (0 if workload.is_gpu else kept_by_allocator(workload, strategy) // 2)
@@ -103,16 +103,20 @@ def _smallest_budget(workload: Workload) -> int:
 
 def _candidates(workload: Workload) -> Iterator[MemoryStrategy]:
     """Yield every allowed strategy. Each keeps all weights resident, or the fewest that streaming needs."""
-    memory, frozen, given = workload.memory, workload.profile.frozen, MemoryStrategy.from_settings(workload.memory)
-    least, count = frozen.head + 2 * frozen.largest + MIB, memory.batches.num_generations
+    settings, frozen, given = (
+        workload.settings,
+        workload.profile.frozen,
+        MemoryStrategy.from_settings(workload.settings),
+    )
+    least, count = frozen.head + 2 * frozen.largest + MIB, settings.batches.num_generations
     may_stream = frozen.can_stream and least < frozen.total and given.weight_budget is None
-    may_checkpoint = workload.profile.can_checkpoint and memory.activation_checkpointing is None
+    may_checkpoint = workload.profile.can_checkpoint and settings.activation_checkpointing is None
     rollout_sizes = [count * prompts for prompts in _halves(workload.prompts)] + _halves(count)[1:]
     for values in product(
-        [given.micro_batch_size] if memory.micro_batch_size else _halves(given.micro_batch_size),
-        [given.rollout_batch_size] if memory.rollout_batch_size else rollout_sizes,
+        [given.micro_batch_size] if settings.micro_batch_size else _halves(given.micro_batch_size),
+        [given.rollout_batch_size] if settings.rollout_batch_size else rollout_sizes,
         [False, True] if may_checkpoint else [given.activation_checkpointing],
-        [False, True] if memory.offload_activations is None else [given.offload_activations],
+        [False, True] if settings.offload_activations is None else [given.offload_activations],
         [None, least] if may_stream else [given.weight_budget],
     ):
         yield MemoryStrategy(*values)

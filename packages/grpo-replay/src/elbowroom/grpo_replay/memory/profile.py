@@ -7,7 +7,7 @@ from peft.tuners.lora import ParamWrapper
 from torch import nn
 from transformers import GradientCheckpointingLayer
 
-from ..config.settings import WorkloadSettings
+from ..config.settings import MemorySettings
 from ..model.architecture import (
     adapter_names,
     attention_window,
@@ -77,7 +77,7 @@ class ModelProfile:
 
 
 def profile_model(
-    source: ModelSpec | nn.Module, settings: WorkloadSettings, hardware: Hardware, peft_config: Any
+    source: ModelSpec | nn.Module, settings: MemorySettings, hardware: Hardware, peft_config: Any
 ) -> ModelProfile:
     """Build the meta model of `source`, with its adapter, and measure it."""
     model = build_meta_model(source, settings.loading, hardware, peft_config)

@@ -34,7 +34,7 @@ def step_time(workload: Workload, strategy: MemoryStrategy) -> float:
     (rows, prefill), (completions, tokens) = workload.rollout_batch(strategy), workload.largest_micro_batch(strategy)
     rollout = math.ceil(workload.rows / rows) * (sweep(prefill) + workload.completion_tokens * sweep(rows))
     sweeps = (2 if profile.is_adapted else 3) + strategy.activation_checkpointing
-    update = math.ceil(workload.rows / completions) * sweeps * sweep(tokens) * workload.memory.batches.num_iterations
+    update = math.ceil(workload.rows / completions) * sweeps * sweep(tokens) * workload.settings.batches.num_iterations
     if strategy.offload_activations:
         update *= _OFFLOADING_INPUTS if strategy.activation_checkpointing else costs.offloading
     return update + (0 if workload.settings.use_vllm else rollout)

@@ -20,7 +20,7 @@ class UpdateFootprint:
         self._chunk = min(self._scored, chunk_tokens(self._profile.vocabulary, is_cpu=not workload.is_gpu))
         self._residual_itemsize = 4 if self._profile.has_float32_residual else self._profile.itemsize
         self._saved, self._layer = self._saved_bytes()
-        batches = workload.memory.batches
+        batches = workload.settings.batches
         # Whether a step has several micro-batches, whose gradients add up.
         self._accumulates = (
             self._completions < batches.per_device_train_batch_size * batches.gradient_accumulation_steps

@@ -9,7 +9,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from ..config.settings import MemorySettings, WorkloadSettings
+from ..config.settings import MemorySettings
 from ..inference.lengths import CompletionLimit
 from ..model.hardware import Hardware
 from ..model.loading.spec import ModelSpec
@@ -23,8 +23,7 @@ def describe_workload(
     source: ModelSpec | nn.Module,
     rewards: Sequence[Any],
     longest_prompt: int,
-    memory: MemorySettings,
-    settings: WorkloadSettings,
+    settings: MemorySettings,
     hardware: Hardware,
     peft_config: Any,
 ) -> Workload:
@@ -36,9 +35,8 @@ def describe_workload(
     # Without gradients, a forward pass holds about four tensors of the MLP's width at once.
     per_token = [16 * model.config.get_text_config().hidden_size * model.dtype.itemsize for model in reward_models]
     loaded = [model for model in (source, *reward_models) if isinstance(model, nn.Module)]
-    weights, batches = [weight for model in loaded for weight in model.parameters()], memory.batches
+    weights, batches = [weight for model in loaded for weight in model.parameters()], settings.batches
     return Workload(
-        memory,
         settings,
         profile,
         prompt_tokens=longest_prompt,
@@ -46,7 +44,7 @@ def describe_workload(
         prompts=math.ceil(batches.generation_batch_size / batches.num_generations / hardware.ranks.count),
         is_gpu=hardware.device.type == "cuda",
         # Ranks differ a little in these two, and all must choose the same strategy.
-        held_bytes=max(hardware.ranks.gather(_held_beside(weights, hardware.device, keeps_files=memory.fp8))),
+        held_bytes=max(hardware.ranks.gather(_held_beside(weights, hardware.device, keeps_files=settings.fp8))),
         device_bytes=min(hardware.ranks.gather(_device_bytes(hardware.device))),
         reward_bytes=sum(weight.nbytes for model in reward_models for weight in model.parameters()),
         reward_loading_bytes=max((outline.loading_bytes for outline in outlines), default=0),

@@ -4,17 +4,7 @@ from typing import Any
 
 from transformers import set_seed
 
-from ..config import GRPOConfig
-from ..config.settings import (
-    AdvantageSettings,
-    LoadingSettings,
-    LossSettings,
-    OptimizerSettings,
-    PolicySettings,
-    ReferenceSettings,
-    SamplingSettings,
-    VllmSettings,
-)
+from ..config import GRPOConfig, settings
 from ..distributed.replicas import broadcast_weights
 from ..inference.engine import LocalEngine
 from ..inference.sampler import Sampling
@@ -41,29 +31,33 @@ def load_policy(inputs: Inputs, args: GRPOConfig, memory: MemoryRuntime, peft_co
     for reward_model in reward_models_among(inputs.rewards):
         reward_model.load(memory.oom_retry("A reward model"))
     set_seed(args.seed)
-    model = prepare_model(inputs.source, LoadingSettings.of(args), inputs.hardware, peft_config, memory.weights)
+    model = prepare_model(
+        inputs.source, settings.LoadingSettings.of(args), inputs.hardware, peft_config, memory.weights
+    )
     if (ranks := inputs.hardware.ranks).count > 1:
         broadcast_weights(list(trainable(model).values()))
         set_seed(args.seed + ranks.index)  # Dropout must differ among ranks.
-    return Policy(model, PolicySettings.of(args), inputs.hardware)
+    return Policy(model, settings.PolicySettings.of(args), inputs.hardware)
 
 
 def build_learner(policy: Policy, args: GRPOConfig, memory: MemoryRuntime, optimizers: tuple[Any, Any]) -> Learner:
     """Make the KL reference, shard the policy under FSDP, and make the optimiser, in that order."""
     oom_retry = memory.oom_retry("A pass without gradients", memory.strategy.micro_batch_size, is_collective=True)
     rescorer = Rescorer(args.per_device_train_batch_size, oom_retry)
-    reference = Reference(policy, ReferenceSettings.of(args), rescorer) if args.beta else None
+    reference = Reference(policy, settings.ReferenceSettings.of(args), rescorer) if args.beta else None
     if policy.hardware.ranks.is_sharded:
         policy.shard()
-    optimizer = OptimizerRunner(policy, OptimizerSettings.of(args), *optimizers)
-    return Learner(policy, reference, optimizer, rescorer, memory, LossSettings.of(args))
+    optimizer = OptimizerRunner(policy, settings.OptimizerSettings.of(args), *optimizers)
+    return Learner(policy, reference, optimizer, rescorer, memory, settings.LossSettings.of(args))
 
 
 def choose_sampling(policy: Policy, inputs: Inputs, args: GRPOConfig) -> Sampling:
     """Work out how tokens are drawn, and make the model's own `generate` stop at the same tokens."""
     generation_config = getattr(unwrapped(policy.model), "generation_config", None)
     stop_ids = inputs.codec.stop_ids(policy.model, inputs.data.has_chat)
-    sampling = Sampling.from_settings(SamplingSettings.of(args), stop_ids, policy.head.out_features, generation_config)
+    sampling = Sampling.from_settings(
+        settings.SamplingSettings.of(args), stop_ids, policy.head.out_features, generation_config
+    )
     if generation_config is not None:
         stop_at(generation_config, stop_ids, is_adapted=bool(adapter_names(policy.model)))
     return sampling
@@ -79,7 +73,7 @@ def build_collector(
         policy = RolloutPolicy(policy)
     engine: RolloutEngine
     if args.use_vllm:
-        engine = VllmEngine(policy, sampling, VllmSettings.of(args), memory.strategy.micro_batch_size)
+        engine = VllmEngine(policy, sampling, settings.VllmSettings.of(args), memory.strategy.micro_batch_size)
     else:
         engine = LocalEngine(policy, sampling, memory.oom_retry("A rollout", memory.strategy.rollout_batch_size))
-    return Collector(policy, engine, inputs.codec, inputs.scorer, AdvantageSettings.of(args))
+    return Collector(policy, engine, inputs.codec, inputs.scorer, settings.AdvantageSettings.of(args))

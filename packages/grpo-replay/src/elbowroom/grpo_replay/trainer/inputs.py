@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..config import GRPOConfig
-from ..config.settings import HardwareSettings, LoadingSettings, MemorySettings, RewardSettings, WorkloadSettings
+from ..config.settings import HardwareSettings, LoadingSettings, MemorySettings, RewardSettings
 from ..data.prompts import PromptCodec
 from ..data.scan import check_first_rows, scan_datasets
 from ..memory.budget import free_unused_memory
@@ -67,10 +67,8 @@ class Inputs:
         if args.memory_budget is not None:
             free_unused_memory()
         if to_plan:
-            settings = MemorySettings.of(args), WorkloadSettings.of(args)
-            workload = describe_workload(
-                source, self.rewards, self.data.longest_prompt, *settings, hardware, peft_config
-            )
+            settings, longest = MemorySettings.of(args), self.data.longest_prompt
+            workload = describe_workload(source, self.rewards, longest, settings, hardware, peft_config)
             # The run holds this batch's rows, the last one's, those sampled ahead, and those in the replay buffer.
             batches = 2 + (args.prefetch_depth or args.max_staleness if args.async_grpo else 0)
             rows = batches * workload.prompts * hardware.ranks.count + args.replay_buffer_size

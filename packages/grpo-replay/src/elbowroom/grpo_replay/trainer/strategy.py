@@ -2,7 +2,6 @@
 
 from ..config.validation import ASYNC_AND_SEQUENCE
 from ..errors import InputError
-from ..rollout.source import AsyncGroupSource
 from .trainer import GRPOTrainer
 
 
@@ -14,7 +13,6 @@ class AsyncGRPOTrainer(GRPOTrainer):
     """
 
     _mode = "async_grpo"
-    _source_class = AsyncGroupSource
 
 
 class SequenceParallelGRPOTrainer(GRPOTrainer):

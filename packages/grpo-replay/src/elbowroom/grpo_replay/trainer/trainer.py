@@ -18,17 +18,8 @@ from transformers.trainer_utils import TrainOutput
 from ..checkpoint.identity import ModelIdentity
 from ..checkpoint.manager import CheckpointManager, Snapshot
 from ..checkpoint.signals import StopRequests
-from ..config import GRPOConfig
+from ..config import GRPOConfig, settings
 from ..config.launcher import world
-from ..config.settings import (
-    BatchSettings,
-    EvalSettings,
-    LoadingSettings,
-    LoopSettings,
-    MemorySettings,
-    ReportSettings,
-    SourceSettings,
-)
 from ..config.sizes import size_text
 from ..data.feed import checked_rows
 from ..errors import InputError
@@ -39,7 +30,8 @@ from ..model.saving import ModelSaver, processor_files, unsharded_state
 from ..report.files import without_nan
 from ..report.reporter import Reporter, print_above_bar
 from ..report.trackers import Trackers, tracker_names
-from ..rollout.source import GroupSource
+from ..rollout.source import AsyncGroupSource, GroupSource
+from ..types import Metrics
 from .assembly import build_collector, build_learner, choose_sampling, load_policy
 from .early_exit import close_quietly, saving_on_exit
 from .evaluation import evaluate_rows
@@ -103,7 +95,6 @@ class GRPOTrainer(ScriptHelpers):
     """
 
     _mode: ClassVar[str | None] = None  # A subclass names the option that it stands for.
-    _source_class: ClassVar[type[GroupSource]] = GroupSource
 
     @_frees_when_refused
     def __init__(
@@ -129,7 +120,7 @@ class GRPOTrainer(ScriptHelpers):
         inputs = Inputs(model, reward_funcs, args, *datasets, *tokenizers, quantization_config, peft_config)
         self._ranks, self.processing_class = inputs.hardware.ranks, inputs.tokenizer
 
-        self._memory = memory = MemoryRuntime(MemorySettings.of(args), inputs.hardware, inputs.plan)
+        self._memory = memory = MemoryRuntime(settings.MemorySettings.of(args), inputs.hardware, inputs.plan)
         spec = inputs.source if isinstance(inputs.source, ModelSpec) else None
         # A model that is loaded already may be over the budget until it is streamed.
         with memory.budget.enforced() if spec else nullcontext():
@@ -138,7 +129,9 @@ class GRPOTrainer(ScriptHelpers):
             self._learner = build_learner(policy, args, memory, optimizers)
             sampling = choose_sampling(policy, inputs, args)
             self._collector = build_collector(policy, sampling, inputs, args, memory)
-        files = processor_files(self.model, spec.hub_options if spec else hub_options(LoadingSettings.of(args)))
+        files = processor_files(
+            self.model, spec.hub_options if spec else hub_options(settings.LoadingSettings.of(args))
+        )
         preprocessors = [inputs.tokenizer, *([processing_class] if hasattr(processing_class, "tokenizer") else [])]
         self._saver = ModelSaver(self.model, preprocessors, files, sampling.stop_ids, args.to_dict)
 
@@ -188,31 +181,8 @@ class GRPOTrainer(ScriptHelpers):
                 loop, resumed = self._make_loop(wanted, closers := resources.enter_context(ExitStack()))
             stop_requests = resources.enter_context(StopRequests(is_launched=self._ranks.count > 1))
             resources.enter_context(saving_on_exit(loop, stop_requests))
-            guard = resources.enter_context(ExitStack())  # It ends first, so it never refuses that save.
-            guard.enter_context(budget.enforced(self.model))
-            if self._memory.plan is not None:
-                self._print(str(self._memory.plan))
-            self._notify("on_train_begin")
-            if resumed is not None:
-                self._print(f"Resuming from {loop.checkpoints.last_folder}.")
-                loop.checkpoints.restore_random(resumed)
-            elif self.args.eval_on_start:
-                self.evaluate()
-            loop.run(stop_requests)
-
-            seconds, steps = time.perf_counter() - started, self.state.global_step - loop.checkpoints.first_step
-            completions = steps * self.args.global_batch_size() * self.args.gradient_accumulation_steps
-            metrics = {
-                "train_runtime": seconds,
-                "train_samples_per_second": completions / seconds,
-                "train_steps_per_second": steps / seconds,
-                "train_loss": loop.total_loss / max(self.state.global_step, 1),
-            }
-            self.log(metrics := metrics | (peaks := budget.peaks()))
-            if peaks:
-                self._print("Peak memory: {} measured, {} predicted.".format(*map(size_text, peaks.values())))
-            self._notify("on_train_end")
-            guard.close()
+            with budget.enforced(self.model):  # This ends first, so it never refuses that save.
+                metrics = self._run(loop, resumed, stop_requests, started)
             with stop_requests.uninterruptible():  # A signal that comes during the plot must still save the run.
                 closers.close()
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
@@ -247,7 +217,9 @@ class GRPOTrainer(ScriptHelpers):
                 resources.enter_context(self._memory.budget.enforced(self.model))
             for name, part in named_parts(dataset, metric_key_prefix):
                 rows = checked_rows(part, "eval_dataset")
-                means = evaluate_rows(rows, self._collector, self._learner, EvalSettings.of(self.args), self.state)
+                means = evaluate_rows(
+                    rows, self._collector, self._learner, settings.EvalSettings.of(self.args), self.state
+                )
                 metrics |= without_nan({f"{name}_{key}": value for key, value in means.items()})
         self.log(metrics)
         self._notify("on_evaluate", metrics=metrics)
@@ -311,7 +283,7 @@ class GRPOTrainer(ScriptHelpers):
         """Build what lasts for one run, and load any checkpoint into it. `resources` closes it all."""
         args, learner = self.args, self._learner
         self._follow_args()
-        learner.batches = BatchSettings.of(args)
+        learner.batches = settings.BatchSettings.of(args)
         self._checkpoints = checkpoints = CheckpointManager(
             learner.policy, self._identity, learner.optimizer, learner.reference, self._saver, args.to_dict()
         )
@@ -321,10 +293,11 @@ class GRPOTrainer(ScriptHelpers):
         state.is_world_process_zero = self.is_world_process_zero()
         state.is_local_process_zero = self.is_local_process_zero()
 
-        source = self._source_class(self.train_dataset, self._collector, SourceSettings.of(args))
+        source_class = AsyncGroupSource if args.async_grpo else GroupSource
+        source = source_class(self.train_dataset, self._collector, settings.SourceSettings.of(args))
         resources.callback(close_quietly, source.close)
-        reporter = Reporter(ReportSettings.of(args), state)
-        loop = TrainingLoop(self, state, source, learner, reporter, checkpoints, LoopSettings.of(args))
+        reporter = Reporter(settings.ReportSettings.of(args), state)
+        loop = TrainingLoop(self, state, source, learner, reporter, checkpoints, settings.LoopSettings.of(args))
         state.compute_steps(args, state.max_steps)
         if args.save_strategy != "no":
             checkpoints.check_base_not_overwritten(state.max_steps)
@@ -340,6 +313,34 @@ class GRPOTrainer(ScriptHelpers):
         resources.callback(setattr, self, "_reporter", None)
         resources.callback(close_quietly, reporter.close)
         return loop, resumed
+
+    def _run(
+        self, loop: TrainingLoop, resumed: Snapshot | None, stop_requests: StopRequests, started: float
+    ) -> Metrics:
+        """Run the loop between its callbacks, and log and return the metrics of the whole run."""
+        if self._memory.plan is not None:
+            self._print(str(self._memory.plan))
+        self._notify("on_train_begin")
+        if resumed is not None:
+            self._print(f"Resuming from {loop.checkpoints.last_folder}.")
+            loop.checkpoints.restore_random(resumed)
+        elif self.args.eval_on_start:
+            self.evaluate()
+        loop.run(stop_requests)
+
+        seconds, steps = time.perf_counter() - started, self.state.global_step - loop.checkpoints.first_step
+        completions = steps * self.args.global_batch_size() * self.args.gradient_accumulation_steps
+        metrics = {
+            "train_runtime": seconds,
+            "train_samples_per_second": completions / seconds,
+            "train_steps_per_second": steps / seconds,
+            "train_loss": loop.total_loss / max(self.state.global_step, 1),
+        }
+        self.log(metrics := metrics | (peaks := self._memory.budget.peaks()))
+        if peaks:
+            self._print("Peak memory: {} measured, {} predicted.".format(*map(size_text, peaks.values())))
+        self._notify("on_train_end")
+        return metrics
 
     def _notify(self, event: str, **details: Any) -> None:
         self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control, **details)
