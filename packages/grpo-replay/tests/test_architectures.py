@@ -13,7 +13,7 @@ SHARED = {
     "llama": {"tie_word_embeddings": True},
     "qwen2": {},
     "qwen3": {"head_dim": 16},
-    "mistral": {},
+    "mistral": {"sliding_window": 4},
     "phi": {},
     "phi3": {},
     "gpt2": {},
@@ -21,7 +21,8 @@ SHARED = {
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.2},
     "olmo2": {},
     "gemma2": {"head_dim": 8, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.2},
-    "gemma3_text": {"head_dim": 8},
+    "gemma3_text": {"head_dim": 8, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt_oss": {"head_dim": 8, "num_local_experts": 4, "sliding_window": 3, **EXPERTS},
     "cohere": {"logit_scale": 0.3},
     "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.2},
     "mixtral": {"num_local_experts": 4, **EXPERTS},
@@ -29,9 +30,6 @@ SHARED = {
     | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8},
 }
 NOT_SHARED = {
-    "mistral": {"sliding_window": 4},
-    "gemma3_text": {"head_dim": 8, "sliding_window": 5},
-    "gpt_oss": {"head_dim": 8, "num_local_experts": 4, **EXPERTS},
     "bloom": {},
     "mamba": {"state_size": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -40,6 +38,7 @@ NOT_SHARED = {
     "minimax": {"head_dim": 8, "num_local_experts": 4, "block_size": 4, **EXPERTS},  # its cache cannot be reordered
     "rwkv": {"attention_hidden_size": 32, "rescale_every": 0},
 }
+WITH_STATE = ("mamba", "lfm2", "jamba")
 CASES = [pytest.param(kind, options, True, id=kind) for kind, options in SHARED.items()]
 CASES += [pytest.param(kind, options, False, id=f"{kind}-fallback") for kind, options in NOT_SHARED.items()]
 
@@ -89,7 +88,7 @@ def test_rollout_records_the_models_logps(make_model, make_policy, plain_logps, 
         for completion in group:
             expected = plain_logps(model, prompt, completion.token_ids, 1.5)
             assert completion.sampling_logps == pytest.approx(expected.tolist(), abs=2e-4)
-    assert len(fallback_notes(caplog)) == (0 if shares else 1)
+    assert ("cannot use the paged KV cache" not in caplog.text) == (shares or kind in WITH_STATE)
 
 
 def test_a_layer_that_mixes_tokens_outside_attention_is_noticed(make_model, make_policy, make_group, caplog):

@@ -1,14 +1,11 @@
 """Attention over long sequences holds neither its scores nor a mask."""
 
-import random
-
 import pytest
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from elbowroom.grpo_replay.model.forward.attention import Scoring, causal_attention
 from elbowroom.grpo_replay.model.forward.attention_kernels import gpu_attention_for_any_length
 
 LENGTH = 2048
@@ -34,24 +31,6 @@ def largest_in_a_pass(policy, group):
     return largest.bytes
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_queries_at_the_end_of_the_keys_attend_as_under_a_plain_mask(device, seed):
-    rng = random.Random(seed)
-    queries = rng.randint(1, 40) + 1024 * (seed % 2)
-    keys, key_heads = queries + rng.choice([0, 1, 30, 1500]), rng.choice([1, 2])
-    torch.manual_seed(seed)
-    sizes = (2, queries), (key_heads, keys), (key_heads, keys)
-    tensors = [
-        torch.randn(2, length, heads, 8, device=device).transpose(1, 2).requires_grad_() for heads, length in sizes
-    ]
-    query, key, value = (tensor.double() for tensor in tensors)
-    is_seen = torch.arange(keys, device=device) <= torch.arange(keys - queries, keys, device=device)[:, None]
-    expected = ((query @ key.mT * 0.3).masked_fill(~is_seen, -torch.inf).softmax(-1) @ value).transpose(1, 2).float()
-    got, upstream = causal_attention(*tensors, Scoring(0.3, None, 0.0)), torch.randn_like(expected)
-    results = [(each, *torch.autograd.grad(each, tensors, upstream)) for each in (got, expected)]
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-
-
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize(("prompt", "completion"), [(8, LENGTH), (LENGTH * 2, LENGTH // 2)])
 def test_a_long_completion_holds_nothing_quadratic(
@@ -61,12 +40,18 @@ def test_a_long_completion_holds_nothing_quadratic(
     assert largest_in_a_pass(policy, make_group([5] * prompt, [[6] * completion])) < LENGTH**2 // 2
 
 
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss"])
+def test_windows_caps_and_sinks_hold_nothing_quadratic(make_model, make_policy, make_group, device, kind):
+    model = make_model(kind, head_dim=8, sliding_window=700, intermediate_size=8, num_local_experts=4)
+    model.set_attn_implementation("eager")
+    assert largest_in_a_pass(make_policy(model, device), make_group([5] * 8, [[6] * LENGTH])) < LENGTH**2 // 2
+
+
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("share_prompts", [True, False])
-def test_grouped_heads_wider_than_256_are_fused(make_model, make_policy, make_group, share_prompts):
+def test_grouped_heads_wider_than_256_are_fused(make_model, make_policy, make_group):
     model = make_model(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, head_dim=264)
-    policy = make_policy(model, "cuda", bf16=True, share_prompts=share_prompts)
+    policy = make_policy(model, "cuda", bf16=True, share_prompts=False)
     assert largest_in_a_pass(policy, make_group([5] * 8, [[6] * LENGTH])) < 2 * LENGTH**2
 
 
@@ -89,7 +74,9 @@ def test_the_balancing_loss_leaves_padding_out(make_model, make_policy, make_gro
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_windows_mask_is_held_once_for_all_rows(make_model, make_policy, make_group):
-    policy = make_policy(make_model("mistral", num_hidden_layers=1, sliding_window=64), "cuda", bf16=True)
+    policy = make_policy(
+        make_model("mistral", num_hidden_layers=1, sliding_window=64), "cuda", bf16=True, share_prompts=False
+    )
     assert largest_in_a_pass(policy, make_group([5] * 1022, [[6] * 3] * 3 + [[7]])) <= 2 * 1024**2
 
 

@@ -1,5 +1,7 @@
 """What `private_api` assumes of torch, transformers and peft. A failure here names what a new release has changed."""
 
+import ctypes
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,10 +16,20 @@ def test_tensors_are_copied_in_place():
     assert all(map(torch.equal, targets, sources))
 
 
-def test_the_causal_bias_lines_the_queries_up_with_the_last_keys():
-    query, key = torch.randn(1, 1, 2, 8), torch.randn(1, 1, 5, 8)
-    got = F.scaled_dot_product_attention(query, key, key, private_api.lower_right_causal_bias(2, 5))
-    torch.testing.assert_close(got, F.scaled_dot_product_attention(query, key, key, torch.ones(2, 5).tril(3).bool()))
+def test_the_cpus_flash_attention_gives_its_log_sum_exp_and_takes_grouped_heads():
+    tensors = [torch.randn(1, heads, 5, 8, requires_grad=True) for heads in (4, 1, 1)]
+    options, upstream = {"dropout_p": 0.0, "is_causal": False, "scale": 0.5}, torch.randn(1, 4, 5, 8)
+    scores = tensors[0] @ tensors[1].mT * 0.5
+    expected = scores.softmax(-1) @ tensors[2]
+    with torch.no_grad():
+        results = private_api.cpu_flash_attention(*tensors, **options)
+        grads = private_api.cpu_flash_attention_backward(upstream, *tensors, *results, **options)
+    torch.testing.assert_close(results, (expected, scores.logsumexp(-1)))
+    torch.testing.assert_close(grads, torch.autograd.grad(expected, tensors, upstream))
+
+
+def test_torchs_library_has_its_parallel_loop():
+    assert ctypes.CDLL(private_api.torch_library()).torch_parallel_for
 
 
 @pytest.mark.parametrize("hook", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])

@@ -6,7 +6,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 from elbowroom.grpo_replay.inference.engine import LocalEngine
-from elbowroom.grpo_replay.inference.sampler import Sampling, draw
+from elbowroom.grpo_replay.inference.sampler import Sampler, Sampling
 
 PROMPTS = [[9, 10, 11, 12, 13, 14], [15, 16]]
 STOP_OFTEN = Sampling(frozenset(range(1, 7)), max_tokens=12)
@@ -44,7 +44,8 @@ def test_tokens_follow_transformers_distribution_and_logps_are_from_before_trunc
 
     seen = torch.zeros(draws, 400, dtype=torch.bool, device=device).index_fill(1, history[0], True)
     evenly = torch.arange(draws, dtype=torch.float64, device=device) / draws
-    drawn = draw(logits.expand(draws, -1), evenly, sampling, 0, seen if "repetition_penalty" in options else None)
+    sampler, seen = Sampler(sampling, 400, torch.device(device)), seen if "repetition_penalty" in options else None
+    drawn = sampler.draw(logits.expand(draws, -1), evenly, evenly.long(), seen)
     shares = drawn.tokens.bincount(minlength=400) / draws
     torch.testing.assert_close(shares, expected, atol=1.1 / draws, rtol=0)
     assert not shares[expected == 0].any()
@@ -71,8 +72,10 @@ def test_prompts_are_read_once_and_finished_rows_leave(make_model, make_policy, 
     (engine := LocalEngine(policy, STOP_OFTEN)).generate(PROMPTS, 1, seed=0)  # The first rollout probes the KV cache.
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
     lengths = [len(ids) for ids in ids_of(engine.generate(PROMPTS, 8, seed=0))]
-    assert shapes[0].numel() == (8 if share_prompts else 12)
-    assert shapes[1:] == [(sum(length > step for length in lengths), 1) for step in range(1, max(lengths))]
+    # The paged cache leaves a prompt's last token to the first decode step.
+    steps = range(0 if share_prompts else 1, max(lengths))
+    assert shapes[0].numel() == (6 if share_prompts else 12)
+    assert shapes[1:] == [(sum(length > step for length in lengths), 1) for step in steps]
     assert shapes[-1][0] < 16
 
 

@@ -18,6 +18,11 @@ def is_gpu_oom(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError)
 
 
+def is_any_oom(error: Exception) -> bool:
+    """Tell an OOM on any device. A CPU's allocator raises a plain `RuntimeError`."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "memory" in str(error).lower()
+
+
 @dataclass
 class OomRetry:
     """A batch size, in completions, that halves after each OOM and then stays there.

@@ -101,9 +101,9 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         top_k: Sample from this many of the likeliest tokens. 0 means all.
         min_p: Never sample a token whose probability is below this share of the likeliest token's.
         repetition_penalty: Values above 1 make the tokens seen so far less likely.
-        generation_kwargs: More sampling options: do_sample, eos_token_id, min_new_tokens, pad_token_id and
-            suppress_tokens. It also takes temperature, top_p, top_k, min_p, repetition_penalty and max_new_tokens,
-            which override the options above.
+        generation_kwargs: More sampling options: do_sample, eos_token_id, min_new_tokens, pad_token_id,
+            stop_strings (or vLLM's name, stop) and suppress_tokens. It also takes temperature, top_p, top_k, min_p,
+            repetition_penalty and max_new_tokens, which override the options above.
         reward_weights: A weight for each reward function. If unset, all are 1.
         multi_objective_aggregation: Whether several rewards are summed and then normalized, or the reverse.
         scale_rewards: Divide advantages by the standard deviation of their group or of the batch, or by nothing.

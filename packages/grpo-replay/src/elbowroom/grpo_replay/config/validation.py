@@ -18,7 +18,15 @@ _GENERATION_OVERRIDES = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
     "max_new_tokens": "max_completion_length",
 }
-_GENERATION_EXTRAS = ("do_sample", "eos_token_id", "min_new_tokens", "pad_token_id", "suppress_tokens")
+_GENERATION_EXTRAS = (
+    "do_sample",
+    "eos_token_id",
+    "min_new_tokens",
+    "pad_token_id",
+    "stop",
+    "stop_strings",
+    "suppress_tokens",
+)
 GENERATION_KEYS = (*_GENERATION_OVERRIDES, *_GENERATION_EXTRAS)
 
 

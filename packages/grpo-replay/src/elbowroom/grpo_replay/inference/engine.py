@@ -1,54 +1,65 @@
-"""Rollouts from the policy itself, in this process."""
+"""Rollouts from the policy itself, in this process. docs/rollout-engine.md describes the parts."""
 
 import logging
-import math
-import random
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import product
+from contextlib import contextmanager
+from functools import cached_property, partial
 
+import psutil
 import torch
 
-from ..model.architecture import context_length, rotary_switch_length
+from ..model.architecture import context_length, rotary_switch_length, unwrapped
 from ..model.policy import Policy
 from ..oom_retry import OomRetry
 from ..types import Completion
-from .decoders import Decoder
+from .capacity import choose_capacity
+from .layers import FastLayers
 from .lengths import CompletionLimit
-from .runner import ModelRunner
-from .sampler import Sampling, draw
+from .paged_session import PagedSession
+from .probes import graph_obstacle, probe_model_cache, probe_paged_cache
+from .requests import Request, Session, StopRule
+from .sampler import Sampler, Sampling
+from .static_session import CacheUse, StaticSession
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass
-class _Row:
-    """A completion while it is decoded. `room` is the most tokens that it may have."""
-
-    prompt: Sequence[int]
-    room: int
-    rng: random.Random
-    token_ids: list[int] = field(default_factory=list)
-    logps: list[float] = field(default_factory=list)
-    entropy: float = 0.0
-    stopped: bool = False
-
-    def completion(self) -> Completion:
-        return Completion(tuple(self.token_ids), tuple(self.logps), self.entropy, truncated=not self.stopped)
+# With no budget, the KV cache takes at most this share of the free memory. An async update needs the rest.
+_FREE_SHARE, _FREE_SHARE_BESIDE_UPDATE = 0.7, 0.35
 
 
 class LocalEngine:
-    """A `RolloutEngine` that decodes with the policy itself. `oom_retry` limits the rows that are decoded at once."""
+    """A `RolloutEngine` that decodes with the policy itself. Every rank must make one, before any thread samples.
 
-    def __init__(self, policy: Policy, sampling: Sampling, oom_retry: OomRetry | None = None) -> None:
+    Args:
+        policy: The model to sample from.
+        sampling: How tokens are drawn.
+        oom_retry: Limits the requests that are decoded at once.
+        decode: Gives the text of some tokens, for stop strings.
+        cache_bytes: The most memory for the KV cache's pages. If None, a share of what is free.
+        cpu_kernels: Whether a CPU uses our compiled kernels. If None, it does for a model that is not tiny.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        sampling: Sampling,
+        oom_retry: OomRetry | None = None,
+        decode: Callable[[list[int]], str] | None = None,
+        cache_bytes: int | None = None,
+        cpu_kernels: bool | None = None,
+    ) -> None:
         self._policy, self._oom_retry = policy, oom_retry or OomRetry("A rollout")
-        self._runner, self._stop = ModelRunner(policy), threading.Event()
-        self.sampling = sampling
+        self.sampling, self._decode, self._cache_bytes = sampling, decode, cache_bytes
+        self._stop, self._last_cache_bytes = threading.Event(), 0
         self._limit = CompletionLimit(sampling.max_tokens, context_length(policy.model))
         self._rotary_switch = rotary_switch_length(policy.model)  # This becomes None after the warning.
+        with policy.unsharded():
+            self._layers = FastLayers(policy, cpu_kernels)
+            # This is what the model caches, or else why it cannot use the paged KV cache.
+            self._layout = probe_paged_cache(policy, self._layers) if policy.settings.share_prompts else "it is off"
+            self._graph_stream = self._probe_graphs()
 
     def generate(
         self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int = 0
@@ -59,31 +70,107 @@ class LocalEngine:
             attempt = partial(self._generate, prompts, count, seed, first)
             return self._oom_retry.run(attempt, len(prompts) * count) if prompts else []
 
-    def _generate(
-        self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int, max_rows: int
-    ) -> list[list[Completion]]:
-        """Decode at most `max_rows` rows at once. Each row has its own rng, so batching does not change its draws."""
-        rooms = [self._limit.room_after(len(prompt)) for prompt in prompts]
-        groups = [
-            [_Row(prompt, room, random.Random(f"{seed}/{index}/{n}")) for n in range(count)]
-            for index, (prompt, room) in enumerate(zip(prompts, rooms, strict=True), first)
-        ]
-        longest = max(len(rows[0].prompt) + rows[0].room for rows in groups)
-        max_groups = max(max_rows // count, 1)
-        for start, first_row in product(range(0, len(groups), max_groups), range(0, count, max_rows)):
-            batch = [rows[first_row : first_row + max_rows] for rows in groups[start : start + max_groups]]
-            with self._runner.decoding([rows[0].prompt for rows in batch], len(batch[0]), longest) as decoders:
-                for indices, decoder in decoders:
-                    self._decode([row for index in indices for row in batch[index]], decoder, len(batch[0]))
-                    del decoder  # Free its KV cache before the next decoder is made.
-        self._warn_of_rotary_switch(max(len(row.prompt) + len(row.token_ids) for rows in groups for row in rows))
-        return [[row.completion() for row in rows] for rows in groups]
-
     def interrupt(self) -> None:
-        self._stop.set()  # The decoding loop checks it at each token.
+        self._stop.set()  # The loop checks it at each step.
 
     def close(self) -> None:
         """This engine holds nothing outside the process."""
+
+    @contextmanager
+    def session(self, requests: Sequence[Request], max_rows: int) -> Iterator[Session]:
+        """Allocate a KV cache for these requests, and submit them. It is given back at the end of the block."""
+        policy, layout, sampling = self._policy, self._layout, self.sampling
+        sampler = Sampler(sampling, policy.head.out_features, policy.device)
+        stop_rule = StopRule(sampling.stop_ids, sampling.stop_strings, sampling.min_tokens, self._decode)
+        longest, limit = max(len(request.prompt) + request.room for request in requests), policy.sharing.longest
+        session: Session
+        if isinstance(layout, str) or longest > (limit or longest):
+            session = StaticSession(policy, self._cache_use, max_rows, sampler, stop_rule)
+            for request in requests:
+                session.submit(request)
+            with policy.running(training=False), torch.no_grad(), policy.hardware.autocast():
+                yield session
+            return
+        # A GPU's allocator would otherwise keep the update's memory beside the cache, or split the cache's for it.
+        _empty_cache(policy.device)
+        prompts, rooms = {request.prompt for request in requests}, [request.room for request in requests]
+        token_bytes = layout.layers.token_bytes()
+        capacity = choose_capacity(list(map(len, prompts)), rooms, max_rows, token_bytes, self._cache_limit())
+        self._last_cache_bytes = capacity.page_bytes(token_bytes)
+        with self._layers.running(has_state=layout.states is not None):
+            kernels = self._layers.cpu_kernels, self._graph_stream
+            session = PagedSession(policy, layout, capacity, sampler, stop_rule, *kernels)
+            try:
+                for request in requests:
+                    session.submit(request)
+                yield session
+            finally:
+                vars(session).clear()  # The caller may still hold the session.
+        _empty_cache(policy.device)
+
+    def _generate(
+        self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int, max_rows: int
+    ) -> list[list[Completion]]:
+        groups = [
+            [Request(tuple(prompt), self._limit.room_after(len(prompt)), f"{seed}/{index}/{n}") for n in range(count)]
+            for index, prompt in enumerate(prompts, first)
+        ]
+        requests = [request for group in groups for request in group]
+        unfinished = len(requests)
+        try:
+            with self.session(requests, max_rows) as session:
+                while unfinished:
+                    if self._stop.is_set():
+                        raise CancelledError
+                    for request in session.step():
+                        session.release(request)
+                        unfinished -= 1
+        except Exception as error:
+            if self._oom_retry.is_oom(error) and self._last_cache_bytes:  # The next try has half the rows too.
+                self._cache_bytes = self._last_cache_bytes // 2
+            raise
+        self._warn_of_rotary_switch(max(len(request.prompt) + len(request.token_ids) for request in requests))
+        return [[request.completion() for request in group] for group in groups]
+
+    def _cache_limit(self) -> float:
+        if self._cache_bytes is not None:
+            return self._cache_bytes
+        device, share = self._policy.device, _FREE_SHARE_BESIDE_UPDATE if self._policy.is_clone else _FREE_SHARE
+        return share * (
+            torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+        )
+
+    @cached_property
+    def _cache_use(self) -> CacheUse:
+        if self._policy.settings.share_prompts:
+            logger.warning(
+                "%s cannot use the paged KV cache: %s. Rollouts use its own, in static batches, which is slower.",
+                type(unwrapped(self._policy.model)).__name__,
+                self._layout if isinstance(self._layout, str) else "in long sequences it has a mask of its own",
+            )
+        return probe_model_cache(self._policy)
+
+    def _probe_graphs(self) -> torch.cuda.Stream | None:
+        """Return the stream to capture decode steps in, or None if they run eagerly."""
+        policy, weights = self._policy, list(self._policy.model.parameters())
+        # Python moves streamed and sharded weights, and a graph stays on one device.
+        is_resident = all(weight.device == policy.device for weight in weights) and not policy.hardware.ranks.is_sharded
+        if (
+            isinstance(self._layout, str)
+            or policy.device.type != "cuda"
+            or not is_resident
+            or self._layers.streams_weights
+        ):
+            return None
+        stream = torch.cuda.Stream(policy.device, priority=-1)
+        if policy.is_clone and policy.has_dropout:
+            obstacle: str | None = "dropout cannot draw on the trainer's thread during a capture"
+        else:
+            obstacle = graph_obstacle(policy, self._layout, self._layers, stream)
+        if obstacle is not None:
+            name = type(unwrapped(policy.model)).__name__
+            logger.warning("%s decodes without CUDA graphs, which is slower: %s.", name, obstacle)
+        return stream if obstacle is None else None
 
     def _warn_of_rotary_switch(self, longest: int) -> None:
         """Warn once if sequences have grown long enough to change the model's position embeddings."""
@@ -96,50 +183,7 @@ class LocalEngine:
             )
             self._rotary_switch = None
 
-    def _decode(self, rows: list[_Row], decoder: Decoder, count: int) -> None:
-        """Sample tokens into the rows until each stops or runs out of room. There are `count` rows for each prompt."""
-        device = self._policy.device
-        logits = decoder.start().to(device).repeat_interleave(count, 0)
-        seen = None
-        if self.sampling.repetition_penalty != 1:
-            seen = torch.zeros_like(logits, dtype=torch.bool)
-            for index, row in enumerate(rows):
-                seen[index, list(row.prompt)] = True
 
-        while True:
-            if self._stop.is_set():
-                raise CancelledError
-            uniforms = torch.tensor([row.rng.random() for row in rows], dtype=torch.float64, device=device)
-            drawn = draw(logits, uniforms, self.sampling, len(rows[0].token_ids), seen)
-            # One copy to the host for each token. float64 holds any token id exactly.
-            results = torch.stack([column.double() for column in drawn], 1).tolist()
-            for row, (token, logp, entropy) in zip(rows, results, strict=True):
-                if math.isnan(logp):
-                    raise RuntimeError(
-                        "The model's logits are not finite. If it overflowed in float16, use bfloat16 or "
-                        "float32. If training diverged, lower the learning rate."
-                    )
-                row.token_ids.append(int(token))
-                row.logps.append(logp)
-                row.entropy += entropy
-                row.stopped = int(token) in self.sampling.stop_ids
-
-            tokens = drawn.tokens
-            if seen is not None:
-                seen.scatter_(1, tokens[:, None], True)
-            unfinished = _fewest_moves([not row.stopped and len(row.token_ids) < row.room for row in rows])
-            if not unfinished:
-                return
-            if len(unfinished) < len(rows):
-                kept = torch.tensor(unfinished, device=device)
-                rows, tokens = [rows[index] for index in unfinished], tokens[kept]
-                seen = None if seen is None else seen[kept]
-                decoder.keep(kept)
-            logits = decoder.step(tokens).to(device)
-
-
-def _fewest_moves(is_unfinished: list[bool]) -> list[int]:
-    """Return the unfinished rows' indices, with the last ones moved into the gaps and the rest left in place."""
-    count = sum(is_unfinished)
-    movers = (index for index in range(count, len(is_unfinished)) if is_unfinished[index])
-    return [index if is_unfinished[index] else next(movers) for index in range(count)]
+def _empty_cache(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()

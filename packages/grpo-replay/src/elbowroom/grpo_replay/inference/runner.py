@@ -1,101 +1,112 @@
-"""Choosing how a model decodes: with our shared-prompt KV cache, or with its own cache and perhaps left padding."""
+"""Running the model over the paged KV cache: from tokens, positions and page tables to logits."""
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from typing import Any
 
-import torch
+from torch import Tensor
 
-from ..model.architecture import takes_left_padding, unwrapped
-from ..model.forward.packing import TokenIds
-from ..model.forward.probes import logits_agree, probe_tokens
+from ..model.forward.attention import Scoring, suits_triton
 from ..model.policy import Policy
-from .decoders import Decoder, ModelCacheDecoder, SharedPromptDecoder
-
-logger = logging.getLogger(__name__)
+from ..model.uploads import upload
+from .capacity import Capacity
+from .decode_batch import DecodeBatch
+from .kv_cache import LayerShapes, allocate_pools
+from .paged_attention import DecodeKernel, PrefillAttention, gathering_attention
+from .scheduler import Chunk, Span
+from .states import StateCache, StateSlots
 
 
 @dataclass(frozen=True)
-class _CacheUse:
-    """Whether a model's own KV cache can be used, and whether its prompts can be padded on the left."""
+class CacheLayout:
+    """What a model caches, as a probe has found it.
 
-    cached: bool
-    left_padded: bool
+    Attributes:
+        layers: Its attention layers.
+        states: Its recurrent states for one row, or None if it has none.
+        keyword: The argument under which its forward takes those.
+        can_continue: Whether it can read several tokens after cached ones.
+    """
+
+    layers: LayerShapes
+    states: StateCache | None = None
+    keyword: str = ""
+    can_continue: bool = True
 
 
 class ModelRunner:
-    """Makes decoders for a policy. It probes each fast way to decode once, against the model's plain forward."""
+    """Owns one rollout's KV cache. It must be used inside `Policy.running`, with our attention.
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    Attributes:
+        reads_whole_tables: Whether a decode step's cost follows the width of the page tables, and not the lengths.
+    """
 
-    @contextmanager
-    def decoding(
-        self, prompts: Sequence[TokenIds], count: int, longest_sequence: int
-    ) -> Iterator[Iterator[tuple[list[int], Decoder]]]:
-        """Yield decoders that cover the prompts between them, each with the indices of its prompts."""
-        policy, hardware = self._policy, self._policy.hardware
-        shared = policy.sharing.allows(longest_sequence) and self._can_share_prompts
-        together = shared or self._cache_use.left_padded
-        batches: dict[int, list[int]] = {}
-        for index, prompt in enumerate(prompts):
-            batches.setdefault(0 if together else len(prompt), []).append(index)
-        decoder_class = SharedPromptDecoder if shared else partial(ModelCacheDecoder, cached=self._cache_use.cached)
-        decoder = partial(decoder_class, policy.model, policy.head)
-        # Inference mode saves a tenth of a CPU token's time. Autocast may not cache weights in it, and models
-        # with attention of their own may keep tensors from it for training.
-        is_plain = shared and not (hardware.mixed_dtype or hardware.ranks.is_sharded)
-        with (
-            policy.running(False, shared),
-            torch.inference_mode() if is_plain else torch.no_grad(),
-            hardware.autocast(),
-        ):
-            yield ((batch, decoder([prompts[index] for index in batch], count)) for batch in batches.values())
+    def __init__(self, policy: Policy, layout: CacheLayout, capacity: Capacity, cpu_kernels: bool) -> None:
+        self._model, self._head, self._device, self._layout = policy.model, policy.head, policy.device, layout
+        self._kernels = [_decode_kernel(layout.layers, index, cpu_kernels) for index in range(len(layout.layers))]
+        self.reads_whole_tables = gathering_attention in self._kernels
+        keys_by_width = self._device.type == "cpu" and not self.reads_whole_tables
+        self._pools = allocate_pools(layout.layers, capacity, keys_by_width)
+        self._states = None if layout.states is None else StateSlots(layout.states, capacity.slots)
 
-    @cached_property
-    def _can_share_prompts(self) -> bool:
-        return _decodes_right(self._policy, SharedPromptDecoder, prompt_lengths=(3, 2))
+    def prefill(self, chunks: Sequence[Chunk]) -> None:
+        """Add the chunks' tokens to the cache, in one forward pass. A model with recurrent layers takes one chunk."""
+        tokens = [token for chunk in chunks for token in chunk.token_ids]
+        starts = [chunk.span.length + (chunk.prefix.length if chunk.prefix else 0) for chunk in chunks]
+        positions = [start + at for start, c in zip(starts, chunks, strict=True) for at in range(len(c.token_ids))]
+        by_window = {window: PrefillAttention(chunks, window, self._device) for window in chunks[0].span.pages}
+        pools = iter(self._pools)
 
-    @cached_property
-    def _cache_use(self) -> _CacheUse:
-        """Probe for the fastest way that gives the model's own logits. RoBERTa's positions do not start at 0."""
-        model, decoder_class = self._policy.model, partial(ModelCacheDecoder, cached=True)
-        if takes_left_padding(model) and _decodes_right(self._policy, decoder_class, prompt_lengths=(4, 1)):
-            return _CacheUse(cached=True, left_padded=True)
-        if _decodes_right(self._policy, decoder_class, prompt_lengths=(3, 3)):
-            return _CacheUse(cached=True, left_padded=False)
-        logger.warning(
-            "%s's KV cache cannot be copied among completions, so rollout rereads each sequence for every token.",
-            type(unwrapped(model)).__name__,
-        )
-        return _CacheUse(cached=False, left_padded=False)
+        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            return by_window[scoring.window](query, key, value, scoring, next(pools))
+
+        inputs = self._inputs(*upload([[tokens], [positions]], self._device), attend)
+        if self._states is not None:
+            _, span, prefix = chunks[0]
+            slot = upload([span.slot], self._device)
+            if prefix is not None:
+                self.start_suffix(prefix, span)
+            states = self._states.read(slot) if starts[0] else StateCache(config=self._model.config)
+            inputs[self._layout.keyword] = states
+        self._head.run(self._model, lambda hidden: hidden[:, :1], **inputs)
+        if self._states is not None:
+            self._states.write(slot, states)
+
+    def start_suffix(self, prefix: Span, suffix: Span) -> None:
+        """Give a suffix that is still empty the recurrent state at the end of its prefix."""
+        if self._states is not None and not suffix.length:
+            self._states.fork(prefix.slot if prefix.length else None, suffix.slot)
+
+    def decode(self, batch: DecodeBatch) -> Tensor:
+        """Add each row's newest token to the cache, and return the logits for the next, [rows, vocabulary]."""
+        layers = zip(self._kernels, self._pools, strict=True)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            kernel, pool = next(layers)
+            return kernel(query.squeeze(2), key.squeeze(2), value.squeeze(2), scoring, pool, batch).unsqueeze(1)
+
+        inputs = self._inputs(batch.tokens[:, None], (batch.prefix_lengths + batch.lengths)[:, None], attend)
+        if self._states is not None:
+            inputs[self._layout.keyword] = states = self._states.read(batch.slots)
+        logits: Tensor = self._model(**inputs, return_dict=True).logits[:, -1]
+        if self._states is not None:  # A state cannot be set back, so a row that has stopped writes to slot 0.
+            self._states.write(batch.slots * (batch.room > 0), states)
+        return logits.to(self._device)
+
+    def _inputs(self, tokens: Tensor, positions: Tensor, attention: Any) -> dict[str, Any]:
+        inputs = {"input_ids": tokens, "use_cache": self._states is not None}
+        return inputs | ({"position_ids": positions, "elbowroom_attention": attention} if self._pools else {})
 
 
-@torch.no_grad()
-def _decodes_right(policy: Policy, decoder_class: Callable[..., Decoder], prompt_lengths: tuple[int, int]) -> bool:
-    """Probe a decoder: tell whether a step after reordering its rows gives the logits of a plain forward pass."""
-    model, head = policy.model, policy.head
-    tokens = list(probe_tokens(head, 10))
-    # A model may sample its padding token. RoBERTa gives that no position, unless it is in the KV cache.
-    padding = getattr(model.config.get_text_config(), "pad_token_id", None)
-    if isinstance(padding, int) and 0 <= padding < head.out_features:
-        tokens[1] = padding
-    prompts = tokens[: prompt_lengths[0]], tokens[4 : 4 + prompt_lengths[1]]
-    following = tokens[8:]
-    rows = [[*prompt, token] for prompt, token in zip(reversed(prompts), following, strict=True)]
-    with policy.hardware.autocast():
-        with policy.running(training=False):
-            plain = [model(input_ids=torch.tensor([row], device=model.device), use_cache=False).logits for row in rows]
-        with policy.running(training=False, shared=decoder_class is SharedPromptDecoder):
-            try:
-                decoder = decoder_class(model, head, prompts, 2)
-                decoder.start()
-                decoder.keep(torch.tensor([3, 0], device=model.device))
-                decoded = decoder.step(torch.tensor(following, device=model.device))
-            except torch.OutOfMemoryError:
-                raise
-            except Exception:  # A model's own cache class may raise anything when it is reordered.
-                return False
-        return logits_agree(model, decoded, torch.stack([logits[0, -1] for logits in plain]))
+def _decode_kernel(layers: LayerShapes, index: int, cpu_kernels: bool) -> DecodeKernel:
+    """Choose a layer's kernel. The CPU's has its own layout of keys, so all layers use it or none does."""
+    shape = layers[index]
+    if shape.device.type == "cpu" and cpu_kernels:
+        from .kernels import cpu_attention
+
+        return cpu_attention.attend if all(map(cpu_attention.suits, layers)) else gathering_attention
+    if suits_triton(shape.device, shape.dtype, shape.key_width, shape.value_width):
+        from .kernels import triton_decode
+
+        return triton_decode.attend
+    return gathering_attention

@@ -1,16 +1,20 @@
 """Drawing one token for each row of logits."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..config.settings import SamplingSettings
 from ..errors import InputError
 from ..model.forward.logprobs import entropy_of, scaled_log_softmax
+from ..model.uploads import upload
 
+_GROUP = 128
+_ALWAYS = 2**62
 _NUCLEUS_GUESS = 256  # Top-p looks among this many tokens before it sorts the whole vocabulary.
 
 
@@ -29,11 +33,14 @@ class Sampling:
     suppressed_ids: tuple[int, ...] = ()
     greedy: bool = False
     suppressed_first_ids: tuple[int, ...] = ()  # These are ruled out as a completion's first token.
+    stop_strings: tuple[str, ...] = ()
 
     @property
     def is_plain(self) -> bool:
         """Whether tokens are drawn from the temperature-scaled distribution itself."""
-        return self == Sampling(self.stop_ids, self.max_tokens, temperature=self.temperature)
+        return self == Sampling(
+            self.stop_ids, self.max_tokens, temperature=self.temperature, stop_strings=self.stop_strings
+        )
 
     @classmethod
     def from_settings(
@@ -58,6 +65,10 @@ class Sampling:
         min_tokens = extras.get("min_new_tokens") or 0
         if not isinstance(min_tokens, int):
             raise InputError(f"`min_new_tokens` must be a whole number, not {min_tokens!r}.")
+        strings = extras.get("stop_strings") or extras.get("stop") or ()
+        strings = tuple(strings) if isinstance(strings, list | tuple) else (strings,)
+        if not all(isinstance(string, str) and string for string in strings):
+            raise InputError(f"`stop_strings` must be text that is not empty, or a list of that, not {strings!r}.")
         suppressed = ruled_out("suppress_tokens") + [t for t in ruled_out("bad_words_ids") if t not in stop_ids]
         return cls(
             stop_ids=frozenset(token_ids("eos_token_id") or (t for t in stop_ids if 0 <= t < vocabulary)),
@@ -71,6 +82,7 @@ class Sampling:
             suppressed_ids=tuple(token_ids("suppress_tokens") if "suppress_tokens" in extras else suppressed),
             suppressed_first_ids=tuple(ruled_out("begin_suppress_tokens")),
             greedy=not extras.get("do_sample", True),
+            stop_strings=strings,
         )
 
 
@@ -82,38 +94,78 @@ class Draw(NamedTuple):
     entropy: Tensor
 
 
-def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling, position: int, seen: Tensor | None) -> Draw:
-    """Draw each row's token at the quantile `uniforms[row]` of its distribution, so that other rows play no part.
+class Sampler:
+    """Draws tokens on a device. On a GPU the host never waits for it, so a CUDA graph can hold it.
 
-    Args:
-        logits: The next token's logits, [rows, vocabulary].
-        uniforms: Random float64 numbers in [0, 1), [rows].
-        sampling: The temperature, truncation, penalty and banned tokens.
-        position: The number of tokens drawn so far.
-        seen: A mask of [rows, vocabulary] for the repetition penalty, or None.
+    Attributes:
+        is_stop: Whether each token of the vocabulary is a stop token.
     """
-    logps = scaled_log_softmax(logits, sampling.temperature)
-    weights = logps.exp()
-    entropy = entropy_of(weights, logps)
 
-    banned = [*sampling.suppressed_ids, *(sampling.stop_ids if position < sampling.min_tokens else ())]
-    banned += sampling.suppressed_first_ids if position == 0 else ()
-    if banned or seen is not None:
-        adjusted = logits.to(torch.float32, copy=True)
-        if seen is not None:
-            penalty = sampling.repetition_penalty
-            adjusted = torch.where(seen, adjusted * torch.where(adjusted < 0, penalty, 1 / penalty), adjusted)
-        adjusted[:, banned] = -torch.inf
-        weights = adjusted.div_(sampling.temperature).softmax(-1)
+    def __init__(self, sampling: Sampling, vocabulary: int, device: torch.device) -> None:
+        self._sampling, self._device = sampling, device
+        stop_ids = [token for token in sampling.stop_ids if token < vocabulary]
+        self.is_stop = torch.zeros(vocabulary, dtype=torch.bool, device=device)
+        self.is_stop.index_fill_(0, upload(stop_ids, device), True)
+        # A banned token is ruled out until a turn has this many tokens.
+        bans = dict.fromkeys(sampling.suppressed_first_ids, 1)
+        bans |= dict.fromkeys(stop_ids if sampling.min_tokens else (), sampling.min_tokens)
+        bans |= dict.fromkeys(sampling.suppressed_ids, _ALWAYS)
+        self._banned, self._banned_until = upload(list(bans), device), upload(list(bans.values()), device)
 
-    if sampling.greedy:
-        tokens = weights.argmax(-1, keepdim=True)
-    else:
-        # In float32, a running sum near 1 could not tell tokens under 1e-7 from impossible ones.
-        ends = _truncated(weights, sampling).cumsum(-1, dtype=torch.float64)
-        tokens = torch.searchsorted(ends, uniforms[:, None] * ends[:, -1:], right=True)
-        tokens = tokens.clamp_(max=ends.shape[1] - 1)  # This matters only where the logits hold a NaN.
-    return Draw(tokens[:, 0], logps.gather(1, tokens)[:, 0], entropy)
+    def new_seen(self, rows: int) -> Tensor | None:
+        """Return a mask of [rows, vocabulary] for the repetition penalty, or None if there is no penalty."""
+        return None if self._sampling.repetition_penalty == 1 else self.is_stop.new_zeros(rows, len(self.is_stop))
+
+    def mark(self, seen: Tensor, token_ids: Sequence[int]) -> None:
+        """Set one row of that mask to these tokens."""
+        seen.zero_().index_fill_(0, upload(token_ids, self._device), True)
+
+    def draw(self, logits: Tensor, uniforms: Tensor, turn_lengths: Tensor, seen: Tensor | None) -> Draw:
+        """Draw each row's token at the quantile `uniforms[row]` of its distribution, so that other rows play no part.
+
+        Args:
+            logits: The next token's logits, [rows, vocabulary].
+            uniforms: Random float64 numbers in [0, 1), [rows].
+            turn_lengths: The number of tokens that each row has drawn so far, [rows].
+            seen: The mask for the repetition penalty, or None.
+        """
+        sampling = self._sampling
+        logps = scaled_log_softmax(logits, sampling.temperature)
+        weights = logps.exp()
+        entropy = entropy_of(weights, logps)
+        if len(self._banned) or seen is not None:
+            del weights
+            adjusted = logits.to(torch.float32, copy=True)
+            if seen is not None:
+                penalty = sampling.repetition_penalty
+                adjusted = torch.where(seen, adjusted * torch.where(adjusted < 0, penalty, 1 / penalty), adjusted)
+            is_banned = turn_lengths[:, None] < self._banned_until
+            adjusted[:, self._banned] = adjusted[:, self._banned].masked_fill_(is_banned, -torch.inf)
+            weights = adjusted.div_(sampling.temperature).softmax(-1)
+            del adjusted
+        tokens = weights.argmax(-1, True) if sampling.greedy else _at_quantile(_truncated(weights, sampling), uniforms)
+        return Draw(tokens[:, 0], logps.gather(1, tokens)[:, 0], entropy)
+
+
+def _at_quantile(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """Return the token at which each row's running sum passes its share `uniforms` of the total, [rows, 1].
+
+    It finds a group of tokens first, and then the token, as a running sum over a whole vocabulary is slow.
+    """
+    rows, vocabulary = weights.shape
+    groups = (F.pad(weights, (0, -vocabulary % _GROUP)) if vocabulary % _GROUP else weights).view(rows, -1, _GROUP)
+    group, share = _search(groups.sum(-1), uniforms[:, None])
+    within, _ = _search(groups.gather(1, group[..., None].expand(-1, -1, _GROUP))[:, 0], share)
+    return (group * _GROUP + within).clamp_(max=vocabulary - 1)  # The clamp matters only where the logits hold a NaN.
+
+
+def _search(weights: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the column in which a row's running sum passes `share` of its total, and the share of that column."""
+    # In float32, a running sum near 1 could not tell tokens under 1e-7 from impossible ones.
+    ends = weights.cumsum(-1, dtype=torch.float64)
+    target = share * ends[:, -1:]
+    column = torch.searchsorted(ends, target, right=True).clamp_(max=ends.shape[1] - 1)
+    return column, (1 - (ends.gather(1, column) - target) / weights.gather(1, column)).clamp_(0, 1 - 1e-12)
 
 
 def _truncated(probs: Tensor, sampling: Sampling) -> Tensor:
@@ -123,10 +175,12 @@ def _truncated(probs: Tensor, sampling: Sampling) -> Tensor:
         probs = probs * (probs >= probs.topk(sampling.top_k).values[:, -1:])
     if sampling.top_p < 1:
         wanted = sampling.top_p * probs.sum(-1, keepdim=True)
-        for candidates in (min(_NUCLEUS_GUESS, vocabulary), vocabulary):
+        most = min(sampling.top_k or vocabulary, vocabulary)
+        # To learn whether a guess was enough, the host would have to wait for a GPU.
+        for candidates in (min(_NUCLEUS_GUESS, most) if probs.is_cpu else most, most):
             likeliest = probs.topk(candidates).values
             last = (likeliest.cumsum(-1) < wanted).sum(-1, keepdim=True)
-            if bool((last < candidates).all()):
+            if candidates == most or bool((last < candidates).all()):
                 break
         probs = probs * (probs >= likeliest.gather(1, last.clamp(max=candidates - 1)))
     if sampling.min_p:

@@ -1,6 +1,6 @@
 """The memory that a run takes at its peak, by part."""
 
-from ..inference.kv_cache import GROWTH
+GROWTH = 64
 from .plan import MemoryStrategy, Workload
 from .update_footprint import MIB, UpdateFootprint, dequantized_bytes, score_bytes
 

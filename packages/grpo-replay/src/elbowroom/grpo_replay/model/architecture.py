@@ -66,13 +66,16 @@ def rotary_switch_length(model: Any) -> int | None:
     return int(rope.get("original_max_position_embeddings") or config.max_position_embeddings)
 
 
-def attention_window(model: Any) -> int | None:
-    """Return the longest sequence in which every token sees all before it, or None if there is no limit."""
+def attention_window(model: Any, sliding: bool = True) -> int | None:
+    """Return the longest sequence in which every token sees all before it, or None if there is no limit.
+
+    Without `sliding`, plain sliding windows do not count, and only chunks and sparse attention do.
+    """
     config = model.config.get_text_config()
     layer_types = getattr(config, "layer_types", None)
     if layer_types and set(layer_types) == {"full_attention"}:
         return None
-    names = ("sliding_window", "attention_chunk_size", "window_size", "index_topk")
+    names = ["attention_chunk_size", "window_size", "index_topk", *(["sliding_window"] if sliding else [])]
     sizes = (size for name in names for size in layer_settings(model, name))
     return min((size for size in sizes if isinstance(size, int) and size > 0), default=None)
 

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +27,7 @@ from .forward.sequence_parallel import shard_sequence
 from .forward.sharing import PromptSharing
 from .hardware import Hardware
 from .micro_batches import ENOUGH_CPU_TOKENS
-from .overrides import in_mode, training_without_dropout
+from .overrides import in_mode, overridden, training_without_dropout
 from .private_api import decoder_layer_classes
 
 
@@ -53,12 +53,13 @@ class Policy:
 
     Attributes:
         version: The number of optimiser steps that the weights have taken.
-        max_tokens: No group joins a micro-batch that it would take past this many tokens.
+        max_micro_batch_tokens: No group joins a micro-batch that it would take past this many tokens.
         update_lock: Held while the weights and their version change.
     """
 
     def __init__(self, model: Any, settings: PolicySettings, hardware: Hardware, is_clone: bool = False) -> None:
         self.model, self.settings, self.hardware = model, settings, hardware
+        self.is_clone = is_clone
         self.device: torch.device = model.device
         self.max_micro_batch_tokens = ENOUGH_CPU_TOKENS if self.device.type == "cpu" else math.inf
         self._sharded: ShardedModel | None = None
@@ -144,6 +145,12 @@ class Policy:
             yield Scores(logps, entropy, mask, router_loss if isinstance(router_loss, Tensor) else None)
 
     @property
+    def has_dropout(self) -> bool:
+        """Whether a forward pass in training draws random numbers."""
+        rates = (value for module in self.model.modules() for name, value in vars(module).items() if _is_rate(name))
+        return not self.settings.disable_dropout and any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+    @property
     def can_checkpoint(self) -> bool:
         return bool(unwrapped(self.model).supports_gradient_checkpointing)
 
@@ -173,12 +180,16 @@ class Policy:
             yield {"output_router_logits": True, "attention_mask": layout.is_token.long()}
 
     @contextmanager
-    def running(self, training: bool, shared: bool = False) -> Iterator[None]:
-        """Set the model up for forward passes. With `shared`, each must be given an `elbowroom_attention`."""
+    def running(self, training: bool, shared: bool = False, forwards: Iterable[Any] = ()) -> Iterator[None]:
+        """Set the model up for forward passes. With `shared`, each must be given an `elbowroom_attention`.
+
+        `forwards` yields layers, each with a forward to use in place of its own.
+        """
         without_dropout = training and self.settings.disable_dropout
         use_training_kernels(self.model)  # In rollout too, so that it samples what training scores.
         with (
             training_without_dropout(self.model) if without_dropout else in_mode(self.model, training),
+            overridden("forward", forwards),
             # Fast linear layers would keep a shard as their weight.
             nullcontext() if self._sharded else fast_linear_layers(self.model),
             shared_attention(self.model) if shared else nullcontext(),
@@ -187,6 +198,10 @@ class Policy:
             yield
         if self._sharded is not None:
             self._sharded.end_forward()
+
+
+def _is_rate(attribute: str) -> bool:
+    return attribute == "p" or "drop" in attribute or "jitter" in attribute
 
 
 def _router_loss_weight(model: Any, settings: PolicySettings) -> float:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.bias import CausalBias, CausalVariant
 from transformers.utils.hub import cached_file
 
 from .overrides import overridden
@@ -19,11 +18,22 @@ def copy_tensors(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 
 
-def lower_right_causal_bias(queries: int, keys: int) -> Tensor:
-    """Equal `causal_lower_right`, which would also allocate an unused host tensor of [2, queries, keys]."""
-    bias = Tensor._make_subclass(CausalBias, torch.empty(0, device="cpu"))
-    CausalBias.__init__(bias, CausalVariant.LOWER_RIGHT, queries, keys)
-    return bias
+def cpu_flash_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    """Run the CPU's fused attention, and return its output with each query's log-sum-exp, [rows, heads, tokens]."""
+    output, log_sum = torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, **options)
+    return output, log_sum
+
+
+def cpu_flash_attention_backward(*saved: Tensor, **options: Any) -> Sequence[Tensor]:
+    """Return the gradients of query, key and value. `saved` is the gradient, those three, and the two results."""
+    grads: Sequence[Tensor] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*saved, **options)
+    return grads
+
+
+def torch_library() -> str:
+    """Return the path of a shared library in which the functions of torch's C interface can be looked up."""
+    windows_dll = Path(torch.__file__).parent / "lib" / "torch_cpu.dll"
+    return str(windows_dll if windows_dll.exists() else torch._C.__file__)
 
 
 def has_hooks(module: nn.Module) -> bool:

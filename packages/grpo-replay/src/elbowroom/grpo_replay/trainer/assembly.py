@@ -75,5 +75,7 @@ def build_collector(
     if args.use_vllm:
         engine = VllmEngine(policy, sampling, settings.VllmSettings.of(args), memory.strategy.micro_batch_size)
     else:
-        engine = LocalEngine(policy, sampling, memory.oom_retry("A rollout", memory.strategy.rollout_batch_size))
+        strategy = memory.strategy
+        oom_retry = memory.oom_retry("A rollout", strategy.rollout_batch_size)
+        engine = LocalEngine(policy, sampling, oom_retry, inputs.tokenizer.decode)
     return Collector(policy, engine, inputs.codec, inputs.scorer, settings.AdvantageSettings.of(args))

@@ -105,6 +105,8 @@ class VllmEngine:
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
+        if sampling.stop_strings:
+            body |= {"stop": list(sampling.stop_strings), "skip_special_tokens": False}
 
         def attempt() -> list[Completion]:
             try:
@@ -174,7 +176,8 @@ def _completions(reply: Any, body: dict[str, Any], vocabulary: int) -> list[Comp
                 raise ValueError("its tokens and log-probabilities do not match")
             if not 0 <= min(ids) <= max(ids) < vocabulary:
                 raise ValueError("it has tokens that the model lacks")
-            if (truncated := ids[-1] not in body["stop_token_ids"]) and choice["finish_reason"] != "length":
+            is_stopped = ids[-1] in body["stop_token_ids"] or ("stop" in body and choice["finish_reason"] == "stop")
+            if (truncated := not is_stopped) and choice["finish_reason"] != "length":
                 raise ValueError(f"a completion ended with {choice['finish_reason']!r}")
             # Minus the sum of the log-probabilities is an unbiased estimate of the entropy.
             completions.append(Completion(ids, logps, -sum(logps), truncated))

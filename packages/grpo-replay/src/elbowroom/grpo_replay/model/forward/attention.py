@@ -7,16 +7,16 @@ laid out in any order, and a prompt need appear only once.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
 from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
 from ..overrides import overridden
 from ..private_api import attention_implementation, using_attention
-from .attention_kernels import fused_causal_attention
 
 _NAME = "elbowroom_shared_prompt"
 _HARMLESS_TENSORS = ("position_ids", "cache_position")
@@ -28,11 +28,18 @@ class CannotShare(Exception):
 
 @dataclass(frozen=True)
 class Scoring:
-    """How a layer turns queries and keys into attention weights."""
+    """How a layer turns queries and keys into attention weights.
+
+    Attributes:
+        window: A query sees this many keys, with its own. None means all before it.
+        sinks: A score for each head, [heads], that takes a share of the weight and adds no value.
+    """
 
     scale: float
-    soft_cap: float | None
-    dropout: float
+    soft_cap: float | None = None
+    dropout: float = 0.0
+    window: int | None = None
+    sinks: Tensor | None = None
 
     def capped(self, scores: Tensor) -> Tensor:
         return scores if self.soft_cap is None else torch.tanh(scores / self.soft_cap) * self.soft_cap
@@ -52,11 +59,17 @@ def shared_attention(model: Any) -> Iterator[None]:
     With activation checkpointing, backward must run inside the context too.
     """
     AttentionInterface.register(_NAME, _dispatch)
-    configs = {id(m.config): m.config for m in model.modules() if hasattr(vars(m).get("config"), "sub_configs")}
+    configs = module_configs(model)
     # Where sdpa accepts a soft cap it drops it, and then so must we.
-    drops_cap = [(config, attention_implementation(config) == "sdpa") for config in configs.values()]
-    with overridden("_elbowroom_drops_soft_cap", drops_cap), using_attention(_NAME, list(configs.values())):
+    drops_cap = [(config, attention_implementation(config) == "sdpa") for config in configs]
+    with overridden("_elbowroom_drops_soft_cap", drops_cap), using_attention(_NAME, configs):
         yield
+
+
+def module_configs(model: Any) -> list[Any]:
+    """Return each transformers config that a model's modules hold, once."""
+    configs = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in configs if hasattr(config, "sub_configs")}.values())
 
 
 def _dispatch(
@@ -70,6 +83,8 @@ def _dispatch(
     scaling: float | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
+    sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Pass a layer's call on to `elbowroom_attention`, or raise `CannotShare` if it needs more than that does."""
@@ -82,20 +97,20 @@ def _dispatch(
             raise CannotShare(f"its attention takes `{name}`")
     if softcap is not None and module.config._elbowroom_drops_soft_cap:
         softcap = None
-    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
-    if not query.dtype == key.dtype == value.dtype:  # Under autocast, rotary embeddings upcast queries and keys.
-        query, key = query.to(value.dtype), key.to(value.dtype)
+    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout, sliding_window, s_aux)
+    device = "cuda" if query.is_cuda else "cpu"
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    if not query.dtype == key.dtype == value.dtype == dtype:  # Under autocast, norms and rotary embeddings upcast.
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     return elbowroom_attention(query, key, value, scoring), None
 
 
-def causal_attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-    """Compute a causal `Attention` in which the queries are the last of the keys' tokens."""
-    if scoring.soft_cap is None:
-        return fused_causal_attention(query, key, value, scoring.dropout, scoring.scale).transpose(1, 2)
-    queries, keys = query.shape[2], key.shape[2]
-    if (repeats := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    future = torch.ones(queries, keys, dtype=torch.bool, device=query.device).triu(keys - queries + 1)
-    scores = scoring.capped(query @ key.mT * scoring.scale).masked_fill(future, -torch.inf)
-    output = F.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), scoring.dropout) @ value
-    return output.transpose(1, 2)
+def suits_triton(device: torch.device, dtype: torch.dtype, *widths: int) -> bool:
+    """Tell whether our Triton kernels take heads of these widths. Their matrix products need 16, and sm_80."""
+    fits = dtype.itemsize <= 4 and min(widths) >= 16 and max(widths) * dtype.itemsize <= 1024
+    return device.type == "cuda" and fits and _has_triton(device)
+
+
+@cache
+def _has_triton(device: torch.device) -> bool:
+    return find_spec("triton") is not None and torch.cuda.get_device_capability(device) >= (8, 0)

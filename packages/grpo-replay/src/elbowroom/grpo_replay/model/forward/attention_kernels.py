@@ -7,36 +7,15 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda as switches
 from transformers import AttentionInterface
 
 from ..overrides import overridden
-from ..private_api import lower_right_causal_bias
-
-_FEWEST_PADDED_QUERIES = 1024  # The CPU's kernel skips masked keys only in blocks of 512.
 
 _lock = threading.Lock()
 _users = 0
 _restore = ExitStack()
-
-
-def fused_causal_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
-    """Compute causal SDPA in which the queries are the last of the keys. All are [rows, heads, tokens, width]."""
-    key, value = _expand_grouped_heads(query, key, value)
-    is_grouped, queries, keys = key.shape[1] != query.shape[1], query.shape[2], key.shape[2]
-    attend = partial(F.scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=is_grouped)
-    if queries == keys:
-        return attend(query, key, value, is_causal=True)
-    if query.is_cuda:
-        return attend(query, key, value, lower_right_causal_bias(queries, keys))
-    if queries > max(keys // 2, _FEWEST_PADDED_QUERIES):
-        # A square call skips half of its scores, which more than pays for the idle queries.
-        return attend(F.pad(query, (0, 0, keys - queries, 0)), key, value, is_causal=True)[:, :, -queries:]
-    # With the queries reversed, each row of the mask is the last one shifted, so all are views of one vector.
-    shifted = F.pad(query.new_zeros(keys), (0, queries - 1), value=-torch.inf)
-    return attend(query.flip(2), key, value, shifted.as_strided((queries, keys), (1, 1))).flip(2)
 
 
 def _expand_grouped_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

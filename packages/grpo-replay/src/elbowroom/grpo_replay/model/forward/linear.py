@@ -26,26 +26,26 @@ def _fast_forwards(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[..., 
         if "forward" in vars(layer):
             continue  # Another tool has replaced its forward.
         if type(layer) is nn.Linear and onednn.suits(layer.weight):
-            yield layer, _Linear(layer)
-        elif type(layer) is lora.Linear and (adapter := _plain_adapter(layer)):
-            yield layer, _LoraLinear(layer, adapter)
+            yield layer, LinearForward(layer)
+        elif type(layer) is lora.Linear and (adapter := plain_adapter(layer)):
+            yield layer, LoraForward(layer, adapter)
 
 
-def _is_bare_linear(layer: nn.Module) -> bool:
+def is_bare_linear(layer: nn.Module) -> bool:
     """Tell whether reading the layer's weights does all that calling it would."""
     return type(layer) is nn.Linear and "forward" not in vars(layer) and not has_hooks(layer)
 
 
-def _plain_adapter(layer: lora.Linear) -> str | None:
+def plain_adapter(layer: lora.Linear) -> str | None:
     """Return the name of the layer's one active adapter if it adds `B @ A` and nothing else, or None."""
     names: list[str] = [name for name in layer.active_adapters if name in layer.lora_A]
     if len(names) != 1 or names[0] in layer.lora_variant or layer.disable_adapters or layer.merged:
         return None
     parts = layer.lora_A[names[0]], layer.lora_B[names[0]]
-    return names[0] if all(_is_bare_linear(part) and part.bias is None for part in parts) else None
+    return names[0] if all(is_bare_linear(part) and part.bias is None for part in parts) else None
 
 
-class _Linear:
+class LinearForward:
     """The forward of an `nn.Linear`, through oneDNN where that is faster."""
 
     def __init__(self, layer: nn.Linear) -> None:
@@ -65,12 +65,12 @@ class _Linear:
         return output if bias is None else output.add_(bias)
 
 
-class _LoraLinear:
+class LoraForward:
     """peft's LoRA forward, with the second product, the scaling and the sum as one operation."""
 
     def __init__(self, layer: Any, adapter: str) -> None:
         self._layer = layer
-        self._bare_base = _Linear(layer.base_layer) if _is_bare_linear(layer.base_layer) else None
+        self._bare_base = LinearForward(layer.base_layer) if is_bare_linear(layer.base_layer) else None
         self._down, self._up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
         self._dropout = layer.lora_dropout[adapter]
         self._scaling = layer.scaling[adapter]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
+from ...oom_retry import is_any_oom
 from ..architecture import adapter_names, unwrapped
 from .head import OutputHead
 
@@ -43,10 +44,8 @@ def check_is_causal(model: Any) -> None:
     ids[1, : _TOKENS // 2] = ids[0, : _TOKENS // 2]
     try:
         logits: Tensor = model(input_ids=ids, use_cache=False, return_dict=True).logits
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
     except Exception as error:  # A model's code may raise anything when it has no image or audio.
-        if "memory" in str(error).lower():
+        if is_any_oom(error):
             raise
         adapted = " with this adapter" if adapter_names(model) else ""
         raise InputError(f"{name} fails{adapted} on text alone ({type(error).__name__}: {error}).") from error

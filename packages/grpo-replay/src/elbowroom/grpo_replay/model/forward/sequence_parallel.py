@@ -4,7 +4,7 @@ Only attention looks across tokens. There a rank gathers the keys and values, an
 saves only its own. This needs no head count or length to divide evenly.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,11 +15,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ...distributed.ranks import Ranks
-from .attention import Scoring, causal_attention
-from .packing import Layout, TokenGroup, packed_layout
-
-# A run is this rank's queries, then in the full row the prompt that they see, and their own sequence's keys.
-_Run = tuple[slice, slice, slice]
+from .attention import Attention, Scoring
+from .block_attention import BlockAttention
+from .blocks import Block, TokenGroup, group_blocks
+from .packing import Layout, packed_layout
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,9 @@ def shard_sequence(groups: Sequence[TokenGroup], ranks: Ranks, device: torch.dev
     groups = [*groups, ([0] * (size * ranks.sequence_parallel_size - length), [])]
     full, start = packed_layout(groups, device), size * ranks.sequence_parallel_rank
     inputs = {name: full.inputs[name][:, start : start + size] for name in ("input_ids", "position_ids")}
-    inputs["elbowroom_attention"] = partial(_attention, _runs(groups, start, start + size), ranks)
+    inputs["elbowroom_attention"] = partial(
+        _attention, BlockAttention(_shard_blocks(groups, start, start + size)), ranks
+    )
     chosen = ((full.sources >= start) & (full.sources < start + size)).nonzero()[:, 0]
     is_idle = not len(chosen)
     chosen = chosen.new_zeros(1) if is_idle else chosen
@@ -64,29 +65,22 @@ def shard_sequence(groups: Sequence[TokenGroup], ranks: Ranks, device: torch.dev
     return SequenceShard(Layout(inputs, sources), chosen, is_idle, len(full.sources), ranks.sequence_parallel_group)
 
 
-def _runs(groups: Sequence[TokenGroup], start: int, end: int) -> list[_Run]:
-    """Return a run for each prompt or completion that has tokens between `start` and `end` of the packed row."""
-    runs, at = [], 0
-    for prompt, completions in groups:
-        in_prompt = slice(at, at + len(prompt))
-        for seen, length in [(slice(0, 0), len(prompt)), *((in_prompt, len(ids) - 1) for ids in completions)]:
-            if (first := max(at, start)) < (last := min(at + length, end)):
-                runs.append((slice(first - start, last - start), seen, slice(at, last)))
-            at += length
-    return runs
+def _shard_blocks(groups: Sequence[TokenGroup], start: int, end: int) -> Iterator[Block]:
+    """Yield the blocks of the queries between `start` and `end` of the packed row. Keys keep their places in it."""
+    for queries, keys, shift in group_blocks(groups):
+        if (first := max(queries.start, start)) < (last := min(queries.stop, end)):
+            yield Block(range(first - start, last - start), keys, shift + first - queries.start)
 
 
-def _attention(runs: list[_Run], ranks: Ranks, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+def _attention(
+    attention: Attention, ranks: Ranks, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+) -> Tensor:
     """Attend from this rank's queries to the keys of all ranks. Backward gathers those again."""
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         row = _Gather.apply(torch.cat([key, value], -1), ranks)  # type: ignore[no-untyped-call]
-        outputs = []
-        for queries, prompt, sequence in runs:
-            seen = torch.cat([row[:, :, prompt], row[:, :, sequence]], 2)
-            keys, values = seen.split([key.shape[-1], value.shape[-1]], -1)
-            outputs.append(causal_attention(query[:, :, queries], keys, values, scoring))
-        return torch.cat(outputs, 1)
+        keys, values = row.split([key.shape[-1], value.shape[-1]], -1)
+        return attention(query, keys, values, scoring)
 
     if not torch.is_grad_enabled():
         return attend(query, key, value)

@@ -8,27 +8,37 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..architecture import attention_window, has_only_attention_layers, unwrapped
-from .attention import CannotShare, shared_attention
+from ..overrides import overridden
+from .attention import CannotShare, module_configs, shared_attention
+from .blocks import TokenGroup
 from .head import OutputHead
-from .packing import Layout, TokenGroup, packed_layout, padded_layout
+from .packing import Layout, packed_layout, padded_layout
 from .probes import logits_agree, probe_tokens
 
 logger = logging.getLogger(__name__)
 
+_PROBE_WINDOW = 2
+
 
 class PromptSharing:
-    """Knows whether a model can compute a prompt once for all completions. Build it in eval mode, under autocast."""
+    """Knows whether a model can compute a prompt once for all completions. Build it in eval mode, under autocast.
+
+    Attributes:
+        longest: The longest sequence that our attention computes as the model does, or None for no limit.
+    """
 
     def __init__(self, model: Any, head: OutputHead, wanted: bool, is_quiet: bool = False) -> None:
         self._name = type(unwrapped(model)).__name__
-        self._window = attention_window(model)
+        self.longest = attention_window(model)
         self._has_warned = is_quiet or not wanted
         self._obstacle = (_known_obstacle(model) or self._probe(model, head)) if wanted else "it is switched off"
+        if self._obstacle is None and self.longest is not None and self._follows_windows(model, head):
+            self.longest = attention_window(model, sliding=False)
 
     def obstacle(self, longest_sequence: int) -> str | None:
         """Return why sequences of this length cannot share prompts, or None if they can."""
-        if self._obstacle is None and self._window is not None and longest_sequence > self._window:
-            return f"sequences are longer than its sliding window of {self._window} tokens"
+        if self._obstacle is None and self.longest is not None and longest_sequence > self.longest:
+            return f"past {self.longest} tokens, its attention has a mask of its own"
         return self._obstacle
 
     def allows(self, longest_sequence: int) -> bool:
@@ -43,6 +53,13 @@ class PromptSharing:
                 obstacle,
             )
         return obstacle is None
+
+    def _follows_windows(self, model: Any, head: OutputHead) -> bool:
+        """Tell whether the layers name the windows that their masks have. They are made short, so that a probe sees."""
+        owners = [*model.modules(), *module_configs(model)]
+        windowed = [owner for owner in owners if vars(owner).get("sliding_window")]
+        with overridden("sliding_window", [(owner, _PROBE_WINDOW) for owner in windowed]):
+            return bool(windowed) and self._probe(model, head) is None
 
     @torch.no_grad()
     def _probe(self, model: Any, head: OutputHead) -> str | None:

@@ -1,0 +1,85 @@
+"""Attention over the paged KV cache, for a prefill and for a decode step. Both also store their new keys."""
+
+from collections.abc import Callable, Sequence
+
+import numpy
+import torch
+from torch import Tensor
+
+from ..model.forward.attention import Scoring
+from ..model.forward.block_attention import BlockAttention
+from ..model.forward.blocks import NO_WINDOW, Block
+from ..model.uploads import upload
+from .capacity import PAGE, Window
+from .decode_batch import DecodeBatch
+from .kv_cache import Pool
+from .scheduler import Chunk, Span
+
+# It takes a query, key and value of [rows, heads, width], and returns [rows, heads, width].
+DecodeKernel = Callable[[Tensor, Tensor, Tensor, Scoring, Pool, DecodeBatch], Tensor]
+
+GATHERED_TOKENS = 4096  # `gathering_attention` copies this many tokens at a time, or one row's.
+
+
+class PrefillAttention:
+    """Attention for chunks that lie in one row, in the layers of one window. Cached keys are copied behind the new."""
+
+    def __init__(self, chunks: Sequence[Chunk], window: Window, device: torch.device) -> None:
+        reach, blocks, new, cached = (window or NO_WINDOW) - 1, [], [], []
+        query_end, key_end = 0, sum(len(chunk.token_ids) for chunk in chunks)
+        for token_ids, span, prefix in chunks:
+            queries, first_key = range(query_end, query_end := query_end + len(token_ids)), key_end
+            new.append(_places(span, window, span.length, span.length + len(token_ids)))
+            for part, part_reach in [*([(prefix, reach - span.length)] if prefix else []), (span, reach)]:
+                cached.append(_places(part, window, max(part.length - part_reach, 0), part.length))
+                key_end += cached[-1].shape[1]
+            blocks += [Block(queries, queries, 0), Block(queries, range(first_key, key_end), key_end - first_key)]
+        self._new, self._cached = (upload(numpy.concatenate(places, 1), device) for places in (new, cached))
+        self._attention = BlockAttention(block for block in blocks if block.keys)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, pool: Pool) -> Tensor:
+        pages, offsets = self._new.to(key.device)
+        pool.write(pages, offsets, key[0], value[0])
+        if self._cached.shape[1]:
+            pages, offsets = self._cached.to(key.device)
+            pairs = (key, pool.keys), (value, pool.values)
+            key, value = (torch.cat([new, stored[None, :, pages, offsets]], 2) for new, stored in pairs)
+        return self._attention(query, key, value, scoring)
+
+
+def _places(span: Span, window: Window, start: int, end: int) -> numpy.ndarray:
+    """Return the pages and the offsets of some of a span's tokens, [2, tokens]."""
+    pages, offsets = numpy.divmod(numpy.arange(start, end), PAGE)
+    return numpy.stack([numpy.asarray(span.pages[window], numpy.int64)[pages], offsets])
+
+
+def gathering_attention(
+    query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, pool: Pool, batch: DecodeBatch
+) -> Tensor:
+    """The `DecodeKernel` in plain PyTorch, which copies each row's pages out of the pool. The host never waits."""
+    prefix_pages, suffix_pages = (table.to(query.device) for table in batch.tables[scoring.window])
+    prefix_lengths, lengths = (column.to(query.device)[:, None] for column in (batch.prefix_lengths, batch.lengths))
+    written = suffix_pages.gather(1, lengths // PAGE)[:, 0], lengths[:, 0] % PAGE
+    pool.write(*written, key.transpose(0, 1), value.transpose(0, 1))
+
+    in_prefix, in_suffix = (torch.arange(t.shape[1] * PAGE, device=t.device) for t in (prefix_pages, suffix_pages))
+    to_prefix = (prefix_lengths + lengths - in_prefix).masked_fill_(in_prefix >= prefix_lengths, -1)
+    distance = torch.cat([to_prefix, lengths - in_suffix], 1)
+    is_hidden = (distance < 0) | (distance >= (scoring.window or NO_WINDOW))
+    by_row = query, torch.cat([prefix_pages, suffix_pages], 1), is_hidden
+    pieces = zip(*(tensor.split(max(GATHERED_TOKENS // distance.shape[1], 1)) for tensor in by_row), strict=True)
+    with torch.autocast(query.device.type, enabled=False):
+        return torch.cat([_attend(*piece, scoring, pool) for piece in pieces]).to(value.dtype)
+
+
+def _attend(query: Tensor, pages: Tensor, is_hidden: Tensor, scoring: Scoring, pool: Pool) -> Tensor:
+    """Attend from each row's query to the tokens in its pages. Sums are in float32, as some scores reach 1e4."""
+    heads, dtype = len(pool.keys), torch.promote_types(query.dtype, torch.float32)
+    # These three are [key heads, rows, tokens or the query heads of each, width].
+    keys, values = (t.index_select(1, pages.flatten()).view(heads, *is_hidden.shape, -1).to(dtype) for t in pool)
+    grouped = torch.unflatten(query, 1, (heads, -1)).transpose(0, 1).to(dtype)
+    scores = scoring.capped(grouped @ keys.mT * scoring.scale).masked_fill_(is_hidden[:, None], -torch.inf)
+    if scoring.sinks is not None:
+        scores = torch.cat([scores, scoring.sinks.view(heads, 1, -1, 1).expand(-1, len(query), -1, -1)], -1)
+    output = scores.softmax(-1)[..., : is_hidden.shape[1]] @ values.masked_fill_(is_hidden[..., None], 0)
+    return output.transpose(0, 1).flatten(1, 2)
