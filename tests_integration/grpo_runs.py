@@ -34,7 +34,7 @@ OTHERS = {
 
 def run(model, names, device, callbacks=(), prompt="count on from", **options):
     seen = SimpleNamespace(gradients=[], rows=[], sampled_rows=[], rises=Rises(device))
-    scoring, decoding, backward = Policy.scoring, ModelRunner.decoding, OptimizerRunner.backward
+    scoring, decoding, backward = Policy.scoring, ModelRunner.decode, OptimizerRunner.backward
 
     class Keep(TrainerCallback):
         def on_pre_optimizer_step(self, *_, model, **__):
@@ -46,9 +46,9 @@ def run(model, names, device, callbacks=(), prompt="count on from", **options):
         seen.rises.forward()
         return scoring(policy, groups, **options)
 
-    def noting_rollout(policy, prompts, count, longest):
-        seen.sampled_rows.append(len(prompts) * count)  # each has its part of the cache
-        return decoding(policy, prompts, count, longest)
+    def noting_rollout(runner, batch):
+        seen.sampled_rows.append(batch.shape.rows)
+        return decoding(runner, batch)
 
     def noting_backward(optimizer, loss):
         seen.rises.backward()
@@ -60,7 +60,7 @@ def run(model, names, device, callbacks=(), prompt="count on from", **options):
     with (
         tempfile.TemporaryDirectory() as output,
         patch.object(Policy, "scoring", noting_forward),
-        patch.object(ModelRunner, "decoding", noting_rollout),
+        patch.object(ModelRunner, "decode", noting_rollout),
         patch.object(OptimizerRunner, "backward", noting_backward),
         patch.object(RunFiles, "plot_reward"),
         patch.object(runtime, "OFFLOAD_BUDGET", 2**14),  # in proportion to the model

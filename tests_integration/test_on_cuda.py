@@ -1,8 +1,10 @@
 """What only the simulated device can show of the packages: plans, contexts, the driver's memory, and real sizes."""
 
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -107,3 +109,10 @@ def test_at_real_size_the_plan_is_within_a_tenth_and_its_budget_runs(job):
     assert "allocated" in found, found["output"]
     assert found["predicted"] == pytest.approx(found["allocated"], rel=0.1)
     assert not found["shrank"]
+
+
+def test_a_decoded_token_costs_the_host_next_to_nothing():
+    command = [sys.executable, str(Path(__file__).with_name("count_decode.py"))]
+    found = json.loads(subprocess.check_output(command, env=simulated_cuda.environment(shapes_only=True)))
+    assert (found["launches"] <= 10, found["kernels"] <= 1100, found["waits"] <= 1 / 8) == (True,) * 3, found
+    assert found["reserved"] <= 1.1 * found["allocated"]

@@ -420,3 +420,12 @@ x + torch.ones(2, device="cuda:0")
     done = in_new_process(code, devices=2, hidden=["peft"])
     assert done.stdout == "cuda:1 [1] None\n"
     assert "found cuda:1 and cuda:0" in done.stderr
+
+
+def test_an_rms_norm_gives_the_cpus_values_and_gradients():
+    x, weight = torch.randn(3, 2, 8, requires_grad=True), torch.randn(8, requires_grad=True)
+    results = []
+    for device in ("cpu", "cuda"):
+        output = torch.nn.functional.rms_norm(x.to(device), [8], weight.to(device), 0.1).cpu()
+        results.append((output, *torch.autograd.grad(output.sin().sum(), (x, weight))))
+    torch.testing.assert_close(*results)

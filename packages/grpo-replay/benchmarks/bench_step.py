@@ -1,7 +1,7 @@
 """Step time and peak memory beside TRL, each trainer in a process of its own, one after the other.
 
-SmolLM2-135M-Instruct in fp32, LoRA rank 16 on all linear layers. A step is 2 prompts of 128 tokens, with 8
-completions of 32 tokens by default, and every group has signal. Both trainers get the same script but for the import.
+SmolLM2-135M-Instruct in fp32, LoRA rank 16 on all linear layers. By default a step is 2 prompts of 128 tokens,
+with 8 completions of 32 tokens. Every group has signal. Both trainers get the same script but for the import.
 """
 
 import argparse
@@ -14,14 +14,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
-from itertools import pairwise
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS, PROMPT_TOKENS, GENERATIONS = 2, 128, 8
+PROMPTS, PROMPT_TOKENS = 2, 128
 # The module, the batches that a step is cut into, and other options. TRL is fastest whole, and leanest in pieces.
 SETTINGS = {
     "elbowroom": ("elbowroom.grpo_replay", 2, {}),
@@ -39,11 +37,6 @@ def prompt_texts(tokenizer, count):
     return texts
 
 
-def distinct_rewards(completion_ids, tokens, **_):
-    assert [len(ids) for ids in completion_ids] == [tokens] * (PROMPTS * GENERATIONS)
-    return [float(index % GENERATIONS) for index in range(len(completion_ids))]
-
-
 def measure(setting, options):
     import torch
     from datasets import Dataset
@@ -55,13 +48,20 @@ def measure(setting, options):
     if hasattr(library.GRPOConfig, "activation_checkpointing"):  # its name from transformers 5.27 on
         extra = {name.replace("gradient", "activation"): value for name, value in extra.items()}
     on_gpu = options.device == "cuda"
-    ends = []
+    times, rows = [], PROMPTS * options.generations  # Each step notes its start, its rollout's end, and its end.
+
+    def note(*_, **__):
+        if on_gpu:
+            torch.cuda.synchronize()
+        times.append(time.perf_counter())
 
     class Clock(TrainerCallback):
-        def on_step_end(self, args, state, control, **_):
-            if on_gpu:
-                torch.cuda.synchronize()
-            ends.append(time.perf_counter())
+        on_step_begin = on_step_end = note
+
+    def distinct_rewards(completion_ids, **_):
+        note()
+        assert [len(ids) for ids in completion_ids] == [options.completion_tokens] * rows
+        return [float(index % options.generations) for index in range(rows)]
 
     steps = options.steps + 1  # the first warms up
     tokenizer = AutoTokenizer.from_pretrained(options.model)
@@ -71,9 +71,9 @@ def measure(setting, options):
             model_init_kwargs={"dtype": "float32"},
             use_cpu=not on_gpu,
             bf16=False,
-            per_device_train_batch_size=PROMPTS * GENERATIONS // batches,
+            per_device_train_batch_size=rows // batches,
             gradient_accumulation_steps=batches,
-            num_generations=GENERATIONS,
+            num_generations=options.generations,
             max_completion_length=options.completion_tokens,
             generation_kwargs={"min_new_tokens": options.completion_tokens},
             max_steps=steps,
@@ -83,7 +83,7 @@ def measure(setting, options):
         )
         library.GRPOTrainer(
             options.model,
-            partial(distinct_rewards, tokens=options.completion_tokens),
+            distinct_rewards,
             args=config,
             train_dataset=Dataset.from_dict({"prompt": prompt_texts(tokenizer, PROMPTS * steps)}),
             peft_config=LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),
@@ -92,7 +92,8 @@ def measure(setting, options):
 
     rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
-        "seconds": [end - start for start, end in pairwise(ends)],
+        "seconds": [end - start for start, end in zip(times[3::3], times[5::3], strict=True)],
+        "rollout": [end - start for start, end in zip(times[3::3], times[4::3], strict=True)],
         "peak_bytes": torch.cuda.max_memory_allocated() if on_gpu else rss,
         "hardware": torch.cuda.get_device_name()
         if on_gpu
@@ -104,6 +105,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=4, help="timed steps, after one to warm up")
     parser.add_argument("--completion-tokens", type=int, default=32)
+    parser.add_argument("--generations", type=int, default=8, help="completions of each prompt")
+    parser.add_argument("--skip", choices=SETTINGS, nargs="*", default=[], help="settings to leave out")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--only", choices=SETTINGS, help="measure one setting in this process, and print JSON")
@@ -112,10 +115,10 @@ def main():
         print(json.dumps(measure(options.only, options)))
         return
 
-    seconds, peak = {}, {}
+    seconds, rollout, peak = {}, {}, {}
     for setting, (module_name, _, _) in SETTINGS.items():
-        if find_spec(module_name) is None:
-            print(f"{setting}: not installed, so not compared")
+        if setting in options.skip or find_spec(module_name) is None:
+            print(f"{setting}: skipped or not installed, so not compared")
             continue
         run = subprocess.run([sys.executable, *sys.argv, "--only", setting], capture_output=True, text=True)
         if run.returncode:
@@ -126,7 +129,9 @@ def main():
         result = json.loads(run.stdout.splitlines()[-1])
         seconds[setting], peak[setting] = statistics.median(result["seconds"]), result["peak_bytes"]
         each = ", ".join(f"{value:.2f}" for value in result["seconds"])
-        print(f"{setting:27} {seconds[setting]:6.2f} s a step ({each}), peak {peak[setting] / 1e9:.2f} GB", flush=True)
+        rollout[setting] = statistics.median(result["rollout"])
+        figures = f"rollout {rollout[setting]:.2f} s, peak {peak[setting] / 1e9:.2f} GB"
+        print(f"{setting:27} {seconds[setting]:6.2f} s a step ({each}), {figures}", flush=True)
 
     print(
         f"{result['hardware']}; " + ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
@@ -135,6 +140,7 @@ def main():
         speed = min(seconds[peer] for peer in peers) / seconds["elbowroom"]
         memory = peak["elbowroom"] / min(peak[peer] for peer in peers)
         print(f"{speed:.2f} times TRL {version('trl')}'s fastest setting")
+        print(f"{min(rollout[peer] for peer in peers) / rollout['elbowroom']:.2f} times its fastest rollout")
         print(f"{memory:.1%} of the memory of its leanest one")
 
 

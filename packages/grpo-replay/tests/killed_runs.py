@@ -48,7 +48,8 @@ def finish(trainer, folder):
 
 
 def ending(folder):
-    steps = [json.loads(line) | {"step_time": 0} for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    steps = [{name: value for name, value in line.items() if "time" not in name} for line in lines]
     return steps, {name: each.tolist() for name, each in load_file(folder / "adapter_model.safetensors").items()}
 
 

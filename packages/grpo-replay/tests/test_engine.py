@@ -75,14 +75,15 @@ def prefilled(monkeypatch):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_small_cache_and_the_kernels_change_nothing(family, make_policy, plain_logps, monkeypatch, prefilled, name):
     policy, prompts = make_policy(family(name)), prompts_of(37, 1, 17)
-    roomy = LocalEngine(policy, STOPS).generate(prompts, 3, seed=0)
+    sampling = dataclasses.replace(STOPS, min_tokens=18)
+    roomy = LocalEngine(policy, sampling).generate(prompts, 3, seed=0)
     monkeypatch.setitem(capacity.PREFILL_TOKENS, "cpu", 24)
     monkeypatch.setattr("elbowroom.grpo_replay.inference.scheduler._HEADROOM", 1)
-    engine = LocalEngine(policy, STOPS, cache_bytes=0, cpu_kernels=True)
+    engine = LocalEngine(policy, sampling, cache_bytes=0, cpu_kernels=True)
     prefilled.clear()
     tight = engine.generate(prompts, 3, seed=0)
     assert ids_of(tight) == ids_of(roomy)
-    assert sum(prefilled) > 36 + 16 or name in ("bloom", "mamba")  # Some rows were preempted, where there are pages.
+    assert sum(prefilled) > 36 + 16 or name in ("bloom", "mamba")  # Where there are pages, some rows are preempted.
     for prompt, group in zip(prompts * 2, roomy + tight, strict=True):
         for completion in group:
             expected = plain_logps(policy.model, prompt, completion.token_ids, 1.5)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import math
 import random
 
@@ -10,7 +11,7 @@ import torch
 from peft import LoraConfig
 
 from elbowroom.grpo_replay.config.grpo_config import LOSS_TYPES
-from elbowroom.grpo_replay.model.micro_batches import micro_batches
+from elbowroom.grpo_replay.model.micro_batches import TokenLimit, micro_batches
 from elbowroom.grpo_replay.types import completions_of
 
 
@@ -115,7 +116,8 @@ def test_skipping_changes_neither_the_weights_nor_the_metrics(make_trainer):
         trainer.train()
     torch.testing.assert_close(skipping.model.state_dict(), naive.model.state_dict(), atol=1e-5, rtol=1e-4)
     for got, expected in zip(skipping.state.log_history[:3], naive.state.log_history, strict=False):
-        assert got | {"step_time": 0} == pytest.approx(expected | {"step_time": 0}, abs=1e-4)
+        times = {name: 0 for name in expected if "time" in name}
+        assert got | times == pytest.approx(expected | times, abs=1e-4)
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -160,7 +162,26 @@ def test_micro_batches_keep_order_respect_the_limit_and_cut_only_what_they_must(
     rng = random.Random(seed)
     sizes, limit = [rng.randint(0, 6) for _ in range(5)], rng.randint(1, 9)
     groups = [make_group([n] * 9, [[n] * rng.randint(1, 5) for _ in range(size)]) for n, size in enumerate(sizes)]
-    batches = list(micro_batches(groups, limit, rng.choice([math.inf, 30])))
+    batches = list(micro_batches(groups, limit, TokenLimit(enough=rng.choice([math.inf, 30]))))
     assert [c for batch in batches for c in completions_of(batch)] == completions_of(groups)
     assert all(0 < len(completions_of(batch)) <= limit for batch in batches)
     assert sum(map(len, batches)) == sum(math.ceil(size / limit) for size in sizes)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_micro_batches_are_as_full_of_real_tokens_as_they_may_be(make_group, seed):
+    rng = random.Random(seed)
+    groups = [make_group([n] * 9, [[n] * rng.randint(1, 40) for _ in range(6)]) for n in range(4)]
+    is_packed, most = seed % 2, rng.randint(56, 200)
+
+    def tokens(batch):
+        sequences = [9 + len(completion.token_ids) for completion in completions_of(batch)]
+        return (
+            sum(sequences) - 9 * (len(sequences) - len(batch))
+            if is_packed
+            else len(sequences) * 8 * -(-max(sequences) // 8)
+        )
+
+    batches = list(micro_batches(groups, 24, TokenLimit(most, math.inf, math.inf if is_packed else 0, 8)))
+    assert [c for batch in batches for c in completions_of(batch)] == completions_of(groups)
+    assert max(map(tokens, batches)) <= most < min(tokens(a + b) for a, b in itertools.pairwise(batches))

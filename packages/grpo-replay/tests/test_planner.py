@@ -2,7 +2,7 @@
 
 import random
 import re
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import peft
 import pytest
@@ -37,6 +37,7 @@ SEVEN_B = ModelProfile(
     **{"itemsize": 2, "layers": 32, "width": 4096, "inner_width": 11008, "cache_width": 2048, "vocabulary": 32000},
     **{"context": None, "longest_shared": None, "head_gradient_bytes": 0, "is_tied": False},
     **{"largest_trainable": 2**20, "eager_heads": 0, "has_soft_cap": False},
+    **{"longest_paged": None, "token_bytes": {None: 2**17}},
 )
 
 
@@ -76,7 +77,7 @@ def test_a_plan_fits_and_a_refusal_names_a_budget_that_does(seed):
 
 
 def test_savings_come_only_as_they_are_needed_and_fp8_is_only_suggested():
-    assert plan("200GiB").strategy == MemoryStrategy(8, 32, False, False, None)
+    assert plan("200GiB").strategy == MemoryStrategy(8, 32, False, False, None, 9 * 256, (36 * 256 + 16) * 2**17)
     assert plan("18GiB").strategy.weight_budget is None
     assert plan("18GiB").strategy != plan("200GiB").strategy
     assert plan("12GiB").strategy.weight_budget < 12 * GIB
@@ -92,11 +93,33 @@ def test_a_refusal_suggests_fp8_where_that_would_fit():
 def test_what_is_set_by_hand_stays():
     options = {"micro_batch_size": 3, "rollout_batch_size": 5, "activation_checkpointing": False}
     options |= {"offload_activations": True, "weight_budget": "2GiB"}
-    assert plan("200GiB", **options).strategy == MemoryStrategy(3, 5, False, True, 2 * GIB)
+    assert astuple(plan("200GiB", **options).strategy)[:5] == (3, 5, False, True, 2 * GIB)
     with pytest.raises(ValueError, match=r"left as it is: `weight_budget`\.$"):
         plan("8GiB", weight_budget="9GiB")
     with pytest.raises(ValueError, match="`weight_budget` must hold at least the largest module"):
         plan("8GiB", weight_budget=0)
+
+
+@pytest.mark.parametrize("is_gpu", [False, True])
+def test_a_budget_is_refused_only_if_one_sequence_at_the_cap_cannot_fit(is_gpu):
+    def smallest(prompts, **options):
+        with pytest.raises(ValueError, match="would do") as refusal:
+            plan("1GiB", shape=(256, 16384, prompts), is_gpu=is_gpu, **options)
+        return re.search(r"would do is (\S+GiB)", str(refusal.value))[1]
+
+    budget = smallest(1, num_generations=2, per_device_train_batch_size=2)
+    assert smallest(64, micro_batch_size=8, rollout_batch_size=512) == budget
+    strategy = plan(budget, shape=(256, 16384, 4), is_gpu=is_gpu).strategy
+    assert (strategy.micro_batch_size, strategy.micro_batch_tokens, strategy.rollout_batch_size) == (8, 256 + 16384, 32)
+    assert 256 + 16384 <= strategy.kv_cache_bytes / 2**17 < 8 * 16384
+
+
+def test_a_window_takes_no_more_cache_at_any_length():
+    def cache(window):
+        workload = Workload(settings(), replace(SEVEN_B, token_bytes={window: 2**17}), 256, 16384, 4, is_gpu=True)
+        return memory_by_phase(workload, MemoryStrategy(8, None, False, False, None))["rollout"]["KV cache"]
+
+    assert cache(512) < cache(None) / 25
 
 
 def test_a_budget_is_cut_to_what_the_device_has():
@@ -118,7 +141,7 @@ def test_a_gpus_rollout_holds_autocasts_copies_and_a_workspace_for_each_thread()
 
     with_casts = replace(SEVEN_B, frozen=replace(UNQUANTIZED, lasting_casts=3 * GIB))
     assert rollout(with_casts)["rollout"] - rollout(SEVEN_B)["rollout"] == 3 * GIB
-    assert [rollout(SEVEN_B, async_grpo=on)["libraries"] for on in (False, True)] == [64 * 2**20, 96 * 2**20]
+    assert [rollout(SEVEN_B, async_grpo=on)["libraries"] for on in (False, True)] == [96 * 2**20, 160 * 2**20]
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])

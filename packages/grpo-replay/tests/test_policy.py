@@ -8,7 +8,6 @@ from peft import IA3Config, LoraConfig, get_peft_model
 
 from elbowroom.grpo_replay import GRPOConfig
 from elbowroom.grpo_replay.config.settings import HardwareSettings
-from elbowroom.grpo_replay.inference import kv_cache
 from elbowroom.grpo_replay.model import hardware
 
 WIDE = {"hidden_size": 256, "intermediate_size": 320, "vocab_size": 300, "initializer_range": 0.05}  # reaches oneDNN
@@ -150,20 +149,6 @@ def test_the_model_is_left_as_it_was_even_after_an_error(make_model, make_policy
         raise KeyError
     assert snapshot() == before
     assert pickle.loads(pickle.dumps(model)).config._attn_implementation == "sdpa"
-
-
-def test_half_precision_attention_scores_are_summed_in_float32(device):
-    query, keys = (torch.randn(2, 3, length, 16, device=device).mul(30).bfloat16() for length in (4, 7))
-    with torch.autocast(device, torch.bfloat16):
-        scores = kv_cache._scores(query, keys)
-    torch.testing.assert_close(scores, query.float() @ keys.float().mT, atol=0.05, rtol=1e-5)
-
-
-def test_the_gpu_form_of_those_scores_is_a_call_that_torch_accepts():
-    with torch._subclasses.FakeTensorMode():
-        query, keys = (torch.empty(2, 3, length, 16, device="cuda", dtype=torch.bfloat16) for length in (4, 7))
-        scores = kv_cache._scores(query, keys)
-    assert (scores.shape, scores.dtype, scores.is_cuda) == ((2, 3, 4, 7), torch.float32, True)
 
 
 @pytest.mark.parametrize(

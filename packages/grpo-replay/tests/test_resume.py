@@ -33,7 +33,7 @@ def patchy(completion_ids, prompts, **_):
 
 def lines(folder):
     found = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [{name: value for name, value in line.items() if name != "step_time"} for line in found]
+    return [{name: value for name, value in line.items() if "time" not in name} for line in found]
 
 
 class Stream:

@@ -46,6 +46,37 @@ inline void dropout(const c10::OperatorHandle&, Stack& stack, int device) {
   stack = {input.mul(mask).mul_(kept ? 1 / kept : 0), mask};
 }
 
+// Views a tensor as [rows, the elements of `shape`], in at least float32.
+inline Tensor as_rows(const Tensor& tensor, const c10::IValue& shape) {
+  auto dtype = c10::promoteTypes(tensor.scalar_type(), c10::kFloat);
+  return tensor.reshape({-1, c10::multiply_integers(shape.toIntVector())}).to(dtype);
+}
+
+// The arguments are the input, the normalized shape, the weight and epsilon. It also gives the reciprocal RMS.
+inline void rms_norm(const c10::OperatorHandle&, Stack& stack, int) {
+  Tensor input = stack[0].toTensor(), rows = as_rows(input, stack[1]);
+  double usual = rows.scalar_type() == c10::kDouble ? 0x1p-52 : 0x1p-23;
+  Tensor factor = rows.square().mean(1, true).add(stack[3].isNone() ? usual : stack[3].toDouble()).rsqrt();
+  Tensor output = rows.mul(factor);
+  if (stack[2].isTensor() && stack[2].toTensor().defined()) output = output.mul(as_rows(stack[2].toTensor(), stack[1]));
+  auto sizes = input.sizes().vec();
+  std::fill(sizes.end() - stack[1].toIntVector().size(), sizes.end(), 1);
+  stack = {output.to(input.scalar_type()).reshape(input.sizes()).contiguous(), factor.reshape(sizes)};
+}
+
+// The arguments are the gradient, the input, the normalized shape, the reciprocal RMS and the weight.
+inline void rms_norm_backward(const c10::OperatorHandle&, Stack& stack, int) {
+  Tensor input = stack[1].toTensor(), grad = as_rows(stack[0].toTensor(), stack[2]), for_weight;
+  Tensor factor = stack[3].toTensor().reshape({-1, 1}), normed = as_rows(input, stack[2]).mul(factor);
+  if (stack[4].isTensor() && stack[4].toTensor().defined()) {
+    Tensor weight = stack[4].toTensor();
+    for_weight = grad.mul(normed).sum(0).to(weight.scalar_type()).reshape(weight.sizes());
+    grad = grad.mul(as_rows(weight, stack[2]));
+  }
+  Tensor for_input = grad.sub(normed.mul(grad.mul(normed).mean(1, true))).mul(factor);
+  stack = {for_input.to(input.scalar_type()).reshape(input.sizes()), for_weight};
+}
+
 inline const std::map<std::string, StandIn> STAND_INS = {
     {"aten::mm.dtype", widening_product},
     {"aten::bmm.dtype", widening_product},
@@ -55,6 +86,8 @@ inline const std::map<std::string, StandIn> STAND_INS = {
     {"aten::_log_softmax_backward_data", narrowing_softmax_backward},
     {"aten::histc", integer_histogram},
     {"aten::native_dropout", dropout},
+    {"aten::_fused_rms_norm", rms_norm},
+    {"aten::_fused_rms_norm_backward", rms_norm_backward},
 };
 
 }  // namespace simulated

@@ -1,6 +1,7 @@
 """The memory that a run takes at its peak, by part."""
 
-GROWTH = 64
+from ..inference.capacity import PREFILL_TOKENS
+from ..inference.paged_attention import GATHERED_TOKENS
 from .plan import MemoryStrategy, Workload
 from .update_footprint import MIB, UpdateFootprint, dequantized_bytes, score_bytes
 
@@ -30,7 +31,7 @@ def memory_by_phase(workload: Workload, strategy: MemoryStrategy) -> dict[str, d
         "reward models": workload.reward_bytes,
     }
     lasting = models | {
-        "libraries": _libraries(workload),
+        "libraries": _libraries(workload, strategy),
         "rows": 0 if workload.is_gpu else workload.row_bytes,
         "optimiser state": int(profile.trainable_bytes * states),
         "reference model": reference,
@@ -38,9 +39,10 @@ def memory_by_phase(workload: Workload, strategy: MemoryStrategy) -> dict[str, d
     }
     footprint = UpdateFootprint(workload, strategy)
     update = footprint.gpu_parts() if workload.is_gpu else footprint.cpu_parts()
-    sampling = {"rollout": max(0 if settings.use_vllm else _rollout(workload, strategy), workload.scoring_bytes)}
+    sampling = {"KV cache": 0, "rollout": 0} if settings.use_vllm else _rollout(workload, strategy)
+    scoring = {"reward models' activations": workload.scoring_bytes}
     stepping = {"gradients": profile.trainable_bytes, "optimiser's step": _optimizer_step(workload)}
-    beside = sampling if settings.async_grpo else {}
+    beside = sampling | scoring if settings.async_grpo else {}
     loading = models | {"loading": frozen.loading}
     if frozen.is_fp8 and strategy.weight_budget is not None:  # The weights wait in a file until they are streamed.
         loading["frozen weights"] = 0
@@ -50,6 +52,7 @@ def memory_by_phase(workload: Workload, strategy: MemoryStrategy) -> dict[str, d
         "loading": loading,
         "update": lasting | update | beside,
         "rollout": lasting | sampling,
+        "rewards": lasting | scoring,
         "optimiser": lasting | stepping | beside,
         "probes": lasting | {"logits": _PROBE_ROWS * 4 * profile.vocabulary},
     }
@@ -65,15 +68,15 @@ def kept_by_allocator(workload: Workload, strategy: MemoryStrategy) -> int:
 
 def gpu_fragmentation(workload: Workload, parts: dict[str, int]) -> int:
     """Estimate what PyTorch's allocator has reserved and cannot use, as a live tensor lies in the same segment."""
-    changing = sum(parts.get(name, 0) for name in ("activations", "logits", "rollout"))
+    changing = sum(parts.get(name, 0) for name in ("activations", "logits", "rollout", "reward models' activations"))
     # A trainable head's gradient needs one block, which no hole may fit.
     return _FRAGMENTED_BYTES + int(_FRAGMENTED_SHARE * changing) + workload.profile.head_gradient_bytes
 
 
-def _libraries(workload: Workload) -> int:
-    if workload.is_gpu:  # The threads are the trainer's, autograd's and any producer's.
-        return _CUBLAS_BYTES * (2 + workload.settings.async_grpo)
-    return _CPU_LIBRARY_BYTES + _NUMBA_BYTES * workload.profile.frozen.is_fp8
+def _libraries(workload: Workload, strategy: MemoryStrategy) -> int:
+    if workload.is_gpu:  # There is one for the trainer, autograd and CUDA graphs, and two more with a producer.
+        return _CUBLAS_BYTES * (2 + workload.is_paged + 2 * workload.settings.async_grpo)
+    return _CPU_LIBRARY_BYTES + _NUMBA_BYTES * (workload.profile.frozen.is_fp8 or workload.uses_cpu_kernels(strategy))
 
 
 def _optimizer_step(workload: Workload) -> int:
@@ -84,16 +87,27 @@ def _optimizer_step(workload: Workload) -> int:
     return copies * workload.profile.largest_trainable
 
 
-def _rollout(workload: Workload, strategy: MemoryStrategy) -> int:
-    """Return the peak of a local rollout: its KV cache, and the larger of prefill and sampling."""
+def _rollout(workload: Workload, strategy: MemoryStrategy) -> dict[str, int]:
+    """Return the peak of a local rollout: its KV cache, and what a prefill or a decode step holds beside it."""
     profile, (rows, prefill) = workload.profile, workload.rollout_batch(strategy)
-    prompts = prefill if workload.shares_prompts else rows * workload.prompt_tokens
-    room = workload.completion_tokens + -workload.completion_tokens % GROWTH
-    sizes = profile.shared_cache if workload.shares_prompts else profile.model_cache
-    per_token, per_row = sizes or (profile.layers * profile.cache_width * profile.itemsize, 0)
-    cache = (prompts + rows * room) * per_token + rows * per_row
+    per_token, per_row = profile.model_cache or (profile.layers * profile.cache_width * profile.itemsize, 0)
+    drawing = rows * profile.vocabulary * 28  # Sampling holds up to seven float32 tensors.
+    if workload.is_paged:
+        capacity, layer_bytes = workload.cache_capacity(strategy), profile.cache_width * profile.itemsize
+        # A step works on a copy of its rows' recurrent states.
+        cache = capacity.page_bytes(profile.token_bytes) + (capacity.slots + 1 + 2 * rows) * per_row
+        most = PREFILL_TOKENS["cuda" if workload.is_gpu else "cpu"]
+        prefill = max(min(prefill + workload.completion_tokens, most), workload.prompt_tokens if per_row else 0)
+        attending = 2 * workload.sequence_tokens * layer_bytes  # A prefill copies one layer's cached tokens.
+        if not (workload.is_gpu or workload.uses_cpu_kernels(strategy)):
+            drawing += (
+                3 * layer_bytes * max(min(rows * workload.sequence_tokens, GATHERED_TOKENS), workload.sequence_tokens)
+            )
+    else:
+        cache = rows * (workload.sequence_tokens * per_token + per_row)
+        attending = 4 * score_bytes(workload, prefill, workload.prompt_tokens)
     reading = prefill * (3 * profile.inner_width + 4 * profile.width) * profile.itemsize
-    reading += 4 * score_bytes(workload, prefill, workload.prompt_tokens)
-    drawing = rows * profile.vocabulary * 28  # Sampling holds five float32 tensors and a running sum in float64.
-    # Autocast keeps its copy of the trainable weights for as long as a rollout lasts.
-    return cache + profile.frozen.lasting_casts + max(reading + dequantized_bytes(workload), drawing)
+    reading += attending + dequantized_bytes(workload)
+    # CUDA graphs have a memory pool of their own. Autocast keeps its copy of the trainable weights until the end.
+    working = reading + drawing if workload.is_gpu and workload.is_paged else max(reading, drawing)
+    return {"KV cache": cache, "rollout": profile.frozen.lasting_casts + working}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..config.settings import MemorySettings
 from ..config.sizes import byte_count, size_text
+from ..inference.capacity import Capacity, choose_capacity
 from ..model.micro_batches import ENOUGH_CPU_TOKENS
 from .profile import ModelProfile
 
@@ -14,8 +15,12 @@ class MemoryStrategy:
     """The batch sizes and the memory savings of a run.
 
     Attributes:
-        rollout_batch_size: The rows that are decoded at once. None means all that are sampled.
+        micro_batch_size: The most completions in a micro-batch.
+        rollout_batch_size: The most rows that are decoded at once. None means all that are sampled.
         weight_budget: The bytes of frozen weights on the device. None means that none is streamed.
+        micro_batch_tokens: The most tokens in a micro-batch, or None for no limit.
+        kv_cache_bytes: The most memory for the KV cache's pages, which always hold one sequence. None is no limit.
+        cpu_kernels: Whether rollouts on a CPU use our compiled kernels. None leaves that to the engine.
     """
 
     micro_batch_size: int
@@ -23,6 +28,9 @@ class MemoryStrategy:
     activation_checkpointing: bool
     offload_activations: bool
     weight_budget: int | None
+    micro_batch_tokens: int | None = None
+    kv_cache_bytes: int | None = None
+    cpu_kernels: bool | None = None
 
     @classmethod
     def from_settings(cls, settings: MemorySettings) -> "MemoryStrategy":
@@ -73,30 +81,59 @@ class Workload:
     def shares_prompts(self) -> bool:
         return self.profile.longest_shared is None or self.sequence_tokens <= self.profile.longest_shared
 
-    def largest_micro_batch(self, strategy: MemoryStrategy) -> tuple[int, int]:
-        """Return the largest micro-batch's completions, and its tokens on this rank."""
-        size = min(strategy.micro_batch_size, self.settings.batches.num_generations)
+    @property
+    def is_paged(self) -> bool:
+        """Whether rollouts use the paged KV cache."""
+        return self.profile.longest_paged is None or self.sequence_tokens <= self.profile.longest_paged
+
+    def full_micro_batch(self, most_completions: int) -> tuple[int, int]:
+        """Return the completions and the tokens of a micro-batch whose sequences are all at their longest."""
+        size = min(most_completions, self.settings.batches.num_generations)
         packed = self.prompt_tokens + size * self.completion_tokens
-        groups = min(strategy.micro_batch_size // size, math.inf if self.is_gpu else ENOUGH_CPU_TOKENS // packed)
+        groups = min(most_completions // size, math.inf if self.is_gpu else ENOUGH_CPU_TOKENS // packed)
         padded = self.sequence_tokens + -self.sequence_tokens % self.profile.saved.chunk
         groups, tokens = max(int(groups), 1), packed if self.shares_prompts else size * padded
-        return groups * size, groups * tokens // self.settings.ranks_per_sequence
+        return groups * size, groups * tokens
+
+    def largest_micro_batch(self, strategy: MemoryStrategy) -> tuple[int, int]:
+        """Return the completions at their longest that fit in a micro-batch, and its tokens on this rank."""
+        batches = map(self.full_micro_batch, halves(strategy.micro_batch_size))
+        completions, tokens = next(batch for batch in batches if batch[1] <= (strategy.micro_batch_tokens or math.inf))
+        return completions, tokens // self.settings.ranks_per_sequence
 
     def rollout_batch(self, strategy: MemoryStrategy) -> tuple[int, int]:
         """Return the rows that are decoded at once, and the tokens of their prompts."""
         rows, count = min(strategy.rollout_batch_size or self.rows, self.rows), self.settings.batches.num_generations
-        prompts = max(rows // count, 1)
-        return min(rows, prompts * count), prompts * self.prompt_tokens
+        return rows, -(-rows // count) * self.prompt_tokens
+
+    def cache_capacity(self, strategy: MemoryStrategy) -> Capacity:
+        """Return the paged KV cache that the engine would allocate."""
+        prompts, rooms = [self.prompt_tokens] * self.prompts, [self.completion_tokens] * self.rows
+        limit = math.inf if strategy.kv_cache_bytes is None else strategy.kv_cache_bytes
+        return choose_capacity(prompts, rooms, self.rollout_batch(strategy)[0], self.profile.token_bytes, limit)
+
+    def uses_cpu_kernels(self, strategy: MemoryStrategy) -> bool:
+        is_possible = self.profile.suits_cpu_kernels and self.is_paged and not (self.is_gpu or self.settings.use_vllm)
+        return is_possible and strategy.cpu_kernels is not False
+
+
+def halves(size: int) -> list[int]:
+    """Return `size`, half of it, and so on down to 1."""
+    return [size, *halves(-(-size // 2))] if size > 1 else [1]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A strategy, the bytes by part that it is predicted to hold at its peak, and advice for the user."""
+    """A strategy, the bytes by part that it is predicted to hold at its peak, and advice for the user.
+
+    `row_multiple` is as for `TokenLimit`.
+    """
 
     strategy: MemoryStrategy
     parts: dict[str, int]
     budget: int | None
     advice: str = ""
+    row_multiple: int = 1
 
     @property
     def peak(self) -> int:
@@ -108,7 +145,9 @@ class Plan:
             "rollout_batch_size": strategy.rollout_batch_size or "all",
             "weight_budget": "all resident" if strategy.weight_budget is None else size_text(strategy.weight_budget),
         }
-        lines = ["Strategy:", *(f"  {name:26}{value}" for name, value in shown.items()), "Predicted memory:"]
+        shown["kv_cache_bytes"] = size_text(strategy.kv_cache_bytes) if strategy.kv_cache_bytes else None
+        chosen = (f"  {name:26}{value}" for name, value in shown.items() if value is not None)
+        lines = ["Strategy:", *chosen, "Predicted memory:"]
         lines += [f"  {name:26}{size_text(size)}" for name, size in self.parts.items() if size]
         of_budget = "" if self.budget is None else f", of a budget of {size_text(self.budget)}"
         return "\n".join([*lines, f"  {'peak':26}{size_text(self.peak)}{of_budget}", *filter(None, [self.advice])])

@@ -1,7 +1,7 @@
 """Choosing the fastest memory strategy that fits a budget. The planner sees numbers, and no tensors."""
 
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import NoReturn
@@ -9,7 +9,7 @@ from typing import NoReturn
 from ..config.sizes import byte_count, size_text
 from ..errors import InputError
 from .footprint import gpu_fragmentation, kept_by_allocator, memory_by_phase
-from .plan import MemoryStrategy, Plan, Workload
+from .plan import MemoryStrategy, Plan, Workload, halves
 from .timing import step_time
 from .update_footprint import MIB
 
@@ -39,7 +39,7 @@ def make_plan(workload: Workload) -> Plan:
     if not workload.is_gpu and "loading" not in parts:
         kept = kept_by_allocator(workload, strategy)
         parts["kept by the allocator"] = kept if budget is None else min(kept, _spare(workload, strategy, budget))
-    return Plan(strategy, parts, budget, advice)
+    return Plan(strategy, parts, budget, advice, workload.profile.saved.chunk)
 
 
 def _advice(workload: Workload, strategy: MemoryStrategy, budget: int) -> str:
@@ -60,7 +60,7 @@ def _refuse(workload: Workload, budget: int, opening: str) -> NoReturn:
         message += " With LoRA, gradients and optimiser state would take little, and weights could be streamed."
     elif in_fp8 and (other := _smallest_budget(in_fp8)) < max(budget, _WORTH_FP8 * smallest):
         message += f" With `fp8`, which changes the numbers, it is {size_text(other)}."
-    options = (field.name for field in fields(MemoryStrategy))
+    options = "activation_checkpointing", "offload_activations", "weight_budget"
     if fixed := [f"`{name}`" for name in options if getattr(workload.settings, name) is not None]:
         message += f" What you have set was left as it is: {', '.join(fixed)}."
     raise InputError(message)
@@ -74,7 +74,9 @@ def _in_fp8(workload: Workload) -> Workload | None:
 def _fastest(workload: Workload, budget: int) -> MemoryStrategy | None:
     """Return the fastest strategy that fits the budget, or None."""
     fitting = (strategy for strategy in _candidates(workload) if _spare(workload, strategy, budget) >= 0)
-    filled = (_with_most_weights(workload, strategy, budget) for strategy in fitting)
+    filled = (
+        _with_most_weights(workload, _with_most_cache(workload, strategy, budget), budget) for strategy in fitting
+    )
     return min(filled, key=partial(step_time, workload), default=None)
 
 
@@ -82,10 +84,19 @@ def _spare(workload: Workload, strategy: MemoryStrategy, budget: int) -> int:
     return int(budget * _HEADROOM) - _needed(workload, strategy)
 
 
-def _needed(workload: Workload, strategy: MemoryStrategy) -> int:
-    """Return the budget that a strategy needs. On a GPU that is reserved memory, which is more than tensors take."""
-    phases = memory_by_phase(workload, strategy).values()
+def _needed(workload: Workload, strategy: MemoryStrategy, part: str = "process") -> int:
+    """Return the budget for the phases that hold `part`. On a GPU that is reserved memory, which exceeds tensors'."""
+    phases = (parts for parts in memory_by_phase(workload, strategy).values() if part in parts)
     return max(sum(parts.values()) + (gpu_fragmentation(workload, parts) if workload.is_gpu else 0) for parts in phases)
+
+
+def _with_most_cache(workload: Workload, strategy: MemoryStrategy, budget: int) -> MemoryStrategy:
+    """Give the KV cache what is spare during a rollout, up to what its rows could use."""
+    if strategy.kv_cache_bytes is None:
+        return strategy
+    token_bytes, spare = workload.profile.token_bytes, int(budget * _HEADROOM) - _needed(workload, strategy, "KV cache")
+    larger = replace(strategy, kv_cache_bytes=workload.cache_capacity(strategy).page_bytes(token_bytes) + spare)
+    return replace(strategy, kv_cache_bytes=workload.cache_capacity(larger).page_bytes(token_bytes))
 
 
 def _with_most_weights(workload: Workload, strategy: MemoryStrategy, budget: int) -> MemoryStrategy:
@@ -102,7 +113,7 @@ def _smallest_budget(workload: Workload) -> int:
 
 
 def _candidates(workload: Workload) -> Iterator[MemoryStrategy]:
-    """Yield every allowed strategy. Each keeps all weights resident, or the fewest that streaming needs."""
+    """Yield every allowed strategy. Each has the smallest KV cache, and all weights or the fewest that can stream."""
     settings, frozen, given = (
         workload.settings,
         workload.profile.frozen,
@@ -111,16 +122,14 @@ def _candidates(workload: Workload) -> Iterator[MemoryStrategy]:
     least, count = frozen.head + 2 * frozen.largest + MIB, settings.batches.num_generations
     may_stream = frozen.can_stream and least < frozen.total and given.weight_budget is None
     may_checkpoint = workload.profile.can_checkpoint and settings.activation_checkpointing is None
-    rollout_sizes = [count * prompts for prompts in _halves(workload.prompts)] + _halves(count)[1:]
+    rollout_sizes = [count * prompts for prompts in halves(workload.prompts)] + halves(count)[1:]
     for values in product(
-        [given.micro_batch_size] if settings.micro_batch_size else _halves(given.micro_batch_size),
-        [given.rollout_batch_size] if settings.rollout_batch_size else rollout_sizes,
+        dict.fromkeys(min(size, given.rollout_batch_size or size) for size in rollout_sizes),
         [False, True] if may_checkpoint else [given.activation_checkpointing],
         [False, True] if settings.offload_activations is None else [given.offload_activations],
         [None, least] if may_stream else [given.weight_budget],
+        dict.fromkeys(workload.full_micro_batch(size)[1] for size in halves(given.micro_batch_size)),
+        [0 if workload.is_paged and not settings.use_vllm else None],
+        [True, False] if workload.uses_cpu_kernels(given) else [None],
     ):
-        yield MemoryStrategy(*values)
-
-
-def _halves(size: int) -> list[int]:
-    return [size, *_halves(-(-size // 2))] if size > 1 else [1]
+        yield MemoryStrategy(given.micro_batch_size, *values)

@@ -1,6 +1,6 @@
 """What the planner needs to know of a model. It is read from a meta model, so no weight is loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from peft.tuners.lora import ParamWrapper
@@ -8,6 +8,7 @@ from torch import nn
 from transformers import GradientCheckpointingLayer
 
 from ..config.settings import MemorySettings
+from ..inference.layers import suits_cpu_kernels
 from ..model.architecture import (
     adapter_names,
     attention_window,
@@ -40,12 +41,13 @@ class ModelProfile:
         inner_width: The width that a token takes in a layer's MLP or experts.
         cache_width: The width of a token's keys and values in one layer.
         eager_heads: The heads whose scores are held. It is 0 where attention is fused.
-        has_soft_cap: Whether attention scores are capped. Then shared-prompt attention is eager too.
+        has_soft_cap: Whether attention scores are capped. Then our attention on a CPU holds a tile's scores.
         longest_shared: The longest sequence whose prompt can be shared, or None for no limit.
+        longest_paged: The same for the paged KV cache.
+        token_bytes: A token's size in that cache, by the window of the layers.
         window: Past this many tokens, the model's own attention has a mask.
         has_float32_residual: Under autocast, float32 weights keep the residual stream in float32.
-        shared_cache: The KV cache where prompts are shared. None means `cache_width` in every layer.
-        model_cache: The same for the model's own KV cache.
+        model_cache: The model's own KV cache. None means `cache_width` in every layer.
         copies_reference: Whether a KL reference needs its own copy of the trainable weights.
     """
 
@@ -71,7 +73,9 @@ class ModelProfile:
     window: int | None = None
     caps_logits: bool = False
     has_float32_residual: bool = False
-    shared_cache: CacheBytes | None = None
+    longest_paged: int | None = 0
+    token_bytes: dict[int | None, int] = field(default_factory=dict)
+    suits_cpu_kernels: bool = False
     model_cache: CacheBytes | None = None
     copies_reference: bool = False
 
@@ -105,6 +109,12 @@ def profile_model(
     saved = traced.saved or SavedBytes(layers * (4 * inner_width + 7 * width + 2 * cache_width) * itemsize, sums, True)
     saved = saved._replace(per_micro_batch=max(saved.per_micro_batch - sums * frozen.is_fp8, 0))
     can_share = settings.share_prompts and saved.can_share and has_only_attention_layers(model)
+    # Our attention follows a sliding window if the layers name it.
+    longest = attention_window(model, sliding=not any(traced.token_bytes))
+    has_state = cache is not None and cache.per_row > 0
+    can_page = can_share or (
+        settings.share_prompts and cache and has_state and (saved.can_share or not cache.per_token)
+    )
     heads = traced.heads or _largest(model, "num_attention_heads")
     return ModelProfile(
         frozen=frozen,
@@ -125,11 +135,13 @@ def profile_model(
         has_soft_cap=any(layer_settings(model, "attn_logit_softcapping")),
         vocabulary=len(head),
         context=context_length(model),
-        longest_shared=attention_window(model) if can_share else 0,
+        longest_shared=longest if can_share else 0,
         window=attention_window(model),
         caps_logits=any(layer_settings(model, "final_logit_softcapping")),
         has_float32_residual=has_float32_residual,
-        shared_cache=traced.shared_cache,
+        longest_paged=(longest if can_share else attention_window(model)) if can_page else 0,
+        token_bytes=traced.token_bytes if traced.saved else {None: layers * cache_width * itemsize},
+        suits_cpu_kernels=suits_cpu_kernels(model),
         model_cache=cache,
         copies_reference=settings.sync_ref_model or not _starts_at_zero(model, peft_config),
     )

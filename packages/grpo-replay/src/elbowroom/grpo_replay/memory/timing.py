@@ -16,6 +16,8 @@ class _Costs(NamedTuple):
 
 _CPU = _Costs(read=16, stream=12, offloading=1.4)
 _GPU = _Costs(read=200, stream=12000, offloading=2.6)
+_WITH_CPU_KERNELS = 0.6
+_LENGTH_SHARES = (1, 1 / 4, 1 / 16, 1 / 64)  # Real lengths are not known, so these count alike.
 _OFFLOADING_INPUTS = 1.05  # This is the factor where checkpointing leaves only the layers' inputs to move.
 
 
@@ -32,9 +34,22 @@ def step_time(workload: Workload, strategy: MemoryStrategy) -> float:
         return max(compute, streaming) if workload.is_gpu else compute + streaming + costs.read / 2
 
     (rows, prefill), (completions, tokens) = workload.rollout_batch(strategy), workload.largest_micro_batch(strategy)
-    rollout = math.ceil(workload.rows / rows) * (sweep(prefill) + workload.completion_tokens * sweep(rows))
+    rollout = math.ceil(workload.rows / rows) * sweep(prefill)
+    for share in _LENGTH_SHARES:
+        running = _running_rows(workload, strategy, share)
+        decoding = workload.rows / running * workload.completion_tokens * sweep(running) / len(_LENGTH_SHARES)
+        rollout += decoding * (_WITH_CPU_KERNELS if workload.uses_cpu_kernels(strategy) else 1)
     sweeps = (2 if profile.is_adapted else 3) + strategy.activation_checkpointing
     update = math.ceil(workload.rows / completions) * sweeps * sweep(tokens) * workload.settings.batches.num_iterations
     if strategy.offload_activations:
         update *= _OFFLOADING_INPUTS if strategy.activation_checkpointing else costs.offloading
     return update + (0 if workload.settings.use_vllm else rollout)
+
+
+def _running_rows(workload: Workload, strategy: MemoryStrategy, share: float) -> float:
+    """Return how many rows are decoded at once if completions have this share of their most tokens."""
+    rows, token_bytes = workload.rollout_batch(strategy)[0], workload.profile.token_bytes
+    prompt = workload.prompt_tokens / min(rows, workload.settings.batches.num_generations)
+    tokens = prompt + share * workload.completion_tokens
+    row_bytes = sum(size * min(tokens, window or tokens) for window, size in token_bytes.items())
+    return min(rows, max(strategy.kv_cache_bytes / row_bytes, 1)) if strategy.kv_cache_bytes else rows

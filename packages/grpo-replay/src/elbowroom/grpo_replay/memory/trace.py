@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from transformers import Cache, GradientCheckpointingLayer
 
+from ..inference.kv_cache import LayerShapes
 from ..model.architecture import has_only_attention_layers, layer_settings
-from ..model.forward.attention import CannotShare, shared_attention
+from ..model.forward.attention import CannotShare, Scoring, shared_attention
 from ..model.forward.linear import fast_linear_layers
 from ..model.overrides import overridden
 from ..model.private_api import apply_expert_gate
@@ -53,7 +54,7 @@ class Trace(NamedTuple):
     Attributes:
         heads: The most query heads in any layer. This and the two widths are 0 if attention was not seen.
         cache_width: The elements of one token's keys and values in a layer.
-        shared_cache: The KV cache where prompts are shared.
+        token_bytes: A token's size in the paged KV cache, by the window of the layers.
         model_cache: The model's own KV cache.
     """
 
@@ -61,7 +62,7 @@ class Trace(NamedTuple):
     heads: int = 0
     query_width: int = 0
     cache_width: int = 0
-    shared_cache: CacheBytes | None = None
+    token_bytes: dict[int | None, int] = {}  # noqa: RUF012
     model_cache: CacheBytes | None = None
     experts_per_token: int = 0
 
@@ -71,7 +72,8 @@ class _Recording:
     """What hooks see in one forward pass. `by_layer` has saved bytes, and starts with those before the layers."""
 
     by_layer: list[int] = field(default_factory=lambda: [0])
-    attended: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
+    attended: list[Tensor] = field(default_factory=list)  # These are each attention layer's queries.
+    cached: list[tuple[Tensor, Tensor, int | None]] = field(default_factory=list)  # These are keys, values and window.
     experts_per_token: int = 0
 
 
@@ -91,13 +93,13 @@ def trace(model: Any, with_dropout: bool) -> Trace:
         first, second = sum(short.by_layer), sum(long.by_layer)
         share = max(long.by_layer) / second if second and long.by_layer[1:] else 0.0
         saved = SavedBytes((second - first) // tokens, max(2 * first - second, 0), attention == "shared", share, chunk)
-        widths = [(key[0, :, 0].numel() + value[0, :, 0].numel(), value.itemsize) for _, key, value in long.attended]
+        layers = LayerShapes(long.cached)
         return Trace(
             saved,
-            heads=max((query.shape[1] for query, _, _ in long.attended), default=0),
-            query_width=max((query[0, :, 0].numel() for query, _, _ in long.attended), default=0),
-            cache_width=max((width for width, _ in widths), default=0),
-            shared_cache=CacheBytes(sum(width * itemsize for width, itemsize in widths), 0) if widths else None,
+            heads=max((query.shape[1] for query in long.attended), default=0),
+            query_width=max((query[0, :, 0].numel() for query in long.attended), default=0),
+            cache_width=max((layer.token_bytes // layer.dtype.itemsize for layer in layers), default=0),
+            token_bytes=layers.token_bytes(),
             model_cache=_model_cache(model, attention),
             experts_per_token=long.experts_per_token,
         )
@@ -158,8 +160,9 @@ def _tensors_in(value: Any, depth: int = 6) -> Iterator[Tensor]:
 def _forward(model: Any, tokens: int, attention: _AttentionMode, recording: _Recording, use_cache: bool) -> Any:
     """Run the meta model's language model on one row of tokens, with stand-ins for what needs values."""
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, _: object) -> Any:
-        recording.attended.append((query, key, value))
+    def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Any:
+        recording.attended.append(query)
+        recording.cached.append((key, value, scoring.window))
         return _FusedAttention.apply(query, key, value)  # type: ignore[no-untyped-call]
 
     ids = torch.zeros(1, tokens, dtype=torch.long, device="meta")

@@ -1,6 +1,7 @@
 """The memory that an update's forward and backward take at their peak: gradients, activations and logits."""
 
 from ..model.forward.logprobs import chunk_tokens
+from ..model.forward.tiled_attention import TILE
 from .plan import MemoryStrategy, Workload
 
 MIB = 2**20
@@ -16,7 +17,8 @@ class UpdateFootprint:
         self._workload, self._profile = workload, workload.profile
         self._checkpoints, self._offloads = strategy.activation_checkpointing, strategy.offload_activations
         self._completions, self._tokens = workload.largest_micro_batch(strategy)
-        self._scored = self._completions * workload.completion_tokens
+        # Shorter prompts leave room for more completions.
+        self._scored = min(self._tokens, strategy.micro_batch_size * workload.completion_tokens)
         self._chunk = min(self._scored, chunk_tokens(self._profile.vocabulary, is_cpu=not workload.is_gpu))
         self._residual_itemsize = 4 if self._profile.has_float32_residual else self._profile.itemsize
         self._saved, self._layer = self._saved_bytes()
@@ -42,8 +44,10 @@ class UpdateFootprint:
     def cpu_activations(self) -> int:
         """Return the peak of the activations on a CPU, with the buffers of backward."""
         profile = self._profile
-        # In backward, attention has a copy of the prompt's keys and values for each completion, and its gradient.
-        keys = 2 * self._completions * self._workload.sequence_tokens * profile.cache_width * profile.itemsize
+        # In backward, attention sums the gradients of keys and values from those of its tiles.
+        keys = 2 * self._tokens * self._workload.settings.ranks_per_sequence * profile.cache_width * profile.itemsize
+        if profile.has_soft_cap and self._workload.shares_prompts:  # A tile then holds its scores, in six forms.
+            keys += 6 * 4 * profile.eager_heads * min(TILE, self._workload.sequence_tokens) ** 2
         return self._saved + self._layer * (1 + self._checkpoints) + keys + profile.frozen.lasting_casts
 
     def gpu_parts(self) -> dict[str, int]:
@@ -94,8 +98,9 @@ class UpdateFootprint:
         """Return the gradients that a layer's backward holds at once: in its MLP, or later in its attention."""
         profile, tokens = self._profile, self._tokens
         in_mlp = tokens * (2 * profile.inner_width + 3 * profile.width)
-        # Each completion has a copy of its prompt's keys and values, and flash attention a gradient per query head.
-        keys = self._completions * self._workload.sequence_tokens * 2 * (profile.cache_width + profile.width)
+        keys = 2 * tokens * self._workload.settings.ranks_per_sequence * profile.cache_width
+        if not self._workload.shares_prompts:  # Flash attention has the keys' gradients for each query head.
+            keys += 2 * tokens * profile.width
         in_attention = keys + 6 * tokens * profile.width
         return max(in_mlp, in_attention - 4 * tokens * profile.inner_width) * profile.itemsize
 
@@ -110,7 +115,7 @@ def score_bytes(workload: Workload, queries: int, keys: int) -> int:
     """Return the size of one layer's float32 attention scores where they are held, or else of its window's mask."""
     profile = workload.profile
     if workload.shares_prompts:
-        return 4 * queries * keys * profile.eager_heads * profile.has_soft_cap
+        return 0
     if profile.eager_heads:
         return 4 * queries * keys * profile.eager_heads
     if profile.window is None or keys <= profile.window:

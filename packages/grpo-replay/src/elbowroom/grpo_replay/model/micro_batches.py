@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from ..distributed.ranks import Ranks
-from ..types import Completion, Group, Prompt
+from ..types import Completion, Group, Prompt, completions_of
 
 # A CPU's matrix products reach full speed at a few hundred rows, so a larger micro-batch only holds more memory.
 ENOUGH_CPU_TOKENS = 512
@@ -33,29 +34,63 @@ def packed_tokens(group: Group) -> int:
     return len(group.prompt.token_ids) + sum(len(c.token_ids) for c in group.completions)
 
 
-def micro_batches(
-    groups: Sequence[Group], most_completions: int, max_tokens: float = math.inf
-) -> Iterator[list[Group]]:
-    """Yield micro-batches of at most `most_completions`. Groups join one while it stays within `max_tokens`.
+@dataclass(frozen=True)
+class TokenLimit:
+    """How many tokens a micro-batch may have.
+
+    Attributes:
+        most: A group is split to stay within this many. One completion always goes.
+        enough: No further group joins a micro-batch that it would take past this many.
+        longest_shared: With a longer sequence, a micro-batch has a padded row for each completion.
+        row_multiple: A recurrent layer pads those rows to a multiple of this.
+    """
+
+    most: float = math.inf
+    enough: float = math.inf
+    longest_shared: float = math.inf
+    row_multiple: int = 1
+
+    def count(self, batch: Sequence[Group]) -> int:
+        """Return the tokens that the model would compute for a micro-batch."""
+        if (longest := max(group.longest_sequence for group in batch)) <= self.longest_shared:
+            return _packed(batch)
+        return len(completions_of(batch)) * (longest + -longest % self.row_multiple)
+
+
+def micro_batches(groups: Sequence[Group], most_completions: int, limit: TokenLimit) -> Iterator[list[Group]]:
+    """Yield micro-batches of at most `most_completions`, cut by their real tokens. Completions keep their order.
 
     A group is split only if it is too large for any micro-batch, because each part computes the prompt again.
     """
     batch: list[Group] = []
-    completions = tokens = 0
-    for (part,) in (piece for group in groups for piece in split_completions([group], most_completions)):
-        part_tokens = packed_tokens(part)
-        if batch and (completions + len(part.completions) > most_completions or tokens + part_tokens > max_tokens):
+    for part in (part for group in groups for part in _parts(group, most_completions, limit)):
+        joined = [*batch, part]
+        is_small = len(completions_of(joined)) <= most_completions
+        if batch and not (is_small and limit.count(joined) <= limit.most and _packed(joined) <= limit.enough):
             yield batch
-            batch, completions, tokens = [], 0, 0
-        batch.append(part)
-        completions += len(part.completions)
-        tokens += part_tokens
+            joined = [part]
+        batch = joined
     if batch:
         yield batch
 
 
+def _packed(batch: Sequence[Group]) -> int:
+    return sum(map(packed_tokens, batch))
+
+
+def _parts(group: Group, most_completions: int, limit: TokenLimit) -> Iterator[Group]:
+    """Cut a group into parts that are each as large as a micro-batch can be."""
+    rest = group.completions
+    while rest:
+        size = min(len(rest), most_completions)
+        while size > 1 and limit.count([group.with_completions(rest[:size])]) > limit.most:
+            size -= 1
+        yield group.with_completions(rest[:size])
+        rest = rest[size:]
+
+
 def assign_micro_batches(
-    groups: Sequence[Group], ranks: Ranks, batch_size: int, most_completions: int, max_tokens: float = math.inf
+    groups: Sequence[Group], ranks: Ranks, batch_size: int, most_completions: int, limit: TokenLimit
 ) -> list[list[list[Group]]]:
     """Return the micro-batches of each data-parallel rank. Every rank computes the same assignment.
 
@@ -70,6 +105,6 @@ def assign_micro_batches(
             lightest = loads.index(min(loads))
             shares[lightest].append(part)
             loads[lightest] += packed_tokens(part)
-    by_rank = [list(micro_batches(share, most_completions, max_tokens)) for share in shares]
+    by_rank = [list(micro_batches(share, most_completions, limit)) for share in shares]
     longest = max(map(len, by_rank)) if ranks.is_sharded else 0
     return [batches + [FILLER] * (longest - len(batches)) for batches in by_rank]

@@ -1,6 +1,5 @@
 """A causal language model as a GRPO policy: it gives the log-probabilities of completions."""
 
-import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -26,7 +25,6 @@ from .forward.probes import check_is_causal
 from .forward.sequence_parallel import shard_sequence
 from .forward.sharing import PromptSharing
 from .hardware import Hardware
-from .micro_batches import ENOUGH_CPU_TOKENS
 from .overrides import in_mode, overridden, training_without_dropout
 from .private_api import decoder_layer_classes
 
@@ -53,7 +51,6 @@ class Policy:
 
     Attributes:
         version: The number of optimiser steps that the weights have taken.
-        max_micro_batch_tokens: No group joins a micro-batch that it would take past this many tokens.
         update_lock: Held while the weights and their version change.
     """
 
@@ -61,7 +58,6 @@ class Policy:
         self.model, self.settings, self.hardware = model, settings, hardware
         self.is_clone = is_clone
         self.device: torch.device = model.device
-        self.max_micro_batch_tokens = ENOUGH_CPU_TOKENS if self.device.type == "cpu" else math.inf
         self._sharded: ShardedModel | None = None
         self.version = 0
         self.update_lock = threading.Lock()

@@ -6,25 +6,22 @@ from typing import Any
 
 from ..oom_retry import OomRetry
 from ..types import Group, completions_of
-from .micro_batches import assign_micro_batches
+from .micro_batches import TokenLimit, assign_micro_batches
 from .policy import Policy
 
 
 class Rescorer:
     """Scores completions in micro-batches that the ranks divide among them, and that shrink on OOM."""
 
-    def __init__(self, batch_size: int, oom_retry: OomRetry) -> None:
-        self._batch_size, self._oom_retry = batch_size, oom_retry
+    def __init__(self, batch_size: int, token_limit: TokenLimit, oom_retry: OomRetry) -> None:
+        self._batch_size, self.token_limit, self._oom_retry = batch_size, token_limit, oom_retry
 
     def with_logps(self, field: str, groups: Sequence[Group], policy: Policy) -> list[Group]:
         """Return the groups with the policy's log-probabilities in `field` of each completion. All ranks call it."""
         ranks = policy.hardware.ranks
 
         def score(size: int) -> tuple[list[list[list[Group]]], list[list[float]]]:
-            by_rank, rows = (
-                assign_micro_batches(groups, ranks, self._batch_size, size, policy.max_micro_batch_tokens),
-                [],
-            )
+            by_rank, rows = assign_micro_batches(groups, ranks, self._batch_size, size, self.token_limit), []
             for batch in by_rank[ranks.data_parallel_rank]:
                 with policy.scoring(batch, training=False) as scores:
                     rows += scores.logps.tolist()

@@ -3,6 +3,7 @@
 import logging
 import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,15 +27,22 @@ class RankShare:
     texts: list[str | Messages]
     rewards: BatchRewards
     policy_version: int
+    rollout_seconds: float
+    reward_seconds: float
 
 
 @dataclass(frozen=True)
 class GenerationBatch:
-    """The groups that all ranks sampled at once. `texts` has each completion as the rewards saw it."""
+    """The groups that all ranks sampled at once. `texts` has each completion as the rewards saw it.
+
+    The two times are those of the slowest rank.
+    """
 
     groups: list[Group]
     texts: list[str | Messages]
     rewards: BatchRewards
+    rollout_seconds: float = 0.0
+    reward_seconds: float = 0.0
 
 
 class Collector:
@@ -60,13 +68,16 @@ class Collector:
         share = self._ranks.share(len(prompts))
         prompts = prompts[share]
         with self._in_use:
-            version = self.policy.sync()
+            started, version = time.perf_counter(), self.policy.sync()
             sampled = self.engine.generate([prompt.token_ids for prompt in prompts], count, seed, first + share.start)
+            generated = time.perf_counter()
             pairs = [(prompt, c) for prompt, completions in zip(prompts, sampled, strict=True) for c in completions]
             texts = [self.codec.decode(prompt, c.token_ids) for prompt, c in pairs]
             rows, token_ids = [prompt.row for prompt, _ in pairs], [c.token_ids for _, c in pairs]
             rewards = self._scorer.score(rows, texts, token_ids, state) if pairs else BatchRewards()
-        return RankShare([c for _, c in pairs], texts, rewards, version)
+        return RankShare(
+            [c for _, c in pairs], texts, rewards, version, generated - started, time.perf_counter() - generated
+        )
 
     def assemble(self, prompts: Sequence[Prompt], count: int, get_share: Callable[[], RankShare]) -> GenerationBatch:
         """Gather all ranks' shares and add advantages. Every rank gets the whole batch, as replay looks across it."""
@@ -92,7 +103,8 @@ class Collector:
             logger.warning(
                 "Every reward gave None for a completion of %s, so it teaches nothing.", excerpt(unscored[0])
             )
-        return GenerationBatch(groups, [text for share in shares for text in share.texts], rewards)
+        seconds = max(share.rollout_seconds for share in shares), max(share.reward_seconds for share in shares)
+        return GenerationBatch(groups, [text for share in shares for text in share.texts], rewards, *seconds)
 
     def interrupt(self) -> None:
         """Stop a `sample` that is running on another thread."""

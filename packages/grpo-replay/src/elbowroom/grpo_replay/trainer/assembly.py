@@ -43,7 +43,7 @@ def load_policy(inputs: Inputs, args: GRPOConfig, memory: MemoryRuntime, peft_co
 def build_learner(policy: Policy, args: GRPOConfig, memory: MemoryRuntime, optimizers: tuple[Any, Any]) -> Learner:
     """Make the KL reference, shard the policy under FSDP, and make the optimiser, in that order."""
     oom_retry = memory.oom_retry("A pass without gradients", memory.strategy.micro_batch_size, is_collective=True)
-    rescorer = Rescorer(args.per_device_train_batch_size, oom_retry)
+    rescorer = Rescorer(args.per_device_train_batch_size, memory.token_limit(policy), oom_retry)
     reference = Reference(policy, settings.ReferenceSettings.of(args), rescorer) if args.beta else None
     if policy.hardware.ranks.is_sharded:
         policy.shard()
@@ -72,10 +72,13 @@ def build_collector(
     if args.async_grpo:
         policy = RolloutPolicy(policy)
     engine: RolloutEngine
+    strategy = memory.strategy
     if args.use_vllm:
-        engine = VllmEngine(policy, sampling, settings.VllmSettings.of(args), memory.strategy.micro_batch_size)
+        limits = strategy.micro_batch_size, memory.token_limit(policy)
+        engine = VllmEngine(policy, sampling, settings.VllmSettings.of(args), *limits)
     else:
-        strategy = memory.strategy
         oom_retry = memory.oom_retry("A rollout", strategy.rollout_batch_size)
-        engine = LocalEngine(policy, sampling, oom_retry, inputs.tokenizer.decode)
+        engine = LocalEngine(
+            policy, sampling, oom_retry, inputs.tokenizer.decode, strategy.kv_cache_bytes, strategy.cpu_kernels
+        )
     return Collector(policy, engine, inputs.codec, inputs.scorer, settings.AdvantageSettings.of(args))

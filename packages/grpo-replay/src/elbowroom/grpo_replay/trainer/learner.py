@@ -92,7 +92,7 @@ class Learner:
 
         needed = [g.with_completions([c for c in g.completions if self._has_gradient(c)]) for g in groups]
         entropy_grad = bool(self.settings.entropy_coef)
-        limits = self.batches.per_device_train_batch_size, size, self.policy.max_micro_batch_tokens
+        limits = self.batches.per_device_train_batch_size, size, self._rescorer.token_limit
         for batch in assign_micro_batches(needed, self.ranks, *limits)[self.ranks.data_parallel_rank]:
             self._memory.budget.defragment()
             with (

@@ -13,6 +13,7 @@ from ..checkpoint.signals import StopRequests, exit_for_signal
 from ..config.settings import LoopSettings
 from ..errors import InputError
 from ..report.reporter import Reporter
+from ..report.step_times import StepTimes
 from ..rollout.source import GroupSource
 from ..types import Metrics
 from .learner import Learner
@@ -61,10 +62,12 @@ class TrainingLoop:
         self.state.max_steps, self.state.num_train_epochs = steps, math.ceil(steps / self._steps_per_epoch)
 
     def _step(self, stop_requests: StopRequests) -> None:
-        started = time.perf_counter()
+        times = StepTimes()
         while not self._batches.has_step():
             # Collect: sample completions, score them, compute advantages, and swap in replayed groups.
+            asked_at = time.perf_counter()
             groups, sampled, source_metrics = self._source.collect(self.state)
+            times.add_rollout(sampled, asked_at)
             self._reporter.add_rollout(sampled, source_metrics)
             # Prepare: add the log-probabilities that have to be taken before the weights change.
             self._batches.add(self._learner.prepare(groups))
@@ -75,7 +78,7 @@ class TrainingLoop:
             metrics |= self._update()
         # Report.
         self.total_loss += metrics["loss"]
-        self._reporter.add_step(metrics | {"step_time": time.perf_counter() - started})
+        self._reporter.add_step(metrics | times.metrics())
 
     def run(self, stop_requests: StopRequests) -> None:
         """Take steps until `max_steps`, a callback or a signal ends the run."""

@@ -4,8 +4,6 @@ The first kernel attends to parts of each prefix and each suffix. Rows that shar
 Hydragen (Juravsky et al., 2024). The second joins the parts by their log-sum-exp, and adds and stores the new token.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -67,11 +65,12 @@ _SIZES = ("rows", "pages", "suffix_pages", "splits")  # They change between batc
 
 @triton.jit(do_not_specialize=[*_SIZES, "prefix_pages"])
 def attend_to_parts(
-    query: Any, keys: Any, values: Any, parts: Any, log_sums: Any, prefix_table: Any, suffix_table: Any,
-    prefix_lengths: Any, lengths: Any, room: Any, ranks: Any, sharing: Any,
-    rows: Any, pages: Any, suffix_pages: Any, splits: Any, scale: Any, prefix_pages: Any, window: Any,
-    CAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
-    KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, PAGE: tl.constexpr, QUERIES: tl.constexpr, TILE: tl.constexpr,
+    query: tl.tensor, keys: tl.tensor, values: tl.tensor, parts: tl.tensor, log_sums: tl.tensor,
+    prefix_table: tl.tensor, suffix_table: tl.tensor, prefix_lengths: tl.tensor, lengths: tl.tensor, room: tl.tensor,
+    ranks: tl.tensor, sharing: tl.tensor, rows: tl.tensor, pages: tl.tensor, suffix_pages: tl.tensor, splits: tl.tensor,
+    scale: tl.tensor, prefix_pages: tl.tensor, window: tl.tensor, CAP: tl.constexpr, HEADS: tl.constexpr,
+    GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
+    PAGE: tl.constexpr, QUERIES: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attend to one part of a row's cached tokens, in one key head. The first `splits` parts are of its prefix."""
     row, key_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -111,26 +110,24 @@ def attend_to_parts(
 
 @triton.jit(do_not_specialize=_SIZES)
 def join_parts(
-    query: Any, key: Any, value: Any, keys: Any, values: Any, parts: Any, log_sums: Any, output: Any,
-    suffix_table: Any, lengths: Any, room: Any, sinks: Any,
-    rows: Any, pages: Any, suffix_pages: Any, splits: Any, scale: Any,
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, keys: tl.tensor, values: tl.tensor, parts: tl.tensor,
+    log_sums: tl.tensor, output: tl.tensor, suffix_table: tl.tensor, lengths: tl.tensor, room: tl.tensor,
+    sinks: tl.tensor, rows: tl.tensor, pages: tl.tensor, suffix_pages: tl.tensor, splits: tl.tensor, scale: tl.tensor,
     CAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, PAGE: tl.constexpr, QUERIES: tl.constexpr, HAS_SINKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Finish one key head of a row. A row that has stopped attends to its new token alone, and stores nothing."""
     row, key_head, local, one = tl.program_id(0), tl.program_id(1), tl.arange(0, QUERIES), tl.arange(0, 1)
     query_rows, is_query = row * HEADS + key_head * GROUP + local, local < GROUP
-    new_row, is_running, length = (
-        row * (HEADS // GROUP) + key_head + one,
-        tl.load(room + row) > 0,
-        tl.load(lengths + row),
-    )
+    new_row, is_running = row * (HEADS // GROUP) + key_head + one, tl.load(room + row) > 0
     new_key = load_rows(key, new_row, one == 0, KEY, KEY_PAD)
     new_value = load_rows(value, new_row, one == 0, VALUE, VALUE_PAD)
-    page = tl.load(suffix_table + row * suffix_pages + length // PAGE, is_running, 0)
-    place = (key_head * pages + page) * PAGE + length % PAGE + one
-    store_rows(keys, place, (one == 0) & is_running, new_key, KEY, KEY_PAD)
-    store_rows(values, place, (one == 0) & is_running, new_value, VALUE, VALUE_PAD)
+    if is_running:
+        length = tl.load(lengths + row)
+        page = tl.load(suffix_table + row * suffix_pages + length // PAGE)
+        place = (key_head * pages + page) * PAGE + length % PAGE + one
+        store_rows(keys, place, one == 0, new_key, KEY, KEY_PAD)
+        store_rows(values, place, one == 0, new_value, VALUE, VALUE_PAD)
 
     queries = load_rows(query, query_rows, is_query, KEY, KEY_PAD).to(tl.float32)
     largest, total = capped(tl.sum(queries * new_key.to(tl.float32), 1) * scale, CAP), tl.full([QUERIES], 1, tl.float32)

@@ -13,8 +13,9 @@ from ...distributed.ranks import Ranks
 from ...errors import InputError, ServerError
 from ...model.architecture import context_length
 from ...model.forward.probes import probe_tokens
+from ...model.micro_batches import TokenLimit, micro_batches
 from ...model.policy import Policy
-from ...types import Completion, Group, Prompt
+from ...types import Completion, Group, Prompt, completions_of
 from ..lengths import CompletionLimit
 from ..sampler import Sampling
 from .adapter import ServedAdapter, check_is_servable, served_models
@@ -26,10 +27,12 @@ _PROBE_PROMPT, _PROBE_TOKENS, _PROBE_COUNT = 6, 8, 4
 class VllmEngine:
     """A `RolloutEngine` that samples on a vLLM server. At the start, it checks that the server has the same model."""
 
-    def __init__(self, policy: Policy, sampling: Sampling, settings: VllmSettings, micro_batch_size: int) -> None:
+    def __init__(
+        self, policy: Policy, sampling: Sampling, settings: VllmSettings, micro_batch_size: int, token_limit: TokenLimit
+    ) -> None:
         check_is_servable(policy.model)
         self._policy, self._sampling, self._settings = policy, sampling, settings
-        self._micro_batch_size, self._client = micro_batch_size, Client(settings)
+        self._micro_batch_limits, self._client = (micro_batch_size, token_limit), Client(settings)
         self._adapter = ServedAdapter(policy.model, self._client, settings)
         self._client.wait_until_up()
         served = self._client.retrying(lambda: served_models(self._client))
@@ -125,11 +128,10 @@ class VllmEngine:
         self, prompt: Sequence[int], completions: list[Completion], temperature: float | None = None
     ) -> list[Completion]:
         """Return the completions with the local policy's log-probabilities and entropy in place of the server's."""
-        found, size = [], self._micro_batch_size
-        for start in range(0, len(completions), size):
-            group = Group(Prompt({}, tuple(prompt)), tuple(completions[start : start + size]), 0)
-            with self._policy.scoring([group], training=False, alone=True, temperature=temperature) as scores:
-                rows = zip(group.completions, scores.logps.tolist(), scores.entropy.sum(1).tolist(), strict=True)
+        found, group = [], Group(Prompt({}, tuple(prompt)), tuple(completions), 0)
+        for batch in micro_batches([group], *self._micro_batch_limits):
+            with self._policy.scoring(batch, training=False, alone=True, temperature=temperature) as scores:
+                rows = zip(completions_of(batch), scores.logps.tolist(), scores.entropy.sum(1).tolist(), strict=True)
             for completion, logps, entropy in rows:
                 logps = tuple(logps[: len(completion.token_ids)])
                 found.append(replace(completion, sampling_logps=logps, sampling_entropy=entropy))

@@ -19,7 +19,8 @@ from .blocks import NO_WINDOW, Block
 
 def tile_size(width: int, itemsize: int) -> int:
     """Return the tokens in a tile. The operands of backward then fit in the 99 KiB of shared memory of sm_86."""
-    return max(min(64, 2**14 // (triton.next_power_of_2(width) * itemsize)), 16)
+    most = 64 if itemsize == 2 else 16  # float32 does not use the tensor cores, and larger tiles of it spill registers.
+    return max(min(most, 2**14 // (triton.next_power_of_2(width) * itemsize)), 16)
 
 
 class TritonAttention:
@@ -95,33 +96,37 @@ def _tables(blocks: Sequence[Block], by_keys: bool, tile: int) -> tuple[list[lis
 
 
 @triton.jit
-def load_rows(pointer: Any, rows: Any, is_row: Any, WIDTH: tl.constexpr, PAD: tl.constexpr) -> Any:
+def load_rows(pointer: tl.tensor, rows: tl.tensor, is_row: tl.tensor, WIDTH: tl.constexpr, PAD: tl.constexpr) -> Any:
     """Load rows of `WIDTH` elements as [rows, PAD], with zeros where there is nothing."""
     columns = tl.arange(0, PAD)[None, :]
     return tl.load(pointer + rows.to(tl.int64)[:, None] * WIDTH + columns, is_row[:, None] & (columns < WIDTH), 0.0)
 
 
 @triton.jit
-def store_rows(pointer: Any, rows: Any, is_row: Any, values: Any, WIDTH: tl.constexpr, PAD: tl.constexpr) -> None:
+def store_rows(
+    pointer: tl.tensor, rows: tl.tensor, is_row: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr, PAD: tl.constexpr
+) -> None:
     columns = tl.arange(0, PAD)[None, :]
     places = pointer + rows.to(tl.int64)[:, None] * WIDTH + columns
     tl.store(places, values.to(pointer.dtype.element_ty), is_row[:, None] & (columns < WIDTH))
 
 
 @triton.jit
-def product(left: Any, right: Any) -> Any:
+def product(left: tl.tensor, right: tl.tensor) -> Any:
     return tl.dot(left.to(right.dtype), right, input_precision="ieee")
 
 
 @triton.jit
-def capped(scores: Any, CAP: tl.constexpr) -> Any:
+def capped(scores: tl.tensor, CAP: tl.constexpr) -> Any:
     if CAP > 0:
         scores = CAP - 2 * CAP / (tl.exp(scores * (2 / CAP)) + 1)  # This is CAP * tanh(scores / CAP).
     return scores
 
 
 @triton.jit
-def add_keys(scores: Any, is_seen: Any, values: Any, largest: Any, total: Any, output: Any) -> Any:
+def add_keys(
+    scores: tl.tensor, is_seen: tl.tensor, values: tl.tensor, largest: tl.tensor, total: tl.tensor, output: tl.tensor
+) -> Any:
     """Add some keys to a running softmax: each query's largest score, its sum of weights, and its sum of values."""
     scores = tl.where(is_seen, scores, -float("inf"))
     new_largest = tl.maximum(largest, tl.max(scores, 1))
@@ -130,13 +135,15 @@ def add_keys(scores: Any, is_seen: Any, values: Any, largest: Any, total: Any, o
 
 
 @triton.jit
-def _table_row(table: Any, index: Any, WIDTH: tl.constexpr) -> Any:
+def _table_row(table: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr) -> Any:
     at = table + index * WIDTH
     return tl.load(at).to(tl.int32), tl.load(at + 1).to(tl.int32), tl.load(at + 2).to(tl.int32)
 
 
 @triton.jit
-def _for_scores(scores: Any, weights: Any, for_weights: Any, mean: Any, scale: Any, CAP: tl.constexpr) -> Any:
+def _for_scores(
+    scores: tl.tensor, weights: tl.tensor, for_weights: tl.tensor, mean: tl.tensor, scale: tl.tensor, CAP: tl.constexpr
+) -> Any:
     """Return the gradient of the products of queries and keys, from that of the weights."""
     result = weights * (for_weights - mean) * scale
     if CAP > 0:
@@ -146,9 +153,9 @@ def _for_scores(scores: Any, weights: Any, for_weights: Any, mean: Any, scale: A
 
 @triton.jit
 def attend_forward(
-    query: Any, key: Any, value: Any, output: Any, log_sum: Any, tiles: Any, ranges: Any, scale: Any, window: Any,
-    CAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
-    KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, TILE: tl.constexpr,
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, output: tl.tensor, log_sum: tl.tensor, tiles: tl.tensor,
+    ranges: tl.tensor, scale: tl.tensor, window: tl.tensor, CAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
+    KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attend from one tile of queries in one head."""
     tile, head, local = tl.program_id(0), tl.program_id(1), tl.arange(0, TILE)
@@ -173,8 +180,8 @@ def attend_forward(
 
 @triton.jit
 def attend_backward_queries(
-    query: Any, key: Any, value: Any, grad: Any, log_sum: Any, means: Any, output: Any, for_query: Any,
-    tiles: Any, ranges: Any, scale: Any, window: Any,
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, grad: tl.tensor, log_sum: tl.tensor, means: tl.tensor,
+    output: tl.tensor, for_query: tl.tensor, tiles: tl.tensor, ranges: tl.tensor, scale: tl.tensor, window: tl.tensor,
     CAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -202,8 +209,8 @@ def attend_backward_queries(
 
 @triton.jit
 def attend_backward_keys(
-    query: Any, key: Any, value: Any, grad: Any, log_sum: Any, means: Any, for_key: Any, for_value: Any,
-    tiles: Any, ranges: Any, scale: Any, window: Any,
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, grad: tl.tensor, log_sum: tl.tensor, means: tl.tensor,
+    for_key: tl.tensor, for_value: tl.tensor, tiles: tl.tensor, ranges: tl.tensor, scale: tl.tensor, window: tl.tensor,
     CAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
