@@ -53,6 +53,8 @@ def all_jobs(is_toy):
 
     toy_step = "--width 64 --layers 1 --vocabulary 64 --prompt 8 --completion 4 --steps 1"
     yield Job("learning", ["tests_integration/learning_run.py", *["--toy"] * is_toy], 0.2)
+    toy_rollout = "--shapes toy --prompts 1 --generations 2 --prompt 4 --completion 4"
+    yield Job("rollout", benchmark("grpo-replay/rollout", ("", toy_rollout)), 0.45)
     yield Job("step", benchmark("grpo-replay/gpu", ("", toy_step)), 0.3)
     # The trainer's tests come first. At toy size every file is imported, and a test of each package runs.
     folders = sorted(ROOT.glob("packages/*/tests"), key=lambda folder: folder.parent.name != "grpo-replay")

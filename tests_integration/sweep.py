@@ -25,7 +25,6 @@ from safetensors.torch import load_file
 
 from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
 from elbowroom.grpo_replay.errors import InputError
-from elbowroom.grpo_replay.model.architecture import attention_window
 from elbowroom.grpo_replay.report.files import RunFiles
 from elbowroom.offload_weights import streaming_handle
 from tiny_architectures import architectures, store_tiny
@@ -95,7 +94,7 @@ def check(model_type, folder, device="cpu"):
         config = transformers.AutoConfig.from_pretrained(place)
         return model_class.from_pretrained(place, config=config, dtype=torch.float32, use_kernels=False).eval()
 
-    # The first step is short enough for a sliding window to allow shared prompts, and the second is not.
+    # The first step stays within a sliding window, and the second does not.
     try:
         trainer = trainer_for("whole", max_completion_length=4)
     except InputError as error:
@@ -107,9 +106,11 @@ def check(model_type, folder, device="cpu"):
     trainer.save_model()
     assert _shapes(folder / "whole") == _shapes(base), "the saved tensors are not the checkpoint's"
     _check_same_logits(trainer.model, published(folder / "whole"))
-    fast_path = (
-        "no" if trainer._learner.policy.sharing.obstacle(1) else "window" if attention_window(trainer.model) else "yes"
-    )
+    sharing, is_paged = trainer._learner.policy.sharing, not isinstance(trainer._collector.engine._layout, str)
+    if sharing.obstacle(1):
+        fast_path = "rollout" if is_paged else "no"
+    else:
+        fast_path = "training" if not is_paged else "window" if sharing.longest else "yes"
     if hasattr(trainer.model.config.get_text_config(), "output_router_logits"):
         trainer_for("balanced", max_completion_length=2, router_aux_loss_coef=None).train()
 

@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+import time
 
 import pytest
 
@@ -77,3 +78,17 @@ def test_a_tracker_that_is_not_installed_is_refused_at_the_start(make_trainer, m
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(ValueError, match="pip install wandb"):
         make_trainer(report_to="wandb")
+
+
+def test_a_step_logs_where_its_time_went(make_trainer, digit_reward):
+    def slow(**columns):
+        time.sleep(0.05)
+        return digit_reward(**columns)
+
+    (trainer := make_trainer(reward=slow, num_iterations=2)).train()
+    sampled, reused = trainer.state.log_history[:2]
+    assert sampled["time/rewards"] >= 0.05
+    assert 0 < sum(sampled[f"time/{part}"] for part in ("rollout", "rewards", "update")) <= sampled["step_time"]
+    tokens = 8 * sampled["completions/mean_length"]
+    assert sampled["time/tokens_per_second"] == pytest.approx(tokens / sampled["time/rollout"])
+    assert (reused["time/rollout"], reused["time/update"]) == (0, reused["step_time"])

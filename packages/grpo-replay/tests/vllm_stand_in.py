@@ -57,13 +57,15 @@ class StandIn:
     @torch.no_grad()
     def _choice(self, model, body, index):
         rng, ids, logps = torch.Generator().manual_seed(body["seed"] + index), [], []
-        while len(ids) < body["max_tokens"] and not set(ids[-1:]) & set(body["stop_token_ids"]):
+        reason = "length"
+        while len(ids) < body["max_tokens"] and reason == "length":
             raw = model(torch.tensor([body["prompt"] + ids])).logits[:, -1]
             scores = TopKLogitsWarper(body["top_k"] or raw.shape[1])(None, raw / body["temperature"])
             scores = TopPLogitsWarper(body["top_p"])(None, scores)
             ids.append(torch.multinomial(scores.softmax(-1), 1, generator=rng).item())
             logps.append((raw if self.is_raw else scores).log_softmax(-1)[0, ids[-1]].item())
-        reason = "stop" if ids[-1] in body["stop_token_ids"] else "length"
+            if ids[-1] in body["stop_token_ids"] or any(string in self.decode(ids) for string in body.get("stop", ())):
+                reason = "stop"
         return {"index": index, "token_ids": ids, "logprobs": {"token_logprobs": logps}, "finish_reason": reason}
 
     def serve(self, path, body, authorization):

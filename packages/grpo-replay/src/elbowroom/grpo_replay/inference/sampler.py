@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..config.settings import SamplingSettings
 from ..errors import InputError
-from ..model.forward.logprobs import entropy_of, scaled_log_softmax
+from ..model.forward.logprobs import entropy_of, probs_of, scaled_log_softmax
 from ..model.uploads import upload
 
 _GROUP = 128
@@ -131,7 +131,7 @@ class Sampler:
         """
         sampling = self._sampling
         logps = scaled_log_softmax(logits, sampling.temperature)
-        weights = logps.exp()
+        weights = probs_of(logps)
         entropy = entropy_of(weights, logps)
         if len(self._banned) or seen is not None:
             del weights
