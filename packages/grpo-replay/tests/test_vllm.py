@@ -143,3 +143,16 @@ def test_a_wrong_server_is_named_at_the_start(on_stand_in, server, change, optio
     with pytest.raises((ValueError, ConnectionError), match=message):
         on_stand_in(**options)
     assert not server.adapters
+
+
+def test_a_stop_string_ends_a_completion_on_the_server(on_stand_in, column):
+    seen = []
+
+    def note(completions):
+        seen.extend(completions)
+        return [0] * len(completions)
+
+    trainer = on_stand_in(None, note, max_completion_length=60, generation_kwargs={"stop_strings": list("0123456789")})
+    trainer.train()
+    assert not any(character.isdigit() for text in seen for character in text[:-1])
+    assert column(trainer, "completions/clipped_ratio") == [0, 0]

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import peft
 import torch
-from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
 
 
 class StandIn:
@@ -19,7 +19,7 @@ class StandIn:
         self.base, self.folder, self.key = AutoModelForCausalLM.from_pretrained(folder), str(folder), key
         self.faults, self.requests, self.is_raw, self.takes_adapters = {}, [], False, True
         self.most_at_once = self._at_once = self.port = 0
-        self._lock = threading.Lock()
+        self._lock, self._tokenizer = threading.Lock(), AutoTokenizer.from_pretrained(folder)
         self.start()
 
     def start(self):
@@ -64,7 +64,9 @@ class StandIn:
             scores = TopPLogitsWarper(body["top_p"])(None, scores)
             ids.append(torch.multinomial(scores.softmax(-1), 1, generator=rng).item())
             logps.append((raw if self.is_raw else scores).log_softmax(-1)[0, ids[-1]].item())
-            if ids[-1] in body["stop_token_ids"] or any(string in self.decode(ids) for string in body.get("stop", ())):
+            if ids[-1] in body["stop_token_ids"] or any(
+                string in self._tokenizer.decode(ids) for string in body.get("stop", ())
+            ):
                 reason = "stop"
         return {"index": index, "token_ids": ids, "logprobs": {"token_logprobs": logps}, "finish_reason": reason}
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from functools import cached_property, partial
+from typing import Any
 
 import psutil
 import torch
@@ -46,7 +47,7 @@ class LocalEngine:
         policy: Policy,
         sampling: Sampling,
         oom_retry: OomRetry | None = None,
-        decode: Callable[[list[int]], str] | None = None,
+        decode: Callable[[list[int]], Any] | None = None,
         cache_bytes: int | None = None,
         cpu_kernels: bool | None = None,
     ) -> None:

@@ -69,10 +69,10 @@ def gathering_attention(
     by_row = query, torch.cat([prefix_pages, suffix_pages], 1), is_hidden
     pieces = zip(*(tensor.split(max(GATHERED_TOKENS // distance.shape[1], 1)) for tensor in by_row), strict=True)
     with torch.autocast(query.device.type, enabled=False):
-        return torch.cat([_attend(*piece, scoring, pool) for piece in pieces]).to(value.dtype)
+        return torch.cat([_attend(scoring, pool, *piece) for piece in pieces]).to(value.dtype)
 
 
-def _attend(query: Tensor, pages: Tensor, is_hidden: Tensor, scoring: Scoring, pool: Pool) -> Tensor:
+def _attend(scoring: Scoring, pool: Pool, query: Tensor, pages: Tensor, is_hidden: Tensor) -> Tensor:
     """Attend from each row's query to the tokens in its pages. Sums are in float32, as some scores reach 1e4."""
     heads, dtype = len(pool.keys), torch.promote_types(query.dtype, torch.float32)
     # These three are [key heads, rows, tokens or the query heads of each, width].

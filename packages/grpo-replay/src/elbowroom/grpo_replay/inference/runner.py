@@ -60,7 +60,7 @@ class ModelRunner:
         def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             return by_window[scoring.window](query, key, value, scoring, next(pools))
 
-        inputs = self._inputs(*upload([[tokens], [positions]], self._device), attend)
+        inputs = self._inputs(upload([tokens], self._device), upload([positions], self._device), attend)
         if self._states is not None:
             _, span, prefix = chunks[0]
             slot = upload([span.slot], self._device)

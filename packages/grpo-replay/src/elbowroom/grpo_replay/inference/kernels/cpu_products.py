@@ -73,7 +73,7 @@ class FewRowsLinear:
             return self._general(input, *args, **kwargs)
         input = input.contiguous()
         output = input.new_empty((*shape[:-1], self._outputs))
-        self._arguments[:3] = input.data_ptr(), output.data_ptr(), rows
+        self._arguments[:3] = [input.data_ptr(), output.data_ptr(), rows]
         self._launch(self._threads, self._arguments)
         return output
 

@@ -139,7 +139,9 @@ class _ScoresKernel:
         return _by_token(for_scores @ key), _by_token(for_key), _by_token(for_value)
 
     def _masked(self, scores: Tensor, shift: int | None) -> Tensor:
-        return scores if shift is None else scores.masked_fill_(self._hidden(*scores.shape[-2:], shift), _HIDDEN)
+        if shift is None:
+            return scores
+        return scores.masked_fill_(self._hidden(scores.shape[-2], scores.shape[-1], shift), _HIDDEN)
 
     def _hidden(self, queries: int, keys: int, shift: int) -> Tensor:
         distance = torch.arange(shift, shift + queries, device=self._device)[:, None]

@@ -87,7 +87,8 @@ def _tables(blocks: Sequence[Block], by_keys: bool, tile: int) -> tuple[list[lis
     partners: dict[range, list[tuple[range, int]]] = {}
     for queries, keys, shift in blocks:
         partners.setdefault(keys if by_keys else queries, []).append((queries if by_keys else keys, shift))
-    tiles, seen = [], []
+    tiles: list[list[int]] = []
+    seen: list[list[int]] = []
     for tokens, others in partners.items():
         for at in range(0, len(tokens), tile):
             tiles.append([tokens[at], min(tile, len(tokens) - at), len(seen), len(seen) + len(others)])
