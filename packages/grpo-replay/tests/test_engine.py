@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import threading
 
 import pytest
 import torch
@@ -32,6 +33,7 @@ FAMILIES = {
     | {"num_experts": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
     | EXPERTS,
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "use_mamba_kernels": False, **EXPERTS},
     "mamba": {"state_size": 4},
     "bloom": {},  # It decodes with its own cache.
 }
@@ -208,3 +210,41 @@ def test_a_model_that_a_graph_cannot_hold_decodes_eagerly(make_model, make_polic
     assert caplog.text.count(cause) == 1
     expected = plain_logps(policy.model, [5, 6], completion.token_ids, 1.5)
     assert completion.sampling_logps == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+def test_with_no_budget_a_cap_may_be_higher_than_the_memory_holds(make_model, make_policy, monkeypatch):
+    monkeypatch.setattr(LocalEngine, "_cache_limit", lambda _: 100 * 256)  # A token takes 256 bytes.
+    policy = make_policy(make_model(max_position_embeddings=10**9))
+    (group,) = LocalEngine(policy, Sampling(frozenset(range(9)), None)).generate([[9, 10]], 4, seed=0)
+    assert [completion.truncated for completion in group] == [False] * 4
+    with pytest.raises(ValueError, match=r"grown to 64 tokens.* Lower `max_completion_length`"):
+        LocalEngine(policy, Sampling(frozenset(), None)).generate([[9, 10]], 4, seed=0)
+
+
+@pytest.mark.cuda
+@needs_gpu
+def test_graphs_do_not_depend_on_what_another_thread_does(make_model, make_policy, plain_logps, caplog, monkeypatch):
+    policy = make_policy(make_model(), "cuda", bf16=True)  # All its float32 weights train.
+    engine = LocalEngine(policy, Sampling(frozenset(), 40))
+
+    def leave_autocast():
+        with policy.hardware.autocast():
+            pass
+
+    def decode(request):
+        with engine.session([request], 1) as session:
+            while not session.step():
+                (thread := threading.Thread(target=leave_autocast)).start()
+                thread.join()
+        return request.logps
+
+    logps = decode(request := Request((5, 6), 40, ""))
+    assert logps == pytest.approx(plain_logps(policy.model, [5, 6], request.token_ids).tolist(), abs=0.2)
+    assert not caplog.text
+
+    def invalidated(*_, **__):
+        raise RuntimeError("operation failed due to a previous error during capture")
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", invalidated)
+    assert decode(Request((5, 6), 40, "")) == logps
+    assert caplog.text.count("goes on eagerly") == 1

@@ -28,6 +28,16 @@ def test_the_cpus_flash_attention_gives_its_log_sum_exp_and_takes_grouped_heads(
     torch.testing.assert_close(grads, torch.autograd.grad(expected, tensors, upstream))
 
 
+def test_the_causal_bias_lines_the_queries_up_with_the_last_keys():
+    query, key, attend = (
+        torch.randn(1, 1, 2, 8),
+        torch.randn(1, 1, 5, 8),
+        torch.nn.functional.scaled_dot_product_attention,
+    )
+    got = attend(query, key, key, private_api.lower_right_causal_bias(2, 5))
+    torch.testing.assert_close(got, attend(query, key, key, torch.ones(2, 5).tril(3).bool()))
+
+
 def test_torchs_library_has_its_parallel_loop():
     assert ctypes.CDLL(private_api.torch_library()).torch_parallel_for
 

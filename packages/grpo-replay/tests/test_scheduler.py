@@ -113,6 +113,13 @@ def test_a_prompt_is_read_once_and_waiting_rows_take_the_places_of_finished_ones
     assert (rollout.prefilled, rollout.decode_steps) == (150, 200)
 
 
+def test_the_last_rows_of_many_prompts_keep_the_batch_full():
+    requests = groups(random.Random(0), [5] * 4, 4, 100)
+    rollout = Rollout(requests, 4, [None], math.inf)
+    rollout.run({request: 1 if index % 4 else 100 for index, request in enumerate(requests)})
+    assert rollout.decode_steps < 110
+
+
 def test_pages_go_to_tokens_that_exist():
     rng, steps = random.Random(0), []
     lengths = [rng.randint(20, 700) for _ in range(32)]

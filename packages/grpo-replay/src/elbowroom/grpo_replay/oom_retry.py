@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,6 +13,7 @@ import torch
 logger = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
+_OOM_WORDS = re.compile(r"out of memory|allocate memory|not enough memory|bad_alloc|alloc_failed", re.IGNORECASE)
 
 
 def is_gpu_oom(error: Exception) -> bool:
@@ -20,7 +22,7 @@ def is_gpu_oom(error: Exception) -> bool:
 
 def is_any_oom(error: Exception) -> bool:
     """Tell an OOM on any device. A CPU's allocator raises a plain `RuntimeError`."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "memory" in str(error).lower()
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_OOM_WORDS.search(str(error)))
 
 
 @dataclass

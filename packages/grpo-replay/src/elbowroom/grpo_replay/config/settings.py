@@ -208,6 +208,7 @@ class MemorySettings(Settings):
     entropy_coef: float
     async_grpo: bool
     use_vllm: bool
+    top_p: float
     share_prompts: bool
     ranks_per_sequence: int
     loading: LoadingSettings

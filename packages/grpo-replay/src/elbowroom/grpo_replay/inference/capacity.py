@@ -28,7 +28,8 @@ class Capacity:
     Attributes:
         rows: The most requests that are decoded at once.
         pages: The number of pages, by window.
-        slots: The number of prompts and requests that can be in the cache. A recurrent layer has a state for each.
+        slots: The number of prompts and requests that can be in the cache, as each takes one. A slot has the states of
+            any recurrent layers.
         longest_prompt: In tokens.
         longest_completion: In tokens.
     """
@@ -44,11 +45,15 @@ class Capacity:
 
 
 def choose_capacity(
-    prompts: Sequence[int], rooms: Sequence[int], rows: int, token_bytes: Mapping[Window, int], limit: float
+    prompts: Sequence[int],
+    rooms: Sequence[int],
+    rows: int,
+    token_bytes: Mapping[Window, int],
+    limit: float,
+    has_state: bool = False,
+    holds_longest: bool = True,
 ) -> Capacity:
     """Size a cache for `rows` requests at their longest, or as near to that as `limit` bytes allow.
-
-    It is never too small for one sequence, whatever the limit is.
 
     Args:
         prompts: The length of each different prompt.
@@ -56,21 +61,27 @@ def choose_capacity(
         rows: The most requests to decode at once.
         token_bytes: The size of a token's keys and values in all layers that have a window, by window.
         limit: The most bytes for all pages.
+        has_state: Whether there are recurrent layers, which make a slot large.
+        holds_longest: Whether it must hold one sequence at its longest, and not only a prompt, at any limit.
     """
     prompts, rooms, rows = sorted(prompts, reverse=True), sorted(rooms, reverse=True), min(rows, len(rooms))
 
-    def needed(count: int, window: Window) -> int:
-        held = sum(pages_held(tokens, window) for tokens in (*prompts[:count], *rooms[:count]))
-        # In a prefill, the old window is read while the new one is written.
-        longest = max(prompts[0], rooms[0])
-        return held + min(pages_held(longest, window), pages_for(longest) - pages_held(longest, window))
+    def needed(lengths: Sequence[int], window: Window) -> int:
+        all_pages, window_pages = pages_for(max(lengths)), pages_held(max(lengths), window)
+        second_window = min(window_pages, all_pages - window_pages)  # A prefill reads one and writes the next.
+        return sum(pages_held(tokens, window) for tokens in lengths) + second_window
 
-    bounds = {window: (needed(1, window), needed(rows, window)) for window in token_bytes}
+    one_sequence, all_rows = (
+        [prompts[0], rooms[0] if holds_longest else min(rooms[0], BURST)],
+        prompts[:rows] + rooms[:rows],
+    )
+    bounds = {window: (needed(one_sequence, window), needed(all_rows, window)) for window in token_bytes}
+    # Each row could be the last of another prompt. With large slots, there is room only for whole groups and one more.
+    whole_groups = -(-rows * len(prompts) // len(rooms))
+    slots = rows + min(len(prompts), whole_groups + 1 if has_state else rows)
 
     def with_pages(pages: int) -> Capacity:
         by_window = {window: min(max(pages, least), most) for window, (least, most) in bounds.items()}
-        # With full groups running, one more prompt comes in while an older one's last rows finish.
-        slots = rows + min(len(prompts), -(-rows * len(prompts) // len(rooms)) + 1)
         return Capacity(rows, by_window, slots, prompts[0], rooms[0])
 
     choices = range(max((most for _, most in bounds.values()), default=0) + 1)

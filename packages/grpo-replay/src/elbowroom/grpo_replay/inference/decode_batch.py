@@ -31,10 +31,10 @@ class DecodeBatch:
         prefix_lengths: The cached tokens of its prefix.
         lengths: The cached tokens of its suffix.
         turn_lengths: The tokens that it has sampled in this turn.
-        room: How many more it may sample. It is 0 once the row has stopped, and for padding.
+        room_left: How many more it may sample. It is 0 once the row has stopped, and for padding.
         slots: Its suffix's slot.
-        ranks: How many rows before it have its prefix.
-        sharing: How many rows have its prefix, from itself on.
+        rows_before: How many rows before it have its prefix.
+        rows_from_here: How many rows have its prefix, from itself on.
         uniforms: The random numbers, [steps, rows].
         tables: For each window, the page tables of the prefixes and of the suffixes, [rows, pages].
         step: The number of steps since `load`, [1].
@@ -47,8 +47,8 @@ class DecodeBatch:
         self._shapes = [(8, shape.rows), (shape.steps, shape.rows), (2,), *tables]
         self._buffer = torch.empty(sum(map(math.prod, self._shapes)), dtype=torch.int64, device=device)
         columns, uniforms, step, self.tables = self._parts(self._buffer)
-        self.tokens, self.prefix_lengths, self.lengths, self.turn_lengths, self.room, *rest = columns
-        self.slots, self.ranks, self.sharing = rest
+        self.tokens, self.prefix_lengths, self.lengths, self.turn_lengths, self.room_left, *rest = columns
+        self.slots, self.rows_before, self.rows_from_here = rest
         self.uniforms, self.step = uniforms.view(torch.float64), step[:1]
         self.results = torch.empty(shape.steps, shape.rows, 3, dtype=torch.float64, device=device)
 
@@ -70,11 +70,11 @@ class DecodeBatch:
     def advance(self, draws: Sequence[Tensor], is_stop: Tensor) -> None:
         """Record a step's tokens, log-probabilities and entropy. A row that had stopped stays as it is."""
         self.results.index_copy_(0, self.step, torch.stack([column.double() for column in draws], 1)[None])
-        is_running = self.room > 0
+        is_running = self.room_left > 0
         self.tokens.copy_(draws[0].where(is_running, self.tokens))
         self.lengths += is_running
         self.turn_lengths += 1
-        self.room.sub_(1).mul_(is_running & ~is_stop)
+        self.room_left.sub_(1).mul_(is_running & ~is_stop)
         self.step += 1
 
     def _parts(self, buffer: Any) -> tuple[Any, Any, Any, Mapping[Window, tuple[Any, Any]]]:

@@ -1,6 +1,7 @@
 """Rollouts from the policy itself, in this process. docs/rollout-engine.md describes the parts."""
 
 import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
@@ -38,7 +39,8 @@ class LocalEngine:
         sampling: How tokens are drawn.
         oom_retry: Limits the requests that are decoded at once.
         decode: Gives the text of some tokens, for stop strings.
-        cache_bytes: The most memory for the KV cache's pages. If None, a share of what is free.
+        cache_bytes: The most memory for the KV cache's pages, though they always hold one sequence at its longest. If
+            None, they get a share of what is free, however little that is.
         cpu_kernels: Whether a CPU uses our compiled kernels. If None, it does for a model that is not tiny.
     """
 
@@ -53,13 +55,15 @@ class LocalEngine:
     ) -> None:
         self._policy, self._oom_retry = policy, oom_retry or OomRetry("A rollout")
         self.sampling, self._decode, self._cache_bytes = sampling, decode, cache_bytes
+        self._is_planned = cache_bytes is not None
         self._stop, self._last_cache_bytes = threading.Event(), 0
         self._limit = CompletionLimit(sampling.max_tokens, context_length(policy.model))
         self._rotary_switch = rotary_switch_length(policy.model)  # This becomes None after the warning.
         with policy.unsharded():
             self._layers = FastLayers(policy, cpu_kernels)
-            # This is what the model caches, or else why it cannot use the paged KV cache.
-            self._layout = probe_paged_cache(policy, self._layers) if policy.settings.share_prompts else "it is off"
+            found = probe_paged_cache(policy, self._layers) if policy.settings.share_prompts else ""
+            self._layout = None if isinstance(found, str) else found
+            self._obstacle = found if isinstance(found, str) else policy.sharing.obstacle(sys.maxsize)
             self._graph_stream = self._probe_graphs()
 
     def generate(
@@ -85,7 +89,7 @@ class LocalEngine:
         stop_rule = StopRule(sampling.stop_ids, sampling.stop_strings, sampling.min_tokens, self._decode)
         longest, limit = max(len(request.prompt) + request.room for request in requests), policy.sharing.longest
         session: Session
-        if isinstance(layout, str) or longest > (limit or longest):
+        if layout is None or longest > (limit or longest):
             session = StaticSession(policy, self._cache_use, max_rows, sampler, stop_rule)
             for request in requests:
                 session.submit(request)
@@ -96,7 +100,8 @@ class LocalEngine:
         _empty_cache(policy.device)
         prompts, rooms = {request.prompt for request in requests}, [request.room for request in requests]
         token_bytes = layout.layers.token_bytes()
-        capacity = choose_capacity(list(map(len, prompts)), rooms, max_rows, token_bytes, self._cache_limit())
+        sizes = list(map(len, prompts)), rooms, max_rows, token_bytes, self._cache_limit()
+        capacity = choose_capacity(*sizes, has_state=layout.states is not None, holds_longest=self._is_planned)
         self._last_cache_bytes = capacity.page_bytes(token_bytes)
         with self._layers.running(has_state=layout.states is not None):
             kernels = self._layers.cpu_kernels, self._graph_stream
@@ -147,7 +152,7 @@ class LocalEngine:
             logger.warning(
                 "%s cannot use the paged KV cache: %s. Rollouts use its own, in static batches, which is slower.",
                 type(unwrapped(self._policy.model)).__name__,
-                self._layout if isinstance(self._layout, str) else "in long sequences it has a mask of its own",
+                self._obstacle,
             )
         return probe_model_cache(self._policy)
 
@@ -156,18 +161,13 @@ class LocalEngine:
         policy, weights = self._policy, list(self._policy.model.parameters())
         # Python moves streamed and sharded weights, and a graph stays on one device.
         is_resident = all(weight.device == policy.device for weight in weights) and not policy.hardware.ranks.is_sharded
-        if (
-            isinstance(self._layout, str)
-            or policy.device.type != "cuda"
-            or not is_resident
-            or self._layers.streams_weights
-        ):
+        if self._layout is None or policy.device.type != "cuda" or not is_resident or self._layers.streams_weights:
             return None
         stream = torch.cuda.Stream(policy.device, priority=-1)
         if policy.is_clone and policy.has_dropout:
             obstacle: str | None = "dropout cannot draw on the trainer's thread during a capture"
         else:
-            obstacle = graph_obstacle(policy, self._layout, self._layers, stream)
+            obstacle = graph_obstacle(policy, self._layout, self._layers, self.sampling, stream)
         if obstacle is not None:
             name = type(unwrapped(policy.model)).__name__
             logger.warning("%s decodes without CUDA graphs, which is slower: %s.", name, obstacle)

@@ -1,8 +1,13 @@
 """Replaying a decode step as a CUDA graph, so that a token costs the host one launch."""
 
+import logging
 from collections.abc import Callable, Hashable
 
 import torch
+
+from ..oom_retry import is_any_oom
+
+logger = logging.getLogger(__name__)
 
 
 class StepGraphs:
@@ -14,28 +19,45 @@ class StepGraphs:
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream, self._pool = stream, torch.cuda.graph_pool_handle()
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
+        self._has_failed = False
 
     def run(self, key: Hashable, step: Callable[[], None]) -> None:
         """Run `step`, which must use the same tensors whenever it has the same `key`.
 
         Its first run is eager, so that kernels are compiled and workspaces exist before the second is captured.
         """
-        if key not in self._graphs:
+        if self._has_failed or key not in self._graphs:
             self._graphs[key] = None
             self._on_capture_stream(step)
             return
-        if (graph := self._graphs[key]) is None:
-            graph = self._graphs[key] = torch.cuda.CUDAGraph()
-            self._on_capture_stream(lambda: self._capture(graph, step))
-        graph.replay()
+        graph = self._graphs[key] = self._graphs[key] or self._captured(step)
+        if graph is None:
+            self.run(key, step)
+        else:
+            graph.replay()
 
-    def _capture(self, graph: torch.cuda.CUDAGraph, step: Callable[[], None]) -> None:
-        # `torch.cuda.graph` would also wait for the whole device. With async rollouts, another thread is using it.
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+    def _captured(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph | None:
+        """Capture a step, which computes nothing. Return None if that fails, as it does if any thread synchronizes."""
+        graph = torch.cuda.CUDAGraph()
+
+        def capture() -> None:
+            # `torch.cuda.graph` would also wait for the whole device. With async rollouts, another thread is using it.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                step()
+            finally:
+                graph.capture_end()
+
+        torch.cuda.empty_cache()  # During a capture, the allocator cannot free what the eager step has left.
         try:
-            step()
-        finally:
-            graph.capture_end()
+            self._on_capture_stream(capture)
+        except RuntimeError as error:
+            if is_any_oom(error):
+                raise
+            logger.warning("A CUDA graph could not be captured, so this rollout goes on eagerly: %s", error)
+            self._has_failed = True
+            return None
+        return graph
 
     def _on_capture_stream(self, action: Callable[[], None]) -> None:
         current = torch.cuda.current_stream(self._stream.device)

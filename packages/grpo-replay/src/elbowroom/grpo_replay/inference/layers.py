@@ -48,12 +48,13 @@ class FastLayers:
     def running(self, has_state: bool) -> Iterator[None]:
         """Set the model up to decode with our attention. Inside, its weights must not change."""
         policy, hardware = self._policy, self._policy.hardware
-        # Inference mode saves a tenth of a CPU token's time. Autocast may not cache weights in it, and recurrent
-        # layers may keep tensors from it for training.
+        # Inference mode saves a tenth of a CPU token's time. Autocast does not cache weights in it, and a
+        # recurrent layer could keep a tensor from it that training then fails on.
         is_plain = self._is_on and not (has_state or hardware.mixed_dtype)
         with (
             torch.inference_mode() if is_plain else torch.no_grad(),
-            hardware.autocast(),
+            # Any thread that leaves autocast empties its cache, so a CUDA graph must not read weights from there.
+            hardware.autocast(caches=not self._is_on or policy.device.type != "cuda"),
             policy.running(training=False, shared=True, forwards=self._forwards() if self._is_on else ()),
         ):
             yield
@@ -80,9 +81,13 @@ class FastLayers:
         forwards: dict[nn.Module, Forward] = {
             norm: _RmsNorm(norm, self._norm_offsets[norm]) for norm in layers if norm in self._norm_offsets
         }
-        if self._policy.device.type == "cuda":
+        if self._policy.device.type == "cuda" and (dtype := self._policy.hardware.mixed_dtype):
             for group in self._same_input:
-                forwards.update(_stacked_lora({layer: adapters[layer] for layer in group if layer in adapters}))
+                forwards.update(_stacked_lora({layer: adapters[layer] for layer in group if layer in adapters}, dtype))
+            in_adapters = {part[name] for layer, name in adapters.items() for part in (layer.lora_A, layer.lora_B)}
+            for layer in layers:
+                if type(layer) is nn.Linear and layer.weight.requires_grad and layer not in in_adapters:
+                    forwards[layer] = partial(F.linear, weight=layer.weight.to(dtype), bias=layer.bias)
         elif self.cpu_kernels and not self._policy.hardware.mixed_dtype:
             forwards.update(_few_rows_forwards(layers, adapters))
         yield from forwards.items()
@@ -102,11 +107,10 @@ def _few_rows_forwards(layers: Sequence[Any], adapters: dict[Any, str]) -> Itera
                 yield layer, FewRowsLinear(LoraForward(layer, name), base.weight, base.bias, adapter)
 
 
-def _stacked_lora(adapters: dict[Any, str]) -> Iterator[tuple[nn.Module, Forward]]:
+def _stacked_lora(adapters: dict[Any, str], dtype: torch.dtype) -> Iterator[tuple[nn.Module, Forward]]:
     """Yield forwards for LoRA layers that read one tensor. Their first products are one, and weights are cast once."""
-    if not adapters or not torch.is_autocast_enabled("cuda"):
+    if not adapters:
         return
-    dtype = torch.get_autocast_dtype("cuda")
     downs = [layer.lora_A[name].weight for layer, name in adapters.items()]
     low_rank, end = _SharedProduct(torch.cat(downs).to(dtype), len(downs)), 0
     for (layer, name), down in zip(adapters.items(), downs, strict=True):

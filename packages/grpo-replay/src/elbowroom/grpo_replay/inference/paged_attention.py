@@ -26,12 +26,13 @@ class PrefillAttention:
 
     def __init__(self, chunks: Sequence[Chunk], window: Window, device: torch.device) -> None:
         reach, blocks, new, cached = (window or NO_WINDOW) - 1, [], [], []
+        self._reread = len(chunks[0].reread)  # Such a chunk comes alone, and reads nothing from the cache.
         query_end, key_end = 0, sum(len(chunk.token_ids) for chunk in chunks)
-        for token_ids, span, prefix in chunks:
-            queries, first_key = range(query_end, query_end := query_end + len(token_ids)), key_end
+        for token_ids, span, prefix, reread in chunks:
+            queries, first_key = range(query_end, query_end := query_end + len(reread) + len(token_ids)), key_end
             new.append(_places(span, window, span.length, span.length + len(token_ids)))
             for part, part_reach in [*([(prefix, reach - span.length)] if prefix else []), (span, reach)]:
-                cached.append(_places(part, window, max(part.length - part_reach, 0), part.length))
+                cached.append(_places(part, window, max(part.length - (0 if reread else part_reach), 0), part.length))
                 key_end += cached[-1].shape[1]
             blocks += [Block(queries, queries, 0), Block(queries, range(first_key, key_end), key_end - first_key)]
         self._new, self._cached = (upload(numpy.concatenate(places, 1), device) for places in (new, cached))
@@ -39,7 +40,7 @@ class PrefillAttention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, pool: Pool) -> Tensor:
         pages, offsets = self._new.to(key.device)
-        pool.write(pages, offsets, key[0], value[0])
+        pool.write(pages, offsets, key[0, :, self._reread :], value[0, :, self._reread :])
         if self._cached.shape[1]:
             pages, offsets = self._cached.to(key.device)
             pairs = (key, pool.keys), (value, pool.values)

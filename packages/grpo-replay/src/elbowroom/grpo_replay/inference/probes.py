@@ -49,13 +49,15 @@ def probe_paged_cache(policy: Policy, layers: FastLayers) -> CacheLayout | str:
     return layout if is_right is True else is_right or "its logits change with that cache"
 
 
-def graph_obstacle(policy: Policy, layout: CacheLayout, layers: FastLayers, stream: torch.cuda.Stream) -> str | None:
+def graph_obstacle(
+    policy: Policy, layout: CacheLayout, layers: FastLayers, sampling: Sampling, stream: torch.cuda.Stream
+) -> str | None:
     """Return why decode steps cannot be replayed as CUDA graphs, or None if a replay equals the eager steps."""
     try:
         # A capture that fails can leave the random generator unusable, so waits are looked for first.
-        eager = _decode(policy, layout, layers, None, forbids_waits=True)[2]
-        replayed = _decode(policy, layout, layers, stream)[2]
-    except RuntimeError as error:
+        eager = _decode(policy, layout, layers, sampling, None, forbids_waits=True)[2]
+        replayed = _decode(policy, layout, layers, sampling, stream)[2]
+    except Exception as error:  # A model's code may raise anything during a capture.
         if is_any_oom(error):
             raise
         return "its forward makes the host wait" if "synchroniz" in str(error) else str(error).partition("\n")[0]
@@ -114,7 +116,7 @@ def _find_layout(policy: Policy, layers: FastLayers) -> CacheLayout | str:
 
 
 def _decodes_right(policy: Policy, layout: CacheLayout, layers: FastLayers) -> bool:
-    requests, places, decoded = _decode(policy, layout, layers, None)
+    requests, places, decoded = _decode(policy, layout, layers, Sampling(frozenset(), None), None)
     ids = padded([[*request.prompt, *request.token_ids] for request in requests], torch.long, policy.device)
     rows = [row for _ in places for row in range(len(requests))]
     columns = [len(request.prompt) - 1 + place for place in places for request in requests]
@@ -124,16 +126,17 @@ def _decodes_right(policy: Policy, layout: CacheLayout, layers: FastLayers) -> b
 
 
 class _Recorder(Sampler):
-    """Keeps each step's logits, and draws tokens that do not depend on them."""
+    """Keeps each step's logits, and samples as a run would. The tokens that it returns do not depend on them."""
 
-    def __init__(self, policy: Policy, rows: int) -> None:
-        super().__init__(Sampling(frozenset(), None), policy.head.out_features, policy.device)
+    def __init__(self, policy: Policy, sampling: Sampling, rows: int) -> None:
+        super().__init__(replace(sampling, stop_ids=frozenset()), policy.head.out_features, policy.device)
         self.logits = torch.zeros(_STEPS + 1, rows, policy.head.out_features, device=policy.device)
         self._step = torch.zeros(1, dtype=torch.long, device=policy.device)
 
     def draw(self, logits: Tensor, uniforms: Tensor, turn_lengths: Tensor, seen: Tensor | None) -> Draw:
         self.logits.index_copy_(0, self._step, logits[None].float())
         self._step += 1
+        super().draw(logits, uniforms, turn_lengths, seen)
         return Draw((uniforms * logits.shape[1]).long(), uniforms, uniforms)
 
 
@@ -151,7 +154,12 @@ class _SessionWithoutWaits(PagedSession):
 
 
 def _decode(
-    policy: Policy, layout: CacheLayout, layers: FastLayers, stream: Any, forbids_waits: bool = False
+    policy: Policy,
+    layout: CacheLayout,
+    layers: FastLayers,
+    sampling: Sampling,
+    stream: Any,
+    forbids_waits: bool = False,
 ) -> tuple[list[Request], list[int], Tensor]:
     """Decode three requests. Return them, the places of their sampled tokens, and the logits, place by place."""
     tokens, has_state = probe_tokens(policy.head, 9), layout.states is not None
@@ -161,7 +169,10 @@ def _decode(
     capacity = choose_capacity([5, 2], [_STEPS + 3] * 3, 3, layout.layers.token_bytes(), math.inf)
     places = list(range(_STEPS))
     with layers.running(has_state):
-        recorder, session_class = _Recorder(policy, 3), _SessionWithoutWaits if forbids_waits else PagedSession
+        recorder, session_class = (
+            _Recorder(policy, sampling, 3),
+            _SessionWithoutWaits if forbids_waits else PagedSession,
+        )
         session = session_class(policy, layout, capacity, recorder, StopRule(frozenset()), layers.cpu_kernels, stream)
         for request in requests:
             session.submit(request)

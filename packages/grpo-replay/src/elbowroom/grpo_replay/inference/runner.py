@@ -51,9 +51,8 @@ class ModelRunner:
 
     def prefill(self, chunks: Sequence[Chunk]) -> None:
         """Add the chunks' tokens to the cache, in one forward pass. A model with recurrent layers takes one chunk."""
-        tokens = [token for chunk in chunks for token in chunk.token_ids]
-        starts = [chunk.span.length + (chunk.prefix.length if chunk.prefix else 0) for chunk in chunks]
-        positions = [start + at for start, c in zip(starts, chunks, strict=True) for at in range(len(c.token_ids))]
+        tokens = [token for chunk in chunks for token in (*chunk.reread, *chunk.token_ids)]
+        positions = [position for chunk in chunks for position in chunk.positions]
         by_window = {window: PrefillAttention(chunks, window, self._device) for window in chunks[0].span.pages}
         pools = iter(self._pools)
 
@@ -62,11 +61,11 @@ class ModelRunner:
 
         inputs = self._inputs(upload([tokens], self._device), upload([positions], self._device), attend)
         if self._states is not None:
-            _, span, prefix = chunks[0]
+            _, span, prefix, _ = chunks[0]
             slot = upload([span.slot], self._device)
             if prefix is not None:
                 self.start_suffix(prefix, span)
-            states = self._states.read(slot) if starts[0] else StateCache(config=self._model.config)
+            states = self._states.read(slot) if positions[0] else StateCache(config=self._model.config)
             inputs[self._layout.keyword] = states
         self._head.run(self._model, lambda hidden: hidden[:, :1], **inputs)
         if self._states is not None:
@@ -90,7 +89,7 @@ class ModelRunner:
             inputs[self._layout.keyword] = states = self._states.read(batch.slots)
         logits: Tensor = self._model(**inputs, return_dict=True).logits[:, -1]
         if self._states is not None:  # A state cannot be set back, so a row that has stopped writes to slot 0.
-            self._states.write(batch.slots * (batch.room > 0), states)
+            self._states.write(batch.slots * (batch.room_left > 0), states)
         return logits.to(self._device)
 
     def _inputs(self, tokens: Tensor, positions: Tensor, attention: Any) -> dict[str, Any]:

@@ -5,9 +5,11 @@ that have that prompt. Its suffix is the rest, apart from the newest token, whic
 """
 
 from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..errors import InputError
 from .capacity import PAGE, Capacity, Window, pages_for, pages_held
 from .requests import Request
 
@@ -34,11 +36,20 @@ class Prefix:
 
 
 class Chunk(NamedTuple):
-    """Tokens to prefill at the end of `span`. If that is a suffix, `prefix` comes before it."""
+    """Tokens to prefill at the end of `span`. If that is a suffix, `prefix` comes before it.
+
+    `reread` has all the tokens before them, if the model must compute those again to go on.
+    """
 
     token_ids: list[int]
     span: Span
     prefix: Span | None
+    reread: Sequence[int] = ()
+
+    @property
+    def positions(self) -> range:
+        start = self.span.length + (self.prefix.length if self.prefix else 0)
+        return range(start - len(self.reread), start + len(self.token_ids))
 
 
 class Row(NamedTuple):
@@ -96,9 +107,9 @@ class Scheduler:
         """Start the waiting requests that fit, and return tokens that running ones lack, with pages for them."""
         self._admit()
         chunks: dict[Span, Chunk] = {}
-        room, cached = self._prefill_tokens, 0
+        allowance, cached = self._prefill_tokens, 0
         for request in list(self._running):
-            chunk = self._missing(request, room) if request in self._suffixes else None
+            chunk = self._missing(request, allowance) if request in self._suffixes else None
             if chunk is None or chunk.span in chunks:
                 continue
             # A prefill copies the cached keys that it reads, so those are bounded too.
@@ -108,8 +119,8 @@ class Scheduler:
                 break
             # A chunk that waits in this batch holds two windows of pages, so it runs before anything is preempted.
             if self._grow(request, chunk.span, len(chunk.token_ids), is_prefill=True, may_preempt=not chunks):
-                chunks[chunk.span], room = chunk, room - len(chunk.token_ids)
-            if chunks and (room <= 0 or chunk.span not in chunks):
+                chunks[chunk.span], allowance = chunk, allowance - len(chunk.token_ids)
+            if chunks and (allowance <= 0 or chunk.span not in chunks):
                 break
         return list(chunks.values())
 
@@ -147,7 +158,9 @@ class Scheduler:
             )
         if (start := suffix.length) < len(request.token_ids):
             token_ids = [request.prompt[-1], *request.token_ids[:-1]]
-            return Chunk(token_ids[start : start + (most if self._can_continue else 1)], suffix, prefix.span)
+            if self._can_continue:
+                return Chunk(token_ids[start : start + most], suffix, prefix.span)
+            return Chunk(token_ids[start:], suffix, prefix.span, [*prefix.token_ids, *token_ids[:start]])
         return None
 
     def _admit(self) -> None:
@@ -220,7 +233,11 @@ class Scheduler:
 
     def _preempt(self) -> Request:
         """Put the youngest running request back at the front of the queue, without its pages."""
-        assert len(self._running) > 1, "The cache always holds one sequence."
+        if len(self._running) == 1:
+            raise InputError(
+                f"A completion has grown to {len(self._running[0].token_ids)} tokens, and its KV cache fills the free "
+                "memory. Lower `max_completion_length`, or set a `memory_budget`."
+            )
         self._waiting.appendleft(request := self._running.pop())
         self._free(self._suffixes.pop(request))
         return request

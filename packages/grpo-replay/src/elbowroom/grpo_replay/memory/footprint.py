@@ -91,13 +91,14 @@ def _rollout(workload: Workload, strategy: MemoryStrategy) -> dict[str, int]:
     """Return the peak of a local rollout: its KV cache, and what a prefill or a decode step holds beside it."""
     profile, (rows, prefill) = workload.profile, workload.rollout_batch(strategy)
     per_token, per_row = profile.model_cache or (profile.layers * profile.cache_width * profile.itemsize, 0)
-    drawing = rows * profile.vocabulary * 28  # Sampling holds up to seven float32 tensors.
+    # Sampling holds up to seven float32 tensors. For top-p, a GPU also sorts the whole vocabulary.
+    drawing = rows * profile.vocabulary * (48 if workload.is_gpu and workload.settings.top_p < 1 else 28)
     if workload.is_paged:
         capacity, layer_bytes = workload.cache_capacity(strategy), profile.cache_width * profile.itemsize
         # A step works on a copy of its rows' recurrent states.
         cache = capacity.page_bytes(profile.token_bytes) + (capacity.slots + 1 + 2 * rows) * per_row
         most = PREFILL_TOKENS["cuda" if workload.is_gpu else "cpu"]
-        prefill = max(min(prefill + workload.completion_tokens, most), workload.prompt_tokens if per_row else 0)
+        prefill = max(min(prefill + workload.completion_tokens, most), workload.sequence_tokens if per_row else 0)
         attending = 2 * workload.sequence_tokens * layer_bytes  # A prefill copies one layer's cached tokens.
         if not (workload.is_gpu or workload.uses_cpu_kernels(strategy)):
             drawing += (

@@ -110,7 +110,8 @@ class Workload:
         """Return the paged KV cache that the engine would allocate."""
         prompts, rooms = [self.prompt_tokens] * self.prompts, [self.completion_tokens] * self.rows
         limit = math.inf if strategy.kv_cache_bytes is None else strategy.kv_cache_bytes
-        return choose_capacity(prompts, rooms, self.rollout_batch(strategy)[0], self.profile.token_bytes, limit)
+        rows, cache = self.rollout_batch(strategy)[0], self.profile.model_cache
+        return choose_capacity(prompts, rooms, rows, self.profile.token_bytes, limit, bool(cache and cache.per_row))
 
     def uses_cpu_kernels(self, strategy: MemoryStrategy) -> bool:
         is_possible = self.profile.suits_cpu_kernels and self.is_paged and not (self.is_gpu or self.settings.use_vllm)

@@ -129,7 +129,7 @@ def _candidates(workload: Workload) -> Iterator[MemoryStrategy]:
         [False, True] if settings.offload_activations is None else [given.offload_activations],
         [None, least] if may_stream else [given.weight_budget],
         dict.fromkeys(workload.full_micro_batch(size)[1] for size in halves(given.micro_batch_size)),
-        [0 if workload.is_paged and not settings.use_vllm else None],
+        [0 if workload.is_paged and not settings.use_vllm else None],  # 0 stands for one sequence.
         [True, False] if workload.uses_cpu_kernels(given) else [None],
     ):
         yield MemoryStrategy(given.micro_batch_size, *values)

@@ -27,8 +27,10 @@ class Hardware:
     mixed_dtype: torch.dtype | None
     ranks: Ranks = Ranks()
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self.mixed_dtype) if self.mixed_dtype else nullcontext()
+    def autocast(self, caches: bool = True) -> AbstractContextManager[Any]:
+        if self.mixed_dtype is None:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.mixed_dtype, cache_enabled=caches)
 
 
 def choose_hardware(settings: HardwareSettings, model_device: torch.device | None = None) -> Hardware:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.bias import CausalBias, CausalVariant
 from transformers.utils.hub import cached_file
 
 from .overrides import overridden
@@ -16,6 +17,13 @@ from .overrides import overridden
 def copy_tensors(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy each source into its target, in a few kernel launches for all of them."""
     torch._foreach_copy_(list(targets), list(sources))
+
+
+def lower_right_causal_bias(queries: int, keys: int) -> Tensor:
+    """Equal `causal_lower_right`, which would also allocate an unused host tensor of [2, queries, keys]."""
+    bias = Tensor._make_subclass(CausalBias, torch.empty(0, device="cpu"))
+    CausalBias.__init__(bias, CausalVariant.LOWER_RIGHT, queries, keys)
+    return bias
 
 
 def cpu_flash_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> tuple[Tensor, Tensor]:

@@ -40,8 +40,8 @@ class _Call(NamedTuple):
     suffix_table: int
     prefix_lengths: int
     lengths: int
-    ranks: int
-    sharing: int
+    rows_before: int
+    rows_from_here: int
     rows: int
     key_heads: int
     group: int
@@ -67,7 +67,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, pool: Po
     output, states = inputs[0].new_empty(rows, heads, value_width), inputs[0].new_empty(rows, heads, _STATE // FLOAT)
     sinks = None if scoring.sinks is None else scoring.sinks.float().contiguous()
     numbers = (ctypes.c_float * 4)(0, 0, scoring.scale, scoring.soft_cap or 0)
-    columns = batch.prefix_lengths, batch.lengths, batch.ranks, batch.sharing
+    columns = batch.prefix_lengths, batch.lengths, batch.rows_before, batch.rows_from_here
     arguments = (ctypes.c_int64 * len(_Call._fields))(
         *[tensor.data_ptr() for tensor in (*inputs, output, states)],
         *(ctypes.addressof(numbers), 0 if sinks is None else sinks.data_ptr()),
@@ -90,8 +90,8 @@ def _attend(first: int, end: int, a: Any) -> None:
         row, head = divmod(simd.fetch_add(call.numbers), call.key_heads)
         if row >= call.rows:
             return
-        if load_int(call.ranks + row * _INT) % call.together == 0:
-            _attend_rows(call, row, row + min(load_int(call.sharing + row * _INT), call.together), head)
+        if load_int(call.rows_before + row * _INT) % call.together == 0:
+            _attend_rows(call, row, row + min(load_int(call.rows_from_here + row * _INT), call.together), head)
 
 
 @inlined

@@ -36,14 +36,35 @@ def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, pool: Po
     splits = min(max(wanted, 1), _MOST_SPLITS)
     parts = query.new_empty(2 * splits, rows, heads, value_width, dtype=torch.float32)
     log_sums, output = parts.new_empty(parts.shape[:3]), query.new_empty(rows, heads, value_width)
-    inputs = *batch.tables[scoring.window], batch.prefix_lengths, batch.lengths, batch.room, batch.ranks, batch.sharing
-    prefix_table, suffix_table, prefix_lengths, lengths, room, ranks, sharing = (t.to(query.device) for t in inputs)
+    inputs = (
+        *batch.tables[scoring.window],
+        batch.prefix_lengths,
+        batch.lengths,
+        batch.room_left,
+        batch.rows_before,
+        batch.rows_from_here,
+    )
+    prefix_table, suffix_table, prefix_lengths, lengths, room_left, rows_before, rows_from_here = (
+        t.to(query.device) for t in inputs
+    )
     constants = shape_constants(query, key, value, scoring) | {"PAGE": PAGE}
     group, tile = triton.next_power_of_2(heads // key_heads), tile_size(max(key.shape[2], value_width), key.itemsize)
     sizes = rows, pool.keys.shape[1], shape.suffix_pages, splits, float(scoring.scale)
     with torch.cuda.device(query.device):
         attend_to_parts[rows, key_heads, 2 * splits](
-            *(query, *pool, parts, log_sums, prefix_table, suffix_table, prefix_lengths, lengths, room, ranks, sharing),
+            *(
+                query,
+                *pool,
+                parts,
+                log_sums,
+                prefix_table,
+                suffix_table,
+                prefix_lengths,
+                lengths,
+                room_left,
+                rows_before,
+                rows_from_here,
+            ),
             *(*sizes, shape.prefix_pages, scoring.window or NO_WINDOW),
             **constants,
             QUERIES=max(min(4 * group, tile), group, 16),
@@ -51,7 +72,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, pool: Po
             num_stages=2,
         )
         join_parts[rows, key_heads](
-            *(query, key, value, *pool, parts, log_sums, output, suffix_table, lengths, room),
+            *(query, key, value, *pool, parts, log_sums, output, suffix_table, lengths, room_left),
             *(query if scoring.sinks is None else scoring.sinks, *sizes),
             **constants,
             QUERIES=group,
@@ -66,18 +87,18 @@ _SIZES = ("rows", "pages", "suffix_pages", "splits")  # They change between batc
 @triton.jit(do_not_specialize=[*_SIZES, "prefix_pages"])
 def attend_to_parts(
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, parts: tl.tensor, log_sums: tl.tensor,
-    prefix_table: tl.tensor, suffix_table: tl.tensor, prefix_lengths: tl.tensor, lengths: tl.tensor, room: tl.tensor,
-    ranks: tl.tensor, sharing: tl.tensor, rows: tl.tensor, pages: tl.tensor, suffix_pages: tl.tensor, splits: tl.tensor,
-    scale: tl.tensor, prefix_pages: tl.tensor, window: tl.tensor, CAP: tl.constexpr, HEADS: tl.constexpr,
-    GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr,
-    PAGE: tl.constexpr, QUERIES: tl.constexpr, TILE: tl.constexpr,
+    prefix_table: tl.tensor, suffix_table: tl.tensor, prefix_lengths: tl.tensor, lengths: tl.tensor,
+    room_left: tl.tensor, rows_before: tl.tensor, rows_from_here: tl.tensor, rows: tl.tensor, pages: tl.tensor,
+    suffix_pages: tl.tensor, splits: tl.tensor, scale: tl.tensor, prefix_pages: tl.tensor, window: tl.tensor,
+    CAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
+    KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, PAGE: tl.constexpr, QUERIES: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Attend to one part of a row's cached tokens, in one key head. The first `splits` parts are of its prefix."""
     row, key_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     is_prefix, together = part < splits, QUERIES // GROUP
     # The first of the rows that go together does the prefix for all. A row that has stopped needs no suffix.
-    count = tl.where(tl.load(ranks + row) % together == 0, tl.minimum(tl.load(sharing + row), together), 0)
-    count = tl.where(is_prefix, count, tl.minimum(tl.load(room + row), 1)).to(tl.int32)
+    count = tl.where(tl.load(rows_before + row) % together == 0, tl.minimum(tl.load(rows_from_here + row), together), 0)
+    count = tl.where(is_prefix, count, tl.minimum(tl.load(room_left + row), 1)).to(tl.int32)
     if count > 0:
         local = tl.arange(0, QUERIES)
         query_rows, is_query = (row + local // GROUP) * HEADS + key_head * GROUP + local % GROUP, local < count * GROUP
@@ -111,7 +132,7 @@ def attend_to_parts(
 @triton.jit(do_not_specialize=_SIZES)
 def join_parts(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, keys: tl.tensor, values: tl.tensor, parts: tl.tensor,
-    log_sums: tl.tensor, output: tl.tensor, suffix_table: tl.tensor, lengths: tl.tensor, room: tl.tensor,
+    log_sums: tl.tensor, output: tl.tensor, suffix_table: tl.tensor, lengths: tl.tensor, room_left: tl.tensor,
     sinks: tl.tensor, rows: tl.tensor, pages: tl.tensor, suffix_pages: tl.tensor, splits: tl.tensor, scale: tl.tensor,
     CAP: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     KEY_PAD: tl.constexpr, VALUE_PAD: tl.constexpr, PAGE: tl.constexpr, QUERIES: tl.constexpr, HAS_SINKS: tl.constexpr,
@@ -119,7 +140,7 @@ def join_parts(
     """Finish one key head of a row. A row that has stopped attends to its new token alone, and stores nothing."""
     row, key_head, local, one = tl.program_id(0), tl.program_id(1), tl.arange(0, QUERIES), tl.arange(0, 1)
     query_rows, is_query = row * HEADS + key_head * GROUP + local, local < GROUP
-    new_row, is_running = row * (HEADS // GROUP) + key_head + one, tl.load(room + row) > 0
+    new_row, is_running = row * (HEADS // GROUP) + key_head + one, tl.load(room_left + row) > 0
     new_key = load_rows(key, new_row, one == 0, KEY, KEY_PAD)
     new_value = load_rows(value, new_row, one == 0, VALUE, VALUE_PAD)
     if is_running:

@@ -18,7 +18,7 @@ _users = 0
 _restore = ExitStack()
 
 
-def _expand_grouped_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+def expand_grouped_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     """Repeat the keys and values for each query head, if no fused kernel reads grouped heads.
 
     On a GPU only flash attention does, and it takes neither float32 nor heads wider than 256.
@@ -73,6 +73,6 @@ def _fusable_sdpa(
     if attention_mask is None and query.is_cuda and query.shape[2] > 1:
         if torch.is_autocast_enabled("cuda"):
             query, key, value = (tensor.to(torch.get_autocast_dtype("cuda")) for tensor in (query, key, value))
-        key, value = _expand_grouped_heads(query, key, value)
+        key, value = expand_grouped_heads(query, key, value)
     with overridden("num_key_value_groups", [(module, query.shape[1] // key.shape[1])]):
         return stock(module, query, key, value, attention_mask, *others, **options)

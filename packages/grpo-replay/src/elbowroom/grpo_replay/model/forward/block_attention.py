@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from .attention import Scoring, suits_triton
 from .blocks import Block
+from .sdpa_attention import sdpa_attention, suits_sdpa
 from .tiled_attention import TiledAttention
 
 
@@ -22,6 +23,8 @@ class BlockAttention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         is_triton = suits_triton(query.device, query.dtype, key.shape[3], value.shape[3]) and not scoring.dropout
+        if query.is_cuda and not is_triton and query.itemsize <= 4 and suits_sdpa(self._blocks, scoring):
+            return sdpa_attention(self._blocks, query, key, value, scoring)
         backend = self._triton if is_triton else self._tiled
         by_token = (tensor.squeeze(0).transpose(0, 1).contiguous() for tensor in (query, key, value))
         with torch.autocast(query.device.type, enabled=False):

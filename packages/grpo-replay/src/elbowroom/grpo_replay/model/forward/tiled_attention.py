@@ -70,7 +70,12 @@ class TiledAttention:
 
 
 def _cut(block: Block, window: int, is_fused: bool) -> Iterator[_Tile]:
-    """Yield a block's tiles. A mask is needed only on the diagonal and at the far edge of the window."""
+    """Yield a block's tiles. For each run of queries, the keys that any of them sees fall into three parts:
+
+    low ....... inside ....... diagonal ....... high
+      the window     all queries     the queries'
+      hides some     see these       own tokens
+    """
     for first in range(0, len(block.queries), TILE):
         queries = block.queries[first : first + TILE]
         nearest = block.shift + first  # This is the first query's own place among the keys.
