@@ -6,7 +6,7 @@ from collections import defaultdict
 
 # hidden_size, intermediate_size, layers, heads, key heads, vocabulary, and whether the head is tied.
 _QWEN = {
-    "toy": (64, 128, 2, 4, 2, 64, True),
+    "toy": (64, 128, 2, 8, 2, 64, True),
     "0.5B": (896, 4864, 24, 14, 2, 151936, True),
     "1.5B": (1536, 8960, 28, 12, 2, 151936, True),
     "7B": (3584, 18944, 28, 28, 4, 152064, False),

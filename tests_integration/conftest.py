@@ -8,6 +8,8 @@ import torch
 import transformers
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
+import simulated_cuda
+
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
@@ -35,3 +37,15 @@ def folder_without_weights(folder, tmp_path):
     shutil.copytree(folder, own := tmp_path / "model")
     (own / "model.safetensors").write_bytes(b"")
     return own
+
+
+@pytest.fixture(autouse=True)
+def quick_attention(request, monkeypatch):
+    """Triton's interpreter would take minutes for a run. A test that wants our kernels asks for `triton_attention`."""
+    if simulated_cuda.is_active() and "triton_attention" not in request.fixturenames:
+        monkeypatch.setattr("elbowroom.grpo_replay.model.forward.attention._has_triton", lambda _: False)
+
+
+@pytest.fixture
+def triton_attention():
+    pytest.importorskip("triton")

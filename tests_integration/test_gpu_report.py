@@ -73,7 +73,8 @@ def test_every_job_runs_on_a_bare_machine(tmp_path):
     results = report["results"]
     assert not {name: each["output"][-3000:] for name, each in results.items() if each["status"] != "passed"}
     assert (done.returncode, report["card"], report["versions"]["datasets"]) == (0, "Simulated H100", "not installed")
-    assert list(results) == ["learning", "step", "tests", *gpu_report.BENCHMARKS]
+    assert list(results) == ["learning", "rollout", "step", "tests", *gpu_report.BENCHMARKS]
     assert results["learning"]["output"].count("on cuda:0") == 2
+    assert "toy, generate: " in results["rollout"]["output"]
     assert "times as fast" in results["step"]["output"]
     assert results["tests"]["counts"] == {"passed": 4}

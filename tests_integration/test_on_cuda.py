@@ -116,3 +116,13 @@ def test_a_decoded_token_costs_the_host_next_to_nothing():
     found = json.loads(subprocess.check_output(command, env=simulated_cuda.environment(shapes_only=True)))
     assert (found["launches"] <= 10, found["kernels"] <= 1100, found["waits"] <= 1 / 8) == (True,) * 3, found
     assert found["reserved"] <= 1.1 * found["allocated"]
+
+
+@pytest.mark.usefixtures("triton_attention")
+def test_a_step_through_the_triton_kernels_equals_one_through_the_models_own_attention(folder):
+    options = {"max_steps": 1, "max_completion_length": 3, "per_device_train_batch_size": 4}
+    with simulated_cuda.counting() as counts:
+        got = run(folder, ["lora", "checkpoint"], "cuda", **options)
+    assert {"triton.join_parts", "triton.attend_backward_keys"} <= counts.kernel.keys()
+    plain = run(folder, ["lora"], "cuda", share_prompts=False, **options)
+    torch.testing.assert_close(got.gradients, plain.gradients, atol=1e-5, rtol=1e-3)

@@ -390,10 +390,11 @@ def test_host_code_that_follows_a_device_pointer_crashes():
 @simulated
 def test_shapes_only_mode_keeps_the_same_books_and_holds_no_memory():
     code = """
-import resource, sys, torch
+import time, torch
 layer = torch.nn.Sequential(torch.nn.Linear(1024, 2048), torch.nn.GELU(), torch.nn.Linear(2048, 8)).cuda()
 optimizer = torch.optim.AdamW(layer.parameters(), fused=True)
 layer(torch.ones(600, 1024, device="cuda")).log_softmax(1).sum().backward()
+time.sleep(0.5)  # The process aborts if autograd's thread is still freeing tensors when Python exits.
 optimizer.step()
 print(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), torch.arange(9, device="cuda").sum().item())
 """

@@ -11,7 +11,7 @@ import time
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, GenerationConfig, Qwen3Config
+from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig, Qwen3Config
 
 from elbowroom.grpo_replay import GRPOConfig
 from elbowroom.grpo_replay.config.settings import HardwareSettings, PolicySettings
@@ -63,9 +63,11 @@ def generate(model, prompts, stop_ids, options):
 
 def generate_batch(model, prompts, stop_ids, options):
     inputs = [prompt for prompt in prompts for _ in range(options.generations)]
+    # By default its cache takes the whole card, which a simulated one does not have.
+    sizes = ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32) if "toy" in options.shapes else None
 
     def run(tokens):
-        results = model.get_base_model().generate_batch(inputs, generation_config(stop_ids, tokens), progress_bar=False)
+        results = model.get_base_model().generate_batch(inputs, generation_config(stop_ids, tokens), sizes)
         assert len(results) == len(inputs), f"it finished {len(results)} of {len(inputs)} completions"
         return [len(result.generated_tokens) for result in results.values()]
 

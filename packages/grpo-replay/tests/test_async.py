@@ -244,5 +244,8 @@ def test_on_a_gpu_the_producer_has_its_own_stream_and_takes_weights_in_the_train
     with torch.cuda.stream(trainers := torch.cuda.Stream()):
         make_trainer(reward=reward, async_grpo=True, use_cpu=False).train()
     producers = events[-1][1]
+    events = [
+        event for event in events if {*event} <= {trainers, producers, "copies", "samples"}
+    ]  # Graphs have a third.
     assert producers not in (trainers, torch.cuda.default_stream())
     assert events == [(trainers, producers), ("copies", trainers), (producers, trainers), ("samples", producers)] * 2

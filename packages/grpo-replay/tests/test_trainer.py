@@ -50,7 +50,7 @@ def test_reward_rises(make_trainer, device, monkeypatch, options):
 @pytest.mark.parametrize("optim", ["adamw_torch", "adamw_8bit"])
 def test_qlora_trains_and_its_adapter_loads(make_trainer, make_model, tmp_path, device, optim):
     pytest.importorskip("bitsandbytes")
-    make_model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "base")
+    make_model(hidden_size=64, intermediate_size=128, num_attention_heads=8).save_pretrained(tmp_path / "base")
     four_bit = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     options = {"max_steps": 25, "per_device_train_batch_size": 16, "learning_rate": 3e-2, "beta": 0.01, "optim": optim}
     trainer = make_trainer(

@@ -74,8 +74,9 @@ def gpu_fragmentation(workload: Workload, parts: dict[str, int]) -> int:
 
 
 def _libraries(workload: Workload, strategy: MemoryStrategy) -> int:
-    if workload.is_gpu:  # There is one for the trainer, autograd and CUDA graphs, and two more with a producer.
-        return _CUBLAS_BYTES * (2 + workload.is_paged + 2 * workload.settings.async_grpo)
+    if workload.is_gpu:  # The trainer, autograd and any producer have one each, and CUDA graphs one for each thread.
+        has_graphs = workload.is_paged and strategy.weight_budget is None and not workload.settings.use_vllm
+        return _CUBLAS_BYTES * (2 + has_graphs + (1 + has_graphs) * workload.settings.async_grpo)
     return _CPU_LIBRARY_BYTES + _NUMBA_BYTES * (workload.profile.frozen.is_fp8 or workload.uses_cpu_kernels(strategy))
 
 
