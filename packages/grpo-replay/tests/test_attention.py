@@ -37,7 +37,7 @@ def random_layer(rng, device):
     heads, key_heads = rng.choice([(1, 1), (2, 2), (3, 1), (4, 2)])
     sinks = rng.choice([None, torch.randn(heads, device=device, requires_grad=True)])
     scoring = Scoring(0.3, rng.choice([None, None, 1.5]), 0.0, rng.choice([None, 1, 5, 16, 50]), sinks)
-    return heads, key_heads, *rng.choice([(16, 16), (24, 16), (32, 32)]), scoring
+    return heads, key_heads, *rng.choice([(16, 16), (24, 16), (32, 80)]), scoring
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -148,3 +148,14 @@ def test_the_cpu_product_of_few_rows(seed):
     merged = weight.double() + (0 if adapter is None else 0.3 * adapter[1].double() @ adapter[0].double())
     expected = x.double() @ merged.T + (0 if bias is None else bias)
     torch.testing.assert_close(FewRowsLinear(None, weight, bias, adapter)(x), expected.float(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 48), (2, 5, 16), (1, 7)])
+@torch.no_grad()
+def test_the_cpu_norm_and_silu_of_few_rows(shape):
+    kernels = pytest.importorskip("elbowroom.grpo_replay.inference.kernels.cpu_elementwise")
+    torch.manual_seed(0)
+    x, norm = torch.randn(shape) * 40, torch.nn.RMSNorm(shape[-1], eps=300.0)
+    norm.weight.normal_()
+    torch.testing.assert_close(kernels.FewRowsNorm(norm, norm.weight, norm.eps)(x), norm(x))
+    torch.testing.assert_close(kernels.silu(x), torch.nn.functional.silu(x))

@@ -135,3 +135,11 @@ def test_a_change_of_position_embeddings_is_said_once(make_model, make_policy, c
     for length, warnings in ((5, 0), (20, 1), (20, 1)):
         engine.generate([[9] * length], 2, seed=0)
         assert caplog.text.count("changes its position embeddings") == warnings
+
+
+def test_a_banned_token_that_has_all_the_weight_leaves_the_others_in_proportion(device):
+    sampler = Sampler(Sampling(frozenset(), 1, suppressed_ids=(0,)), 4, torch.device(device))
+    logits = torch.tensor([[500.0, 0.0, -torch.inf, 0.0]], device=device).expand(2, -1)
+    uniforms = torch.tensor([0.49, 0.51], dtype=torch.float64, device=device)
+    drawn = sampler.draw(logits, uniforms, uniforms.long(), None)
+    assert (drawn.tokens.tolist(), drawn.logps.tolist(), drawn.entropy.tolist()) == ([1, 3], [-500] * 2, [0] * 2)

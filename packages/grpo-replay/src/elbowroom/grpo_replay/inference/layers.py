@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
+from transformers.activations import SiLUActivation
 
 from ..model.forward.linear import LinearForward, LoraForward, is_bare_linear, plain_adapter
 from ..model.policy import Policy
@@ -78,27 +79,34 @@ class FastLayers:
         # Where a layer has a forward of its own, another tool has replaced it.
         layers = [layer for layer in self._policy.model.modules() if "forward" not in vars(layer)]
         adapters = {layer: name for layer in layers if type(layer) is lora.Linear and (name := plain_adapter(layer))}
-        forwards: dict[nn.Module, Forward] = {
-            norm: _RmsNorm(norm, self._norm_offsets[norm]) for norm in layers if norm in self._norm_offsets
-        }
+        in_adapters = {part[name] for layer, name in adapters.items() for part in (layer.lora_A, layer.lora_B)}
+        layers = [layer for layer in layers if layer not in in_adapters]
+        norms = {norm: _RmsNorm(norm, self._norm_offsets[norm]) for norm in layers if norm in self._norm_offsets}
+        forwards: dict[nn.Module, Forward] = {**norms}
         if self._policy.device.type == "cuda" and (dtype := self._policy.hardware.mixed_dtype):
             for group in self._same_input:
                 forwards.update(_stacked_lora({layer: adapters[layer] for layer in group if layer in adapters}, dtype))
-            in_adapters = {part[name] for layer, name in adapters.items() for part in (layer.lora_A, layer.lora_B)}
             for layer in layers:
-                if type(layer) is nn.Linear and layer.weight.requires_grad and layer not in in_adapters:
+                if type(layer) is nn.Linear and layer.weight.requires_grad:
                     forwards[layer] = partial(F.linear, weight=layer.weight.to(dtype), bias=layer.bias)
         elif self.cpu_kernels and not self._policy.hardware.mixed_dtype:
-            forwards.update(_few_rows_forwards(layers, adapters))
+            forwards.update(_few_rows_forwards(layers, adapters, norms))
         yield from forwards.items()
 
 
-def _few_rows_forwards(layers: Sequence[Any], adapters: dict[Any, str]) -> Iterator[tuple[nn.Module, Forward]]:
-    """Yield the linear layers that the CPU's kernel takes. It adds a LoRA layer's adapter in the same call."""
+def _few_rows_forwards(
+    layers: Sequence[Any], adapters: dict[Any, str], norms: "dict[Any, _RmsNorm]"
+) -> Iterator[tuple[nn.Module, Forward]]:
+    """Yield the layers that the CPU's kernels take. A LoRA layer's adapter is added in the same call as its base."""
+    from .kernels.cpu_elementwise import FewRowsNorm, silu
     from .kernels.cpu_products import FewRowsLinear, suits
 
     for layer in layers:
-        if type(layer) is nn.Linear and suits(layer.weight, layer.bias):
+        if layer in norms and layer.weight.dtype == torch.float32 and norms[layer].epsilon:
+            yield layer, FewRowsNorm(norms[layer], norms[layer].weight, norms[layer].epsilon)
+        elif type(layer) in (nn.SiLU, SiLUActivation) and not getattr(layer, "inplace", False):
+            yield layer, silu
+        elif type(layer) is nn.Linear and suits(layer.weight, layer.bias):
             yield layer, FewRowsLinear(LinearForward(layer), layer.weight, layer.bias)
         elif (name := adapters.get(layer)) and is_bare_linear(base := layer.base_layer):
             down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
@@ -173,14 +181,14 @@ class _RmsNorm:
     """The forward of an RMS norm as PyTorch's own operator, which a GPU runs as one kernel."""
 
     def __init__(self, norm: Any, offset: float) -> None:
-        self._norm, self._epsilon, self._device = norm, _epsilon(norm), norm.weight.device.type
-        self._weight = norm.weight.float() + offset if offset else norm.weight
+        self._norm, self.epsilon, self._device = norm, _epsilon(norm), norm.weight.device.type
+        self.weight = norm.weight.float() + offset if offset else norm.weight
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or x.dtype != self._norm.weight.dtype:
             output: Tensor = type(self._norm).forward(self._norm, x, *args, **kwargs)
             return output
-        if x.dtype == self._weight.dtype == torch.float32:
-            return F.rms_norm(x, self._weight.shape, self._weight, self._epsilon)
+        if x.dtype == self.weight.dtype == torch.float32:
+            return F.rms_norm(x, self.weight.shape, self.weight, self.epsilon)
         with torch.autocast(self._device, enabled=False):
-            return F.rms_norm(x.to(self._weight.dtype), self._weight.shape, self._weight, self._epsilon).to(x.dtype)
+            return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.epsilon).to(x.dtype)

@@ -15,6 +15,7 @@ from ..model.uploads import upload
 
 _GROUP = 128
 _ALWAYS = 2**62
+_TINY = 1e-20
 _NUCLEUS_GUESS = 256  # Top-p looks among this many tokens before it sorts the whole vocabulary.
 
 
@@ -132,19 +133,31 @@ class Sampler:
         sampling = self._sampling
         logps = scaled_log_softmax(logits, sampling.temperature)
         weights = probs_of(logps)
-        entropy = entropy_of(weights, logps)
-        if len(self._banned) or seen is not None:
+        entropy = _entropy(weights, logps)
+        if len(self._banned):
+            is_banned = turn_lengths[:, None] < self._banned_until
+            weights[:, self._banned] = weights[:, self._banned].masked_fill_(is_banned, 0)
+        # If a banned token had nearly all the weight, the others' has underflowed. A GPU cannot look without a wait.
+        if seen is not None or (len(self._banned) and not (weights.is_cpu and weights.amax(-1).min() > _TINY)):
             del weights
             adjusted = logits.to(torch.float32, copy=True)
             if seen is not None:
                 penalty = sampling.repetition_penalty
                 adjusted = torch.where(seen, adjusted * torch.where(adjusted < 0, penalty, 1 / penalty), adjusted)
-            is_banned = turn_lengths[:, None] < self._banned_until
-            adjusted[:, self._banned] = adjusted[:, self._banned].masked_fill_(is_banned, -torch.inf)
+            if len(self._banned):
+                adjusted[:, self._banned] = adjusted[:, self._banned].masked_fill_(is_banned, -torch.inf)
             weights = adjusted.div_(sampling.temperature).softmax(-1)
             del adjusted
         tokens = weights.argmax(-1, True) if sampling.greedy else _at_quantile(_truncated(weights, sampling), uniforms)
         return Draw(tokens[:, 0], logps.gather(1, tokens)[:, 0], entropy)
+
+
+def _entropy(probs: Tensor, logps: Tensor) -> Tensor:
+    """Equal `entropy_of`. On a CPU it tries dot products first, which need no third tensor, but give NaN for -inf."""
+    is_plain = probs.is_cpu and not torch.is_autocast_enabled("cpu")
+    if is_plain and not (entropy := -torch.stack(list(map(torch.dot, probs, logps)))).isnan().any():
+        return entropy
+    return entropy_of(probs, logps)
 
 
 def _at_quantile(weights: Tensor, uniforms: Tensor) -> Tensor:

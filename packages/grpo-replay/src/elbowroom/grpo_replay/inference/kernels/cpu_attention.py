@@ -111,12 +111,12 @@ def _attend_rows(call: _Call, first_row: int, end_row: int, head: int) -> None:
     for start in range(max(prefix_length - call.window, 0) // LANES * LANES, prefix_length, LANES):
         for row in range(first_row, end_row):
             oldest = prefix_length + load_int(call.lengths + row * _INT) - call.window + 1
-            _add_tokens(call, row, head, table, start, oldest, prefix_length)
+            _add_tokens(call, row, head, table, start, oldest, prefix_length, row == first_row)
 
     for row in range(first_row, end_row):
         length, table = load_int(call.lengths + row * _INT) + 1, call.suffix_table + row * call.suffix_pages * _INT
         for start in range(max(length - call.window, 0) // LANES * LANES, length, LANES):
-            _add_tokens(call, row, head, table, start, length - call.window, length)
+            _add_tokens(call, row, head, table, start, length - call.window, length, True)
         for query in _queries(call, row, head):
             factor = splat(1 / simd.sum_of(load(call.states + query * _STATE)))
             for at in range(query * call.value_width, (query + 1) * call.value_width, LANES):
@@ -155,13 +155,15 @@ def _copy(source: int, count: int, target: int, stride: int, itemsize: int) -> N
 
 
 @numba.njit(error_model="numpy")
-def _add_tokens(call: _Call, row: int, head: int, table: int, start: int, oldest: int, end: int) -> None:
+def _add_tokens(
+    call: _Call, row: int, head: int, table: int, start: int, oldest: int, end: int, prefetches: bool
+) -> None:
     """Add the vector of tokens at `start` to a row's running softmax, as far as they are within `oldest:end`."""
     low, high = max(oldest - start, 0), min(end - start, LANES)
     if low < high:
         keys, values = _addresses(call, head, table, start)
         later_keys, later_values = _addresses(call, head, table, min(start + PAGE, end - 1) // PAGE * PAGE)
-        for at in range(0, PAGE * min(call.key_width, call.value_width) * call.itemsize, 64):
+        for at in range(0, PAGE * min(call.key_width, call.value_width) * call.itemsize if prefetches else 0, 64):
             simd.prefetch(later_keys + at)
             simd.prefetch(later_values + at)
         for query in _queries(call, row, head):
@@ -202,9 +204,23 @@ def _add_to_query(call: _Call, query: int, keys: int, values: int, low: int, hig
     store(state + VECTOR, weights)
     store_one(state + 2 * VECTOR, largest)
     stride = call.value_width * itemsize
-    for at in range(0, call.value_width, LANES):
-        s0, s1, column = mul(load(output + at * FLOAT), decay), splat(0.0), values + at * itemsize
+    in_fours = call.value_width // (4 * LANES) * 4 * LANES
+    for at in range(0, in_fours, 4 * LANES):
+        sums, step = output + at * FLOAT, LANES * itemsize
+        s0, s1 = mul(load(sums), decay), mul(load(sums + VECTOR), decay)
+        s2, s3 = mul(load(sums + 2 * VECTOR), decay), mul(load(sums + 3 * VECTOR), decay)
+        for token in range(low, high):
+            weight, value = splat(load_one(state + VECTOR + token * FLOAT)), values + token * stride + at * itemsize
+            s0, s1 = fma(weight, _cached(value, itemsize), s0), fma(weight, _cached(value + step, itemsize), s1)
+            s2 = fma(weight, _cached(value + 2 * step, itemsize), s2)
+            s3 = fma(weight, _cached(value + 3 * step, itemsize), s3)
+        store(sums, s0)
+        store(sums + VECTOR, s1)
+        store(sums + 2 * VECTOR, s2)
+        store(sums + 3 * VECTOR, s3)
+    for at in range(in_fours, call.value_width, LANES):
+        s0 = mul(load(output + at * FLOAT), decay)
         for token in range(low, high):
             weight = splat(load_one(state + VECTOR + token * FLOAT))
-            s0, s1 = s1, fma(weight, _cached(column + token * stride, itemsize), s0)
-        store(output + at * FLOAT, add(s0, s1))
+            s0 = fma(weight, _cached(values + token * stride + at * itemsize, itemsize), s0)
+        store(output + at * FLOAT, s0)
