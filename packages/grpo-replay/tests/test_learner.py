@@ -168,6 +168,12 @@ def test_micro_batches_keep_order_respect_the_limit_and_cut_only_what_they_must(
     assert sum(map(len, batches)) == sum(math.ceil(size / limit) for size in sizes)
 
 
+@pytest.mark.parametrize(("prompt", "sizes"), [(128, [4, 4]), (200, [7, 1]), (2000, [8])])
+def test_a_cpu_splits_a_long_group_unless_its_prompt_is_long_too(make_group, prompt, sizes):
+    batches = micro_batches([make_group([1] * prompt, [[2] * 256] * 8)], 8, TokenLimit(enough=512))
+    assert [len(completions_of(batch)) for batch in batches] == sizes
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_micro_batches_are_as_full_of_real_tokens_as_they_may_be(make_group, seed):
     rng = random.Random(seed)

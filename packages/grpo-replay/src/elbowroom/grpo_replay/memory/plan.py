@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..config.settings import MemorySettings
 from ..config.sizes import byte_count, size_text
 from ..inference.capacity import Capacity, choose_capacity
-from ..model.micro_batches import ENOUGH_CPU_TOKENS
+from ..model.micro_batches import ENOUGH_CPU_TOKENS, part_tokens
 from .profile import ModelProfile
 
 
@@ -89,6 +89,8 @@ class Workload:
     def full_micro_batch(self, most_completions: int) -> tuple[int, int]:
         """Return the completions and the tokens of a micro-batch whose sequences are all at their longest."""
         size = min(most_completions, self.settings.batches.num_generations)
+        if not self.is_gpu:
+            size = min(size, math.ceil(part_tokens(self.prompt_tokens, ENOUGH_CPU_TOKENS) / self.completion_tokens))
         packed = self.prompt_tokens + size * self.completion_tokens
         groups = min(most_completions // size, math.inf if self.is_gpu else ENOUGH_CPU_TOKENS // packed)
         padded = self.sequence_tokens + -self.sequence_tokens % self.profile.saved.chunk

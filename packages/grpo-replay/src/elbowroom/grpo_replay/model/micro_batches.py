@@ -1,8 +1,10 @@
 """Cutting groups into micro-batches, and assigning those to ranks. There are no tensors here."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from ..distributed.ranks import Ranks
 from ..types import Completion, Group, Prompt, completions_of
@@ -60,7 +62,7 @@ class TokenLimit:
 def micro_batches(groups: Sequence[Group], most_completions: int, limit: TokenLimit) -> Iterator[list[Group]]:
     """Yield micro-batches of at most `most_completions`, cut by their real tokens. Completions keep their order.
 
-    A group is split only if it is too large for any micro-batch, because each part computes the prompt again.
+    Each part of a group computes the prompt again. So it is split only if it must be, or at `part_tokens`.
     """
     batch: list[Group] = []
     for part in (part for group in groups for part in _parts(group, most_completions, limit)):
@@ -74,15 +76,25 @@ def micro_batches(groups: Sequence[Group], most_completions: int, limit: TokenLi
         yield batch
 
 
+def part_tokens(prompt_tokens: int, enough: float) -> float:
+    """Return the completion tokens at which a group is cut, as computing its prompt again then costs little.
+
+    On a CPU, 8 completions of 256 tokens are no slower in two parts, and take half the memory for activations.
+    """
+    return max(2 * enough, 8 * prompt_tokens)
+
+
 def _packed(batch: Sequence[Group]) -> int:
     return sum(map(packed_tokens, batch))
 
 
 def _parts(group: Group, most_completions: int, limit: TokenLimit) -> Iterator[Group]:
-    """Cut a group into parts that are each as large as a micro-batch can be."""
+    """Cut a group into parts that each fit in a micro-batch."""
     rest = group.completions
     while rest:
         size = min(len(rest), most_completions)
+        worth_a_part = part_tokens(len(group.prompt.token_ids), limit.enough)
+        size = min(size, 1 + bisect_left(list(accumulate(len(c.token_ids) for c in rest[:size])), worth_a_part))
         while size > 1 and limit.count([group.with_completions(rest[:size])]) > limit.most:
             size -= 1
         yield group.with_completions(rest[:size])
