@@ -26,7 +26,8 @@ def measure(folder, budget):
     from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer, InputError
 
     options = {"max_completion_length": 16384, "generation_kwargs": {"eos_token_id": list(range(0, 32000, 150))}}
-    options |= {"gradient_accumulation_steps": 4, "max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+    options |= {"gradient_accumulation_steps": 4, "max_steps": 1, "logging_steps": 1}
+    options |= {"save_strategy": "no", "disable_tqdm": True}
     memory_budget = None if budget == "none" else budget
     config = GRPOConfig(f"{folder}/run", model_init_kwargs={"dtype": "float32"}, memory_budget=memory_budget, **options)
     rows = [{"prompt": " ".join(str(n + at) for at in range(128))} for n in range(1, 5)]
