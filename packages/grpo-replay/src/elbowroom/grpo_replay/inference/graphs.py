@@ -26,13 +26,11 @@ class StepGraphs:
 
         Its first run is eager, so that kernels are compiled and workspaces exist before the second is captured.
         """
-        if self._has_failed or key not in self._graphs:
-            self._graphs[key] = None
+        is_warm, graph = key in self._graphs, self._graphs.setdefault(key, None)
+        if is_warm and graph is None and not self._has_failed:
+            graph = self._graphs[key] = self._captured(step)
+        if graph is None or self._has_failed:
             self._on_capture_stream(step)
-            return
-        graph = self._graphs[key] = self._graphs[key] or self._captured(step)
-        if graph is None:
-            self.run(key, step)
         else:
             graph.replay()
 
