@@ -106,7 +106,7 @@ def check(model_type, folder, device="cpu"):
     trainer.save_model()
     assert _shapes(folder / "whole") == _shapes(base), "the saved tensors are not the checkpoint's"
     _check_same_logits(trainer.model, published(folder / "whole"))
-    sharing, is_paged = trainer._learner.policy.sharing, trainer._collector.engine._layout is not None
+    sharing, is_paged = trainer._learner.policy.sharing, trainer._collector.runner.engine._layout is not None
     if sharing.obstacle(1):
         fast_path = "rollout" if is_paged else "no"
     else:

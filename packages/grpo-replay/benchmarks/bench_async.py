@@ -25,7 +25,7 @@ class Elsewhere:
         self._seconds, self._answer = seconds, engine.generate([[1] * 8] * 2, 8, 0)
         self.interrupt, self.close = engine.interrupt, engine.close
 
-    def generate(self, *_):
+    def run(self, *_):
         time.sleep(self._seconds)
         return self._answer
 
@@ -50,7 +50,7 @@ def step_seconds(options, tokenizer, is_async, latency):
             processing_class=tokenizer,
             peft_config=LoraConfig(r=16, target_modules="all-linear"),
         )
-        trainer._collector.engine = Elsewhere(trainer._collector.engine, latency / 2)
+        trainer._collector.runner.engine = Elsewhere(trainer._collector.runner.engine, latency / 2)
         updates, accumulate, step = [], trainer._learner.accumulate, trainer._learner.optimizer.step
         trainer._learner.accumulate = lambda *given: updates.append(-time.perf_counter()) or accumulate(*given)
         trainer._learner.optimizer.step = lambda notify: (

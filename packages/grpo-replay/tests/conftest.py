@@ -1,9 +1,12 @@
 """Tiny models built from configs, a character tokenizer, and a trainer over them."""
 
 import gc
+import runpy
 import string
 import threading
+import types
 import zlib
+from pathlib import Path
 
 import peft
 import psutil
@@ -14,6 +17,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from elbowroom.grpo_replay import GRPOConfig, GRPOStrategy
 from elbowroom.grpo_replay.config.settings import HardwareSettings, PolicySettings
+from elbowroom.grpo_replay.inference.requests import StopRule
 from elbowroom.grpo_replay.model.hardware import choose_hardware
 from elbowroom.grpo_replay.model.policy import Policy
 from elbowroom.grpo_replay.types import Completion, Group, Prompt
@@ -181,7 +185,10 @@ def make_trainer(make_model, tokenizer, tmp_path):
     def make(model=None, reward=share_of_digits, rows=None, **options):
         kind = GRPOStrategy.get_trainer_class(async_grpo=options.get("async_grpo", False))
         names = ("eval_dataset", "callbacks", "peft_config", "optimizers", "quantization_config")
-        arguments = {name: options.pop(name) for name in names if name in options}
+        names += ("train_dataset", "processing_class", "tools", "environment_factory", "rollout_func")
+        rows = [{"prompt": f"{'x' * (n % 3)}{n}+1="} for n in range(12)] if rows is None else rows
+        arguments = {"train_dataset": rows, "processing_class": tokenizer}
+        arguments |= {name: options.pop(name) for name in names if name in options}
         defaults = {
             "output_dir": tmp_path / "run",
             "use_cpu": True,
@@ -193,14 +200,7 @@ def make_trainer(make_model, tokenizer, tmp_path):
             "save_strategy": "no",
             "disable_tqdm": True,
         }
-        return kind(
-            make_model() if model is None else model,
-            reward,
-            GRPOConfig(**defaults | options),
-            [{"prompt": f"{'x' * (n % 3)}{n}+1="} for n in range(12)] if rows is None else rows,
-            processing_class=tokenizer,
-            **arguments,
-        )
+        return kind(make_model() if model is None else model, reward, GRPOConfig(**defaults | options), **arguments)
 
     return make
 
@@ -252,3 +252,42 @@ def own_data_cache(monkeypatch, tmp_path_factory):
 @pytest.fixture
 def plot():
     return "reward.png"
+
+
+@pytest.fixture(scope="session")
+def agents():
+    """The names in agent_models.py."""
+    return types.SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("agent_models.py"))))
+
+
+@pytest.fixture
+def make_agent(agents, make_trainer):
+    """A trainer of the model that calls tools. Without an environment, its tool is `add`."""
+
+    def make(model=None, reward=agents.last_result, rows=(), **options):
+        acts = "environment_factory" in options or "rollout_func" in options
+        defaults = {"processing_class": agents.make_tokenizer(), "max_completion_length": 60}
+        defaults |= {} if acts else {"tools": [agents.add]}
+        rows = agents.rows() if rows == () else rows
+        return make_trainer(model or agents.make_model(), reward, [], **defaults | {"train_dataset": rows} | options)
+
+    return make
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Makes a CPU's rollouts write given turns. It takes a function from a rollout's number to its turns' texts."""
+
+    def use(tokenizer, turns_of):
+        record, plans = StopRule.record, {}
+
+        def scripted(rule, request, draws):
+            if request not in plans:
+                plans[request] = list(turns_of(int(request.seed.rpartition("/")[2])))
+            if not request.turn_length:
+                request.planned = [*tokenizer.encode(plans[request].pop(0)), tokenizer.eos_token_id]
+            return record(rule, request, [(request.planned[request.turn_length], -1.0, 0.0)])
+
+        monkeypatch.setattr(StopRule, "record", scripted)
+
+    return use

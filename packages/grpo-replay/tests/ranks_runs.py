@@ -1,6 +1,7 @@
 """For test_parallel: runs each case on however many ranks it is started with, and writes what came of it."""
 
 import json
+import runpy
 import sys
 from pathlib import Path
 
@@ -28,7 +29,11 @@ CASES = {
     "split": SPLIT | {"entropy_coef": 0.1, "loss_type": "grpo", "importance_sampling_level": "sequence", "beta": 0.1},
     "split, with groups skipped and replayed": SPLIT | PATCHY | {"lora": True, "activation_checkpointing": True},
     "split, with a rank that holds only the prompt": SPLIT | {"max_completion_length": 1, "fsdp": True},
+    "ddp, in an environment": {"agent": True, "beta": 0.1, "eval_strategy": "epoch"},
+    "fsdp, in an environment": {"agent": True, "fsdp": True},
+    "split, in an environment": SPLIT | {"agent": True, "loss_type": "grpo"},
 }
+AGENTS = runpy.run_path(str(Path(__file__).with_name("agent_models.py")))
 ROWS = [{"prompt": f"{'x' * (n % 3 * 5)}{n}="} for n in range(10)]
 
 
@@ -59,9 +64,13 @@ def trainer_for(model, folder, options, reward=reward, **arguments):
         "log_completions": False,
         "bf16": False,
     }
+    model, rows = str(model), ROWS
+    if options.pop("agent", False):
+        model, rows, settings["max_completion_length"] = AGENTS["make_model"](), AGENTS["rows"](), 60
+        arguments |= {"processing_class": AGENTS["make_tokenizer"](), "environment_factory": AGENTS["Counter"]}
     config = GRPOConfig(folder, **settings | options)
     kind = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)
-    return kind(str(model), reward, config, ROWS, ROWS[:3], peft_config=lora, **arguments)
+    return kind(model, reward, config, rows, rows[:3], peft_config=lora, **arguments)
 
 
 def outcome(model, folder, options, resume=None):

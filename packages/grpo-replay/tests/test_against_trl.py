@@ -1,8 +1,12 @@
 """TRL 1.20's own code, on the same tensors and the same scripts."""
 
+import collections
 import copy
 import dataclasses
+import functools
+import itertools
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -113,14 +117,14 @@ def test_same_completions_give_the_same_weights_and_logs(make_pair, digit_reward
     options["generation_kwargs"] = {"suppress_tokens": [0]}  # TRL takes a last token of padding for a stop
     options["peft_config"] = lora() if options.get("peft_config") else None
     mine, theirs = make_pair(digit_reward, **options)
-    sampled, generate = [], LocalEngine.generate
+    sampled, run = [], LocalEngine.run
 
-    def noting(self, prompts, count, seed, first):
-        groups = generate(self, prompts, count, seed, first)
+    def noting(self, episodes, seed, first):
+        groups = run(self, episodes, seed, first)
         sampled.append([list(completion.token_ids) for group in groups for completion in group])
         return groups
 
-    monkeypatch.setattr(LocalEngine, "generate", noting)
+    monkeypatch.setattr(LocalEngine, "run", noting)
     start = copy.deepcopy(mine.model.state_dict())
     mine.train()
     theirs._generate_single_turn = lambda *_, **__: (sampled.pop(0), None, None)
@@ -163,3 +167,68 @@ def test_every_trl_option_is_taken_at_its_default_and_ours_have_the_same_default
     for name in defaults.keys() - shared:
         with pytest.raises(ValueError, match=f"`{name}` is not supported"):
             ours.GRPOConfig(**{name: "something else"})
+
+
+@pytest.mark.parametrize(
+    ("template", "acting", "options"),
+    [
+        ("qwen2_5", "tools", {"loss_type": "grpo", "beta": 0.2, "entropy_coef": 0.05}),
+        ("qwen3", "tools", {"num_iterations": 2, "importance_sampling_level": "sequence", "epsilon": 0.01}),
+        ("qwen3", "environment_factory", {"max_tool_calling_iterations": 2, "reward_weights": [0.3]}),
+        ("qwen2_5", "environment_factory", {"mask_truncated_completions": True, "max_completion_length": 50}),
+        ("qwen2_5", "rollout_func", {"num_iterations": 2, "beta": 0.1, "epsilon": 0.01}),
+    ],
+)
+def test_same_trajectories_give_the_same_weights_and_logs(agents, tmp_path, monkeypatch, template, acting, options):
+    chat_template = (Path(trl.__file__).with_name("chat_templates") / f"{template}.jinja").read_text()
+    folder, scored = agents.save(tmp_path / "model", chat_template, context=2048), ([], [])
+
+    def rollout_func(prompts, trainer):
+        rng = random.Random(trainer.state.global_step)
+        ids = [[rng.randrange(9, 99) for _ in range(rng.randint(2, 9))] + [agents.END] for _ in prompts]
+        prompt_ids = [[9] * rng.randint(1, 2) for _ in prompts]
+        masks = [[1] + [rng.randrange(2) for _ in row[1:]] for row in ids]
+        return {"prompt_ids": prompt_ids, "completion_ids": ids, "logprobs": None, "env_mask": masks}
+
+    def reward(seen, prompts, completions, completion_ids, **_):
+        results = [[m for m in messages if m["role"] == "tool" or m.get("tool_calls")] for messages in completions]
+        seen.append((prompts, completion_ids, [[m.get("tool_calls") or m for m in row] for row in results]))
+        return [sum(ids) % 7 for ids in completion_ids]
+
+    options = {"max_steps": 2, "shuffle_dataset": False, "optim": "sgd", "learning_rate": 0.1} | options
+    argument = {"tools": [agents.add], "environment_factory": agents.Counter, "rollout_func": rollout_func}[acting]
+    mine, theirs = (
+        library.GRPOTrainer(
+            folder,
+            [functools.partial(reward, seen)],
+            library.GRPOConfig(str(tmp_path / library.__name__), **COMMON | {"max_completion_length": 200} | options),
+            datasets.Dataset.from_list(agents.rows()),
+            **{acting: argument},
+        )
+        for library, seen in zip((ours, trl), scored, strict=True)
+    )
+    # TRL asks for each turn by its whole history, so it gets ours only if it has added the same tokens.
+    turns, run = collections.defaultdict(list), LocalEngine.run
+
+    def noting(self, episodes, seed, first):
+        groups = run(self, episodes, seed, first)
+        for episode, completion in zip(itertools.chain(*episodes), itertools.chain(*groups), strict=True):
+            history, mask = episode.prompt.token_ids, completion.loss_mask or [True] * len(completion.token_ids)
+            for is_own, pairs in itertools.groupby(zip(mask, completion.token_ids, strict=True), lambda pair: pair[0]):
+                tokens = [token for _, token in pairs]
+                turns[history] += [tokens] * is_own
+                history += tuple(tokens)
+        return groups
+
+    monkeypatch.setattr(LocalEngine, "run", noting)
+    start = copy.deepcopy(mine.model.state_dict())
+    mine.train()
+    theirs._generate_single_turn = lambda rows, *_, **__: ([turns[tuple(ids)].pop(0) for ids in rows], None, None)
+    theirs.train()
+
+    assert scored[0] == scored[1]
+    assert any(not torch.equal(weight, start[name]) for name, weight in mine.model.state_dict().items())
+    torch.testing.assert_close(mine.model.state_dict(), theirs.model.state_dict(), atol=2e-5, rtol=1e-3)
+    for got, expected in zip(mine.state.log_history[:2], theirs.state.log_history[:2], strict=True):
+        del expected["step_time"]
+        assert {name: got.get(name) for name in expected} == pytest.approx(expected, rel=2e-3, abs=2e-5)

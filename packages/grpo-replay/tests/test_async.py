@@ -131,13 +131,13 @@ def test_reward_rises_with_evaluation_between_and_a_resume(make_trainer, column,
 
 
 def test_an_error_in_the_producer_reaches_the_caller_and_the_trainer_works_again(make_trainer, monkeypatch):
-    generate, calls = LocalEngine.generate, []
+    run, calls = LocalEngine.run, []
 
     def failing(*arguments):
         calls.append(threading.current_thread().name)
-        return generate(*arguments) if len(calls) != 3 else {}["broken"]
+        return run(*arguments) if len(calls) != 3 else {}["broken"]
 
-    monkeypatch.setattr(LocalEngine, "generate", failing)
+    monkeypatch.setattr(LocalEngine, "run", failing)
     trainer = make_trainer(async_grpo=True, max_steps=5)
     with pytest.raises(KeyError, match="broken"):
         trainer.train()

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .config import GRPOConfig
-from .errors import CheckpointWriteError, InputError, RewardError, ServerError
+from .errors import CheckpointWriteError, InputError, RewardError, RolloutError, ServerError
 from .rollout.replay import ReplayBuffer
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ __all__ = [
     "InputError",
     "ReplayBuffer",
     "RewardError",
+    "RolloutError",
     "SequenceParallelGRPOTrainer",
     "ServerError",
     "chunked_logprobs",

@@ -1,4 +1,4 @@
-"""An event loop in a thread, so that plain code can wait for async rewards and HTTP requests, and cancel them."""
+"""An event loop in a thread, so that plain code can wait for async rewards, tools and HTTP requests."""
 
 import asyncio
 import threading
@@ -17,21 +17,30 @@ class BackgroundLoop:
 
     def __init__(self, timeout: float | None = None) -> None:
         self._timeout = timeout
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._running: set[Future[Any]] = set()
 
-    def wait_for(self, awaitable: Awaitable[Any]) -> Any:
+    def submit(self, awaitable: Awaitable[Any]) -> Future[Any]:
+        """Start an awaitable with no time limit. Cancelling the future cancels it."""
+
         async def result() -> Any:
-            return await awaitable
+            try:
+                return await awaitable
+            except SystemExit as error:  # asyncio would end the loop, with all else that runs on it.
+                raise RuntimeError(f"It called exit({error.code!r}).") from error
 
         with self._lock:
             if self._loop is None:
                 self._loop = loop = asyncio.new_event_loop()
                 threading.Thread(target=_serve, args=(loop,), name="elbowroom-event-loop", daemon=True).start()
                 weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
-            future = asyncio.run_coroutine_threadsafe(result(), self._loop)
-            self._running.add(future)
+            return asyncio.run_coroutine_threadsafe(result(), self._loop)
+
+    def wait_for(self, awaitable: Awaitable[Any]) -> Any:
+        """Return an awaitable's result, or raise `TimeIsUp`."""
+        with self._lock:
+            self._running.add(future := self.submit(awaitable))
         try:
             return future.result(self._timeout)
         except TimeoutError:

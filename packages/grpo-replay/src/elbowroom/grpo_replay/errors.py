@@ -9,6 +9,10 @@ class RewardError(ValueError):
     """A reward function raised, or did not return one finite number or None for each completion."""
 
 
+class RolloutError(RuntimeError):
+    """An environment could not be made or reset, or `rollout_func` raised or returned what cannot be trained on."""
+
+
 class CheckpointWriteError(OSError):
     """A checkpoint could not be written. The message names the last complete one."""
 

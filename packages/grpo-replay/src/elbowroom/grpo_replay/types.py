@@ -1,7 +1,9 @@
 """The vocabulary of a GRPO step. The data here is unpadded, immutable and on no device."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, Protocol
 
 Row = Mapping[str, Any]
@@ -28,18 +30,21 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Completion:
-    """One sampled answer to a prompt. Later stages of a step fill in the fields that have defaults.
+    """One trajectory: all that follows a prompt. Later stages of a step fill in the fields that have defaults.
 
     Attributes:
-        token_ids: The sampled tokens, with the stop token if one was reached.
+        token_ids: The model's turns, each with its stop token if it reached one, and the tools' results between them.
         sampling_logps: Their log-probabilities when sampled: after temperature, before top-k, top-p and penalties.
-        sampling_entropy: The entropy of that distribution, summed over the tokens.
+            A token that the model did not write has 0.
+        sampling_entropy: The entropy of that distribution, summed over the model's tokens.
         truncated: Whether it reached the length limit without a stop token.
         reward: The weighted sum of its rewards, or None if no function gave one.
         advantage: Its reward relative to its group's.
         ref_logps: The reference model's log-probabilities, for the KL term.
         anchor_logps: The policy's log-probabilities at the first of several steps that train on an off-policy
             completion. The PPO ratio is taken against these.
+        loss_mask: Whether the model wrote each token. None means that it wrote them all.
+        prompt: What it follows, if that is not its group's prompt, as after an environment's `reset`.
     """
 
     token_ids: tuple[int, ...]
@@ -50,6 +55,13 @@ class Completion:
     advantage: float = 0.0
     ref_logps: tuple[float, ...] | None = None
     anchor_logps: tuple[float, ...] | None = None
+    loss_mask: tuple[bool, ...] | None = None
+    prompt: Prompt | None = None
+
+    @property
+    def length(self) -> int:
+        """The number of tokens that the model wrote. Only those are trained on."""
+        return len(self.token_ids) if self.loss_mask is None else sum(self.loss_mask)
 
 
 @dataclass(frozen=True)
@@ -73,6 +85,13 @@ class Group:
     def with_completions(self, completions: Sequence[Completion]) -> "Group":
         return replace(self, completions=tuple(completions))
 
+    def by_prompt(self) -> "list[Group]":
+        """Split the group into parts whose completions all follow the part's own prompt."""
+        parts: dict[Prompt, list[Completion]] = {}
+        for completion in self.completions:
+            parts.setdefault(completion.prompt or self.prompt, []).append(replace(completion, prompt=None))
+        return [replace(self, prompt=prompt, completions=tuple(part)) for prompt, part in parts.items()]
+
     @property
     def rewards(self) -> list[float]:
         return [c.reward for c in self.completions if c.reward is not None]
@@ -82,19 +101,37 @@ class Group:
         return len(self.prompt.token_ids) + max(len(c.token_ids) for c in self.completions)
 
 
+class Episode:
+    """One rollout as an engine sees it: a prompt, and a reply to each of the model's turns. This one has one turn."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        self.prompt = prompt
+
+    def reply(self, turn: Sequence[int], room: int) -> Future[list[int]] | None:
+        """Take the tokens of a turn, and return a future of at most `room` tokens for the model to read next.
+
+        None, or a future of no tokens, ends the episode.
+        """
+        return None
+
+
 class RolloutEngine(Protocol):
     """Generates completions from token ids."""
+
+    def run(self, groups: Sequence[Sequence[Episode]], seed: int, first: int = 0) -> list[list[Completion]]:
+        """Run each episode to its end. The same weights, seed and replies give the same completions.
+
+        `first` is the first group's index in its generation batch, of which this may be one rank's share.
+        """
 
     def generate(
         self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int = 0
     ) -> list[list[Completion]]:
-        """Sample `count` completions for each prompt. The same weights and seed give the same completions.
-
-        `first` is the first prompt's index in its generation batch, of which this may be one rank's share.
-        """
+        """Sample `count` completions of one turn for each prompt."""
+        return self.run([[Episode(Prompt({}, tuple(prompt)))] * count for prompt in prompts], seed, first)
 
     def interrupt(self) -> None:
-        """Make a `generate` that is running on another thread raise `CancelledError`."""
+        """Make a `run` that is running on another thread raise `CancelledError`."""
 
     def close(self) -> None:
         """Release what the engine holds outside this process. It may be used again afterwards."""
@@ -106,6 +143,12 @@ class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+def groups_in_order(prompts: Sequence[Prompt], completions: Sequence[Completion]) -> list[Group]:
+    """Return a group for each run of completions that have the same prompt. `prompts` has one for each."""
+    runs = groupby(zip(prompts, completions, strict=True), lambda pair: pair[0])
+    return [Group(prompt, tuple(completion for _, completion in run), 0) for prompt, run in runs]
 
 
 def completions_of(groups: Sequence[Group]) -> list[Completion]:

@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from ..errors import InputError, RewardError
+from ..errors import InputError, RewardError, RolloutError
 from .options import add_flags, refuse_flag, resolve_options, with_dashes
 from .train import train
 
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             for flag in unknown:
                 refuse_flag(flag)
             train(*resolve_options(flags), only_plan=command == "plan")
-    except RewardError as error:
+    except (RewardError, RolloutError) as error:
         if error.__cause__ is not None:  # The error is in the user's code, so they need its traceback.
             traceback.print_exception(error.__cause__)
         return _fail(error, 1)

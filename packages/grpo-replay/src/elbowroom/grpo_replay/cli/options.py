@@ -30,6 +30,10 @@ class Job:
         load_in_4bit: Quantize the base to NF4 with bitsandbytes, and train LoRA on it.
         reward_funcs: exact_match, numeric_answer, 'regex_format(pattern="...")', 'length(target=N)', module.function,
             file.py:function, or model:NAME for a reward model.
+        tools: Functions that the model may call, each as module.function or file.py:function.
+        environment_factory: An environment's class, as module.Class, file.py:Class or 'file.py:Class(size=3)'. Give
+            several as NAME=file.py:Class, for the data's `environment` column to choose from.
+        rollout_func: A function that makes the rollouts, as module.function or file.py:function.
         dataset_name: A .jsonl, .json, .csv, .tsv or .parquet file, a folder or a hub name.
         dataset_config: The hub data set's configuration.
         dataset_train_split: The split to train on.
@@ -51,6 +55,9 @@ class Job:
     attn_implementation: str | None = None
     load_in_4bit: bool = False
     reward_funcs: list[Any] | None = None
+    tools: list[Any] | None = None
+    environment_factory: list[Any] | None = None
+    rollout_func: str | None = None
     dataset_name: str | None = None
     dataset_config: str | None = None
     dataset_train_split: str = "train"
@@ -76,6 +83,8 @@ _SHORT_NAMES = {
     "dataset": "dataset_name",
     "eval_dataset": "eval_dataset_name",
     "reward": "reward_funcs",
+    "tool": "tools",
+    "environment": "environment_factory",
 }
 _KNOWN_NAMES = [*_ALL_OPTIONS, *_SHORT_NAMES]
 _REQUIRED = ("model", "dataset", "reward")
@@ -136,7 +145,8 @@ def resolve_options(flags: dict[str, Any]) -> tuple[Job, GRPOConfig]:
         raise InputError(f"Give one YAML file, not {' and '.join(files)}.")
     values = _options_in(Path(files[0]).expanduser()) if files else {}
     values |= {name: _from_text(name, value) for name, value in flags.items()}
-    for short in _REQUIRED:
+    # An environment may have its own tasks and its own reward.
+    for short in _REQUIRED[:1] if values.get("environment_factory") else _REQUIRED:
         if not values.get(_SHORT_NAMES[short]):
             raise InputError(f"Give --{short}, or `{short}` in the YAML file.")
     if values.get("use_peft") is None:

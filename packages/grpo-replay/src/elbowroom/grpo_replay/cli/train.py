@@ -17,6 +17,7 @@ from ..errors import InputError
 from ..files.output_dir import lock_output_dir, set_folder_aside
 from .options import Job
 from .reward_specs import load_reward
+from .specs import load_callable, load_environments
 
 
 def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
@@ -25,6 +26,11 @@ def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
     train_rows, eval_rows = _load_data(job, config)
     datasets = [rows for rows in (train_rows, eval_rows) if rows is not None]
     rewards = [load_reward(spec, datasets) for spec in job.reward_funcs or []]
+    acting: dict[str, Any] = {
+        "tools": [load_callable(spec, "tool") for spec in job.tools or []],
+        "rollout_func": load_callable(job.rollout_func, "rollout function") if job.rollout_func else None,
+        "environment_factory": load_environments(job.environment_factory) if job.environment_factory else None,
+    }
     model = Path(job.model_name_or_path).expanduser()
     if job.model_name_or_path.startswith((".", "/", "~")) and not model.is_dir():
         raise InputError(f"There is no model folder {model}.")
@@ -44,11 +50,11 @@ def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
         adapter = _lora_config(job) if job.use_peft else None
         quantization = _four_bit_config(config) if job.load_in_4bit else None
         if only_plan:
-            inputs = Inputs(*arguments, None, None, quantization, adapter, to_plan=True)
+            inputs = Inputs(*arguments, None, None, quantization, adapter, **acting, to_plan=True)
             print(inputs.plan)
             return
         trainer_class = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)
-        trainer = trainer_class(*arguments, peft_config=adapter, quantization_config=quantization)
+        trainer = trainer_class(*arguments, peft_config=adapter, quantization_config=quantization, **acting)
     except InputError:
         raise
     except (ValueError, TypeError, ImportError) as error:  # transformers and peft refuse options with these.
@@ -76,18 +82,21 @@ def _link_as_interrupted(checkpoint: Path) -> None:
         shutil.copytree(checkpoint, folder, ignore=for_resuming, copy_function=os.link)
 
 
-def _load_data(job: Job, config: GRPOConfig) -> tuple[Rows, Rows | None]:
+def _load_data(job: Job, config: GRPOConfig) -> tuple[Rows | None, Rows | None]:
     """Return the training rows and any evaluation rows. Evaluation data turns on a final evaluation in `config`."""
-    assert job.dataset_name
-    shape = RowFormat(job.prompt_column, job.as_chat, job.system_prompt)
-    train_rows = load_rows(job.dataset_name, shape, job.dataset_train_split, job.dataset_config)
+    has_environment, name = bool(job.environment_factory), job.dataset_name
+    as_chat = job.as_chat or has_environment or bool(job.tools)
+    shape = RowFormat(job.prompt_column, as_chat, job.system_prompt, needs_prompt=not has_environment)
+    if name is None and job.system_prompt:
+        raise InputError("--system-prompt goes into the data's prompts, so give --dataset too.")
+    train_rows = load_rows(name, shape, job.dataset_train_split, job.dataset_config) if name else None
     if job.eval_dataset_name is None and config.eval_strategy == "no" and not config.eval_on_start:
         return train_rows, None
-    if job.eval_dataset_name is None and Path(job.dataset_name).expanduser().is_file():
+    if job.eval_dataset_name is None and (name is None or Path(name).expanduser().is_file()):
         raise InputError("Evaluation is asked for, so give --eval-dataset.")
     if config.eval_strategy == "no":
         config.eval_strategy, config.eval_steps = "steps", 2**62  # It is never due, so it runs only at the end.
-    source = job.eval_dataset_name or job.dataset_name
+    source = str(job.eval_dataset_name or name)
     return train_rows, load_rows(source, shape, job.dataset_test_split, job.dataset_config)
 
 

@@ -95,7 +95,8 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         data_seed: The seed for the data order. If unset, it is `seed`.
         remove_unused_columns: Give reward functions no column of the data but the prompt.
         chat_template_kwargs: Keywords for the tokenizer's `apply_chat_template`.
-        max_completion_length: The most tokens in a completion. With None, it may fill the model's context.
+        max_completion_length: The most tokens in a completion, with all its turns and tool results. With None, it may
+            fill the model's context.
         temperature: The sampling temperature. Training uses the same one for its log-probabilities.
         top_p: Sample from the likeliest tokens that together have this probability.
         top_k: Sample from this many of the likeliest tokens. 0 means all.
@@ -104,6 +105,16 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         generation_kwargs: More sampling options: do_sample, eos_token_id, min_new_tokens, pad_token_id,
             stop_strings (or vLLM's name, stop) and suppress_tokens. It also takes temperature, top_p, top_k, min_p,
             repetition_penalty and max_new_tokens, which override the options above.
+        max_tool_calling_iterations: The most turns in a rollout whose tool calls are answered. If unset, only
+            `max_completion_length` limits them.
+        tool_timeout: The seconds after which a tool call is answered with an error. None is no limit.
+        max_tool_result_length: Cut a tool's result to this many characters.
+        concurrent_tools: Give each rollout a thread for its tools and its environment. If false, plain functions run
+            one at a time on the thread that samples, where `tool_timeout` cannot stop them.
+        response_template: How transformers' `parse_response` finds the tool calls in a turn. If unset, it is the
+            tokenizer's own, or else ours for its chat template.
+        expected_reset_length: The tokens that `memory_budget` allows for what an environment's `reset` adds to a
+            prompt.
         reward_weights: A weight for each reward function. If unset, all are 1.
         multi_objective_aggregation: Whether several rewards are summed and then normalized, or the reverse.
         scale_rewards: Divide advantages by the standard deviation of their group or of the batch, or by nothing.
@@ -155,7 +166,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         vllm_server_timeout: The seconds to wait for the vLLM server to start or restart.
         vllm_request_timeout: The seconds to wait for one reply from the vLLM server.
         vllm_max_retries: How many times a failed request is sent again.
-        vllm_max_concurrency: The most requests under way at once. Each request is for one group.
+        vllm_max_concurrency: The most requests under way at once. Each is for a group, or for a later turn.
         vllm_lora_dir: The folder where adapters are written for the vLLM server. If unset, it is in `output_dir`.
         vllm_server_lora_dir: That folder's path on the vLLM server, if it differs.
         vllm_logprob_tolerance: The mean difference between the server's log-probabilities and the trainer's that the
@@ -239,6 +250,14 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     min_p: float | None = option(None, at_least=0, at_most=1)
     repetition_penalty: float = option(1.0, above=0)
     generation_kwargs: _MappingOrNone = None
+
+    # Tools and environments
+    max_tool_calling_iterations: int | None = option(None, at_least=0)
+    tool_timeout: float | None = option(300.0, above=0, at_most=1e9)
+    max_tool_result_length: int = option(65536, at_least=1)
+    concurrent_tools: bool = True
+    response_template: _MappingOrNone = None
+    expected_reset_length: int = option(512, at_least=0)
 
     # Rewards and loss
     reward_weights: list[float] | None = None

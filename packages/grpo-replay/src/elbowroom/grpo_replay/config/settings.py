@@ -92,6 +92,17 @@ class SamplingSettings(Settings):
     generation_kwargs: dict[str, Any] | None
 
 
+class ToolSettings(Settings):
+    """How tools are called, and how their calls are read."""
+
+    max_tool_calling_iterations: int | None
+    tool_timeout: float | None
+    max_tool_result_length: int
+    concurrent_tools: bool
+    response_template: dict[str, Any] | None
+    chat_template_kwargs: dict[str, Any] | None
+
+
 class VllmSettings(Settings):
     """How to reach a vLLM server."""
 

@@ -19,7 +19,7 @@ _UNSET = """
     accelerator_config cache_implementation dataloader_multiprocessing_context dataloader_prefetch_factor
     ddp_backend ddp_broadcast_buffers ddp_bucket_cap_mb deepspeed eval_accumulation_steps fsdp_config
     hub_model_id hub_revision hub_token label_names liger_kernel_config log_completions_hub_repo
-    max_tool_calling_iterations neftune_noise_alpha off_policy_mask_threshold optim_args optim_target_modules
+    neftune_noise_alpha off_policy_mask_threshold optim_args optim_target_modules
     parallelism_config torch_compile_backend torch_compile_mode torch_empty_cache_steps trackio_bucket_id
     trackio_space_id trackio_static_space_id transformers_continuous_batching_config
     vllm_importance_sampling_cap vllm_max_model_length vllm_structured_outputs_regex

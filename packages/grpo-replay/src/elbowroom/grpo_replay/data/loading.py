@@ -13,7 +13,7 @@ from .cache import SMALL_DATA, cached_file, file_versions
 from .folders import SplitFiles, load_split, text_files_in
 from .formats import DataFile, is_data_file
 from .mapped import without_resident_pages
-from .prompts import check_row
+from .prompts import EMPTY_CHAT, check_row
 from .records import Record, RecordFile, write_records
 
 _FEW_ROWS = 10_000  # Up to this many rows are held in a list, if they are small.
@@ -33,10 +33,16 @@ class RowFormat:
     prompt_column: str | None = None
     as_chat: bool = False
     system_prompt: str | None = None
+    needs_prompt: bool = True  # An environment may give all of it.
 
     @property
     def prompt_columns(self) -> tuple[str, ...]:
         return (self.prompt_column.strip().lower(),) if self.prompt_column else ("prompt", "messages")
+
+    @property
+    def header_columns(self) -> tuple[str, ...]:
+        """The names of which a table's header has one. If there are none, it is the first row."""
+        return self.prompt_columns if self.needs_prompt or self.prompt_column else ()
 
 
 class FileRows:
@@ -44,12 +50,12 @@ class FileRows:
 
     def __init__(self, split: SplitFiles, shape: RowFormat) -> None:
         def checked() -> Iterator[Record]:
-            for record in split.records(shape.prompt_columns):
+            for record in split.records(shape.header_columns):
                 self._row(record)  # This validates the record.
                 yield record
 
         self._shape, paths = shape, [file.path.resolve() for file in split.files]
-        subject, versions = (split, paths, shape.prompt_columns), file_versions(paths)
+        subject, versions = (split, paths, shape.header_columns), file_versions(paths)
         self._records = RecordFile(cached_file(subject, versions, lambda file: write_records(checked(), file)))
         self.cache_version = subject, versions, shape
 
@@ -116,7 +122,7 @@ def load_rows(source: str, shape: RowFormat, split: str = "train", config: str |
 def _small_rows(split: SplitFiles, shape: RowFormat) -> list[LocatedRow] | None:
     """Return all rows, or None if they are too large to hold. File size cannot tell, as Parquet is compressed."""
     rows, size = [], 0
-    for record in split.records(shape.prompt_columns):
+    for record in split.records(shape.header_columns):
         rows.append(_row(record.values(), record.where, shape))
         if (size := size + len(record.data)) > SMALL_DATA or len(rows) > _FEW_ROWS:
             return None
@@ -132,6 +138,8 @@ def _row(record: Any, where: str, shape: RowFormat) -> LocatedRow:
     row = LocatedRow({name.strip().lower(): value for name, value in record.items()})
     row.update(record)
     column = next((name for name in shape.prompt_columns if name in row), None)
+    if column is None and not (shape.needs_prompt or shape.prompt_column):
+        row[column := "prompt"] = EMPTY_CHAT
     if column is None:
         raise InputError(
             f"{where}: there is no `{shape.prompt_columns[0]}` among the columns {list(record)!s:.500}. "

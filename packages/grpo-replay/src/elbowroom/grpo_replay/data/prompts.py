@@ -3,15 +3,18 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ..config.limits import MAX_COLUMNS, check_columns, check_nesting
 from ..errors import InputError
 from ..types import Messages, Prompt, Row
+from .escaping import encode_escaped
 from .thinking import TextWithThinking, after_thinking, opened_thinking
 from .tokenizing import ChatTemplate, content_text, encode_text, ends_in_answer
 
 LONG_TEXT = 2**16  # A tokenizer is given at most this many characters at once.
+EMPTY_CHAT = [{"role": "user", "content": ""}]  # A row has this prompt if its environment gives all the text.
 _TOKENS_AT_A_CUT = 32  # Cutting a text, and the tokenizer's special tokens, change its count by at most this.
 _EXCERPT_LENGTH = 200
 _MARKER_TOKENS = 16  # Every thinking marker at a prompt's end fits in this many tokens.
@@ -80,36 +83,61 @@ def _location(row: Row, where: str | None) -> str:
     return f"{where}: " if where else ""
 
 
+@dataclass(frozen=True)
+class ToolSchemas:
+    """The JSON schemas of the tools that prompts describe, by the environment's name. None names the only one."""
+
+    by_environment: Mapping[str | None, list[dict[str, Any]]]
+
+    def name_for(self, row: Row) -> str | None:
+        """Return the name of a row's environment, or raise an `InputError` if it names none."""
+        if None in self.by_environment:
+            return None
+        if not isinstance(name := row.get("environment"), str) or name not in self.by_environment:
+            raise InputError(f"Its `environment` is {name!r:.100}, which is not one of {list(self.by_environment)}.")
+        return name
+
+
 class PromptCodec:
     """Encodes rows as prompt tokens, and decodes completion tokens for reward functions.
 
     Attributes:
         context: The model's context length in tokens, or None if it has no limit.
+        template: The tokenizer's chat template.
     """
 
-    def __init__(self, tokenizer: Any, template_options: Mapping[str, Any] | None, context: int | None) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Any,
+        template_options: Mapping[str, Any] | None,
+        context: int | None,
+        tools: ToolSchemas | None = None,
+    ) -> None:
+        self._tokenizer, self._tools = tokenizer, tools
         self._template_options = dict(template_options or {})
-        self._template = ChatTemplate(tokenizer, template_options)
+        self.template = ChatTemplate(tokenizer, template_options)
         self.context = context
 
     @property
     def turn_end_text(self) -> str | None:
         """Return the text of the token that ends the assistant's turn in a rendered chat, if there is one."""
-        token = self._template.turn_end
+        token = self.template.turn_end
         return None if token is None else str(self._tokenizer.convert_ids_to_tokens(token))
 
     def identity(self) -> object:
         """Return everything that a prompt's tokens depend on, except the vocabulary's entries."""
         tokenizer = self._tokenizer
         vocabulary = type(tokenizer).__name__, tokenizer.name_or_path, len(tokenizer), tokenizer.all_special_ids
-        return vocabulary, tokenizer.chat_template, self._template_options, self.context
+        return vocabulary, tokenizer.chat_template, self._template_options, self.context, self._tools
 
     def render(self, row: Row, where: str | None = None) -> str:
         """Return a row's prompt as the text that the model reads. `where` names the row in errors."""
         prompt = row["prompt"]
         try:
-            return prompt if isinstance(prompt, str) else self._template.prompt(prompt)
+            tools = self._tools.by_environment[self._tools.name_for(row)] if self._tools else []
+            if isinstance(prompt, str) and self._tools:
+                raise InputError("Tools and environments need chat messages as the prompt, and this one is text.")
+            return prompt if isinstance(prompt, str) else self.template.prompt(prompt, tools)
         except InputError as error:
             raise InputError(f"{_location(row, where)}{error}") from error.__cause__
 
@@ -158,21 +186,26 @@ class PromptCodec:
 
     def decode(self, prompt: Prompt, token_ids: Sequence[int]) -> str | Messages:
         """Decode a completion for rewards: text for a text prompt, and one assistant message for a chat."""
-        text: str = self._tokenizer.decode(list(token_ids), skip_special_tokens=True)
-        marked = self._start_of_answer(prompt) + self._tokenizer.decode(list(token_ids))
-        if (answer := after_thinking(marked)) != marked:
-            text = TextWithThinking(text)
-            text.answer = self._tokenizer.decode(self._bare_ids(answer), skip_special_tokens=True)
+        text = self.decode_text(self.start_of_answer(prompt), token_ids)
         if isinstance(prompt.row["prompt"], str):
             return text
         return [self._parsed(prompt, token_ids) or {"role": "assistant", "content": text}]
+
+    def decode_text(self, start: str, token_ids: Sequence[int]) -> str:
+        """Decode a turn without special tokens. `start` is the part of the answer that came before it."""
+        text: str = self._tokenizer.decode(list(token_ids), skip_special_tokens=True)
+        marked = start + self._tokenizer.decode(list(token_ids))
+        if (answer := after_thinking(marked)) != marked:
+            text = TextWithThinking(text)
+            text.answer = self._tokenizer.decode(self._bare_ids(answer), skip_special_tokens=True)
+        return text
 
     def stop_ids(self, model: Any, chat: bool) -> set[int]:
         """Return the EOS tokens of the model and the tokenizer, and for a `chat` the end-of-turn token too."""
         declared = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         ids = {self._tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
         if chat:
-            ids.add(self._template.turn_end)
+            ids.add(self.template.turn_end)
         return {token for token in ids if token is not None}
 
     def _text_ids(self, text: str) -> list[int]:
@@ -182,14 +215,17 @@ class PromptCodec:
         return ids[:-1] if adds_eos else ids
 
     def _bare_ids(self, text: str) -> list[int]:
-        ids: list[int] = self._tokenizer(text, add_special_tokens=False)["input_ids"]
-        return ids
+        return encode_escaped(self._tokenizer, text)
 
-    def _start_of_answer(self, prompt: Prompt) -> str:
+    def start_of_answer(self, prompt: Prompt) -> str:
         """Return the part of the answer that is in the prompt, as far as it can open or close thinking."""
         chat = prompt.row["prompt"]
         started = text_of(chat) if not isinstance(chat, str) and ends_in_answer(chat) else ""
-        return started + opened_thinking(self._tokenizer.decode(list(prompt.token_ids[-_MARKER_TOKENS:])))
+        return started + self.opened_thinking(prompt.token_ids)
+
+    def opened_thinking(self, token_ids: Sequence[int]) -> str:
+        """Return the marker that opens thinking, if the tokens end with one, or else ""."""
+        return opened_thinking(self._tokenizer.decode(list(token_ids[-_MARKER_TOKENS:])))
 
     def _parsed(self, prompt: Prompt, token_ids: Sequence[int]) -> dict[str, Any] | None:
         """Parse a completion into reasoning and content. Return None if the tokenizer cannot parse it."""

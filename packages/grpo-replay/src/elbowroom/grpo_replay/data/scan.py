@@ -95,7 +95,7 @@ class _Lengths:
 
     def __init__(self, codec: PromptCodec, exact: bool) -> None:
         self._codec, self._exact, self._context = codec, exact, codec.context or float("inf")
-        self._batch: list[tuple[str, Row, str]] = []  # Each entry has the text, a prompt-only row and its location.
+        self._batch: list[tuple[str, Row, str]] = []  # Each entry has the text, a bare row and its location.
         self._characters, self._longest = 0, 1
 
     def add(self, row: Row, where: str) -> None:
@@ -107,7 +107,7 @@ class _Lengths:
         elif len(text) > LONG_TEXT:
             self._record_length(self._codec.bound_tokens(text, row, where), row, where)
         else:
-            self._batch.append((text, {"prompt": row["prompt"]}, where))
+            self._batch.append((text, {"prompt": row["prompt"], "environment": row.get("environment")}, where))
             self._characters += len(text)
             if self._characters > LONG_TEXT or len(self._batch) == _BATCH_ROWS:
                 self._count_batch()

@@ -92,7 +92,7 @@ def _find_header(head: str, name: str, delimiters: str, prompt_columns: Collecti
             filled = sum(bool(cell.strip()) for cell in cells)
             # A title is narrower than the table, or set off by a blank line. Other rows are the table itself.
             under_title = above == [1] or max(above, default=0) < filled or line > previous_line + 1
-            if under_title and any(_as_name(cell) in prompt_columns for cell in cells):
+            if not prompt_columns or (under_title and any(_as_name(cell) in prompt_columns for cell in cells)):
                 found.append(_Header(line, [cell.strip() for cell in cells], delimiter))
                 break
             if line > _MOST_TITLE_ROWS:

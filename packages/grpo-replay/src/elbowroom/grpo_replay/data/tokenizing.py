@@ -1,13 +1,14 @@
 """Tokenizing text and rendering chats in the form that a model was trained on."""
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 from jinja2 import TemplateError
 
 from ..errors import InputError
 from ..types import Messages
+from .escaping import Escaper
 
 _SAMPLE = "the text of a message"
 
@@ -37,18 +38,27 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None) -> None:
         self._tokenizer, self._options = tokenizer, dict(options or {})
 
-    def prompt(self, messages: Messages) -> str:
-        """Render a chat up to where the model continues, in a new turn or in an answer that has been started."""
-        options = self._options
+    @cached_property
+    def escape(self) -> Escaper:
+        """A function that makes text safe to put into a message."""
+        return Escaper(self._tokenizer, self._options.get("chat_template") or self._tokenizer.chat_template)
+
+    def prompt(self, messages: Messages, tools: Sequence[Any] = ()) -> str:
+        """Render a chat up to where the model continues, in a new turn or in an answer that has been started.
+
+        `tools` has the JSON schemas of those that the model may call.
+        """
+        # Given an empty list, Llama's template would describe how to call tools.
+        options, render = self._options, partial(self.render, tools=list(tools)) if tools else self.render
         continues = options.get("continue_final_message", not options.get("add_generation_prompt"))
         # A last message of another role is continued only if both options ask for that.
         is_forced = options.get("continue_final_message") and options.get("add_generation_prompt") is False
         continues = (ends_in_answer(messages) or is_forced) and continues
         if continues and not content_text(messages[-1].get("content")) and len(messages[-1]) == 2 and messages[1:]:
-            return self.render(messages[:-1], add_generation_prompt=True)  # An empty answer is a new turn.
+            return render(messages[:-1], add_generation_prompt=True)  # An empty answer is a new turn.
         if continues:
-            return self.render(messages, continue_final_message=continues)
-        return self.render(messages, add_generation_prompt=options.get("add_generation_prompt", True))
+            return render(messages, continue_final_message=continues)
+        return render(messages, add_generation_prompt=options.get("add_generation_prompt", True))
 
     def render(self, messages: Messages, **ending: Any) -> str:
         """Render a chat. `ending` has keywords for `apply_chat_template`. By default, the last turn is closed."""

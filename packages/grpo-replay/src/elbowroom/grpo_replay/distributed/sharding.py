@@ -41,6 +41,9 @@ class ShardedModel:
     @contextmanager
     def unsharded(self) -> Iterator[None]:
         """Keep all weights gathered, so that each rank may run any number of forward passes without the others."""
+        if self._is_unsharded:
+            yield
+            return
         self._set_unsharded(True)
         try:
             for module in (self._root, *self._layers):

@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, wait
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 from ..model.architecture import context_length, rotary_switch_length, unwrapped
 from ..model.policy import Policy
 from ..oom_retry import OomRetry
-from ..types import Completion
+from ..types import Completion, Episode, RolloutEngine
 from .capacity import choose_capacity
 from .layers import FastLayers
 from .lengths import CompletionLimit
@@ -24,6 +24,7 @@ from .probes import graph_obstacle, probe_model_cache, probe_paged_cache
 from .requests import Request, Session, StopRule
 from .sampler import Sampler, Sampling
 from .static_session import CacheUse, StaticSession
+from .turns import POLL, Turns
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +32,8 @@ logger = logging.getLogger(__name__)
 _FREE_SHARE, _FREE_SHARE_BESIDE_UPDATE = 0.7, 0.35
 
 
-class LocalEngine:
-    """A `RolloutEngine` that decodes with the policy itself. Every rank must make one, before any thread samples.
+class LocalEngine(RolloutEngine):
+    """Decodes with the policy itself. Every rank must make one, before any thread samples.
 
     Args:
         policy: The model to sample from.
@@ -66,14 +67,16 @@ class LocalEngine:
             self._obstacle = found if isinstance(found, str) else policy.sharing.obstacle(sys.maxsize)
             self._graph_stream = self._probe_graphs()
 
-    def generate(
-        self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int = 0
-    ) -> list[list[Completion]]:
-        """Sample `count` completions for each prompt, as `RolloutEngine.generate` describes."""
+    def run(self, groups: Sequence[Sequence[Episode]], seed: int, first: int = 0) -> list[list[Completion]]:
+        """Run episodes, as `RolloutEngine.run` describes. One that waits for a tool keeps its KV cache."""
         self._stop.clear()
+        turns = Turns(groups, self._limit, seed, first)
+        requests = [request for group in turns.groups for request in group]
         with self._policy.unsharded():
-            attempt = partial(self._generate, prompts, count, seed, first)
-            return self._oom_retry.run(attempt, len(prompts) * count) if prompts else []
+            if requests:
+                self._oom_retry.run(partial(self._finish, turns), len(requests))
+        self._warn_of_rotary_switch(max((len(r.prompt) + len(r.token_ids) for r in requests), default=0))
+        return turns.completions()
 
     def interrupt(self) -> None:
         self._stop.set()  # The loop checks it at each step.
@@ -114,29 +117,34 @@ class LocalEngine:
                 vars(session).clear()  # The caller may still hold the session.
         _empty_cache(policy.device)
 
-    def _generate(
-        self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int, max_rows: int
-    ) -> list[list[Completion]]:
-        groups = [
-            [Request(tuple(prompt), self._limit.room_after(len(prompt)), f"{seed}/{index}/{n}") for n in range(count)]
-            for index, prompt in enumerate(prompts, first)
-        ]
-        requests = [request for group in groups for request in group]
-        unfinished = len(requests)
+    def _finish(self, turns: Turns, max_rows: int) -> None:
+        """Take the remaining turns, with a new KV cache."""
+        # An OOM may have come between a turn's last token and its end, or while tools ran.
+        for request in [request for request in turns.sampling if request.is_done]:
+            turns.end_turn(request)
+        while turns.replies:
+            self._check_not_stopped()
+            wait(turns.replies, POLL)
+            turns.take_replies()
+        if not turns.sampling:
+            return
         try:
-            with self.session(requests, max_rows) as session:
-                while unfinished:
-                    if self._stop.is_set():
-                        raise CancelledError
-                    for request in session.step():
-                        session.release(request)
-                        unfinished -= 1
+            with self.session(list(turns.sampling), max_rows) as session:
+                while turns:
+                    self._check_not_stopped()
+                    for request in session.step() if turns.sampling else ():
+                        if not turns.end_turn(request):
+                            session.release(request)
+                    for request in turns.take_replies():
+                        (session.release if request.is_done else session.submit)(request)
         except Exception as error:
             if self._oom_retry.is_oom(error) and self._last_cache_bytes:  # The next try has half the rows too.
                 self._cache_bytes = self._last_cache_bytes // 2
             raise
-        self._warn_of_rotary_switch(max(len(request.prompt) + len(request.token_ids) for request in requests))
-        return [[request.completion() for request in group] for group in groups]
+
+    def _check_not_stopped(self) -> None:
+        if self._stop.is_set():
+            raise CancelledError
 
     def _cache_limit(self) -> float:
         if self._cache_bytes is not None:

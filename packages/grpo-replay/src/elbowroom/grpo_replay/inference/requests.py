@@ -23,6 +23,7 @@ class Request:
         entropy: The sum over the sampled tokens.
         stopped: Whether the last token is a stop token, or completes a stop string.
         turn_start: The place in `token_ids` at which sampling last began.
+        appended: The places in `token_ids` of what was appended.
     """
 
     prompt: tuple[int, ...]
@@ -33,6 +34,7 @@ class Request:
     entropy: float = 0.0
     stopped: bool = False
     turn_start: int = 0
+    appended: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self._rng, self._uniforms = random.Random(self.seed), list[float]()
@@ -60,14 +62,23 @@ class Request:
 
     def append(self, token_ids: Sequence[int]) -> None:
         """Add tokens that the model did not write, and begin a new turn after them."""
-        if len(token_ids) >= self.room_left:
-            raise ValueError(f"{len(token_ids)} tokens leave no room to go on, as {self.room_left} are left.")
+        if len(token_ids) > self.room_left:
+            raise ValueError(f"{len(token_ids)} tokens do not fit in the {self.room_left} that are left.")
+        self.appended.update(range(len(self.token_ids), len(self.token_ids) + len(token_ids)))
         self.token_ids += token_ids
         self.logps += [0.0] * len(token_ids)
         self.stopped, self.turn_start = False, len(self.token_ids)
 
+    def record_turn(self, turn: Completion) -> None:
+        """Add a whole turn that a server has sampled."""
+        self.token_ids += turn.token_ids
+        self.logps += turn.sampling_logps
+        self.entropy += turn.sampling_entropy
+        self.stopped = not turn.truncated
+
     def completion(self) -> Completion:
-        return Completion(tuple(self.token_ids), tuple(self.logps), self.entropy, truncated=not self.stopped)
+        mask = tuple(place not in self.appended for place in range(len(self.token_ids))) if self.appended else None
+        return Completion(tuple(self.token_ids), tuple(self.logps), self.entropy, not self.stopped, loss_mask=mask)
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ class Workload:
         reward_loading_bytes: What is held beside those while they load.
         scoring_bytes: The activations of one batch in a reward model.
         row_bytes: The size of the data set's rows that the run holds at once.
+        has_own_prompts: Whether each rollout may have another prompt, as after an environment's `reset`.
     """
 
     settings: MemorySettings
@@ -68,10 +69,15 @@ class Workload:
     reward_loading_bytes: int = 0
     scoring_bytes: int = 0
     row_bytes: int = 0
+    has_own_prompts: bool = False
 
     @property
     def rows(self) -> int:
         return self.prompts * self.settings.batches.num_generations
+
+    @property
+    def rows_per_prompt(self) -> int:
+        return 1 if self.has_own_prompts else self.settings.batches.num_generations
 
     @property
     def sequence_tokens(self) -> int:
@@ -88,7 +94,7 @@ class Workload:
 
     def full_micro_batch(self, most_completions: int) -> tuple[int, int]:
         """Return the completions and the tokens of a micro-batch whose sequences are all at their longest."""
-        size = min(most_completions, self.settings.batches.num_generations)
+        size = min(most_completions, self.rows_per_prompt)
         if not self.is_gpu:
             size = min(size, math.ceil(part_tokens(self.prompt_tokens, ENOUGH_CPU_TOKENS) / self.completion_tokens))
         packed = self.prompt_tokens + size * self.completion_tokens
@@ -105,12 +111,15 @@ class Workload:
 
     def rollout_batch(self, strategy: MemoryStrategy) -> tuple[int, int]:
         """Return the rows that are decoded at once, and the tokens of their prompts."""
-        rows, count = min(strategy.rollout_batch_size or self.rows, self.rows), self.settings.batches.num_generations
-        return rows, -(-rows // count) * self.prompt_tokens
+        rows = min(strategy.rollout_batch_size or self.rows, self.rows)
+        return rows, -(-rows // self.rows_per_prompt) * self.prompt_tokens
 
     def cache_capacity(self, strategy: MemoryStrategy) -> Capacity:
         """Return the paged KV cache that the engine would allocate."""
-        prompts, rooms = [self.prompt_tokens] * self.prompts, [self.completion_tokens] * self.rows
+        prompts, rooms = (
+            [self.prompt_tokens] * (self.rows // self.rows_per_prompt),
+            [self.completion_tokens] * self.rows,
+        )
         limit = math.inf if strategy.kv_cache_bytes is None else strategy.kv_cache_bytes
         rows, cache = self.rollout_batch(strategy)[0], self.profile.model_cache
         return choose_capacity(prompts, rooms, rows, self.profile.token_bytes, limit, bool(cache and cache.per_row))

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ class Scores:
     Attributes:
         logps: The tokens' log-probabilities, [completions, longest]. They are zero where `mask` is false.
         entropy: The entropy at each token, in the same shape.
-        mask: True for tokens and false for padding, in the same shape.
+        mask: True for the model's own tokens, and false for padding and for what tools wrote, in the same shape.
         router_loss: The experts' load-balancing loss, or None if it has no weight.
     """
 
@@ -116,9 +117,16 @@ class Policy:
             shard = shard_sequence(token_groups, ranks, self.device)
         shared = self.sharing.allows(longest)
         layout = shard.layout if shard else (packed_layout if shared else padded_layout)(token_groups, self.device)
-        completions = [completion.token_ids for completion in completions_of(groups)]
-        mask = padded([[True] * len(ids) for ids in completions], torch.bool, self.device)
-        targets = torch.tensor([token for ids in completions for token in ids], device=self.device)
+        completions, sources = completions_of(groups), layout.sources
+        masks = [c.loss_mask or (True,) * len(c.token_ids) for c in completions]
+        scored = mask = padded(masks, torch.bool, self.device)
+        targets = torch.tensor([token for c in completions for token in c.token_ids], device=self.device)
+        places = [place for place, is_own in enumerate(chain.from_iterable(masks)) if is_own]
+        if shard or not places:
+            scored = padded([[True] * len(row) for row in masks], torch.bool, self.device)
+        elif len(places) < len(targets):  # What tools wrote needs no logits.
+            kept = torch.tensor(places, device=self.device)
+            sources, targets = sources[kept], targets[kept]
 
         with self.running(training, shared), torch.set_grad_enabled(training):
             with self.hardware.autocast(), self._router_inputs(layout) as router:
@@ -126,14 +134,14 @@ class Policy:
                     self.model, lambda hidden: hidden[:1, :1].detach(), **layout.inputs, **router, use_cache=False
                 )
                 by_token = chunked_logprobs(
-                    hidden.flatten(0, 1).index_select(0, layout.sources.to(hidden.device)),
+                    hidden.flatten(0, 1).index_select(0, sources.to(hidden.device)),
                     self.head,
                     (targets[shard.chosen] if shard else targets).to(hidden.device),
                     temperature=temperature or self.settings.temperature,
                     entropy_grad=entropy_grad,
                 )
             logps, entropy = (
-                v.new_zeros(mask.shape, device=self.device).masked_scatter(mask, v.to(self.device))
+                v.new_zeros(mask.shape, device=self.device).masked_scatter(scored, v.to(self.device)).where(mask, 0)
                 for v in (map(shard.joined, by_token) if shard else by_token)
             )
             router_loss = output.get("aux_loss") if router else None

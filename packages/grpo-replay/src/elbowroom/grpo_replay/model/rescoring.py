@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..oom_retry import OomRetry
-from ..types import Group, completions_of
-from .micro_batches import TokenLimit, assign_micro_batches
+from ..types import Completion, Group, completions_of
+from .micro_batches import TokenLimit, assign_micro_batches, micro_batches
 from .policy import Policy
 
 
@@ -34,3 +34,17 @@ class Rescorer:
             pairs = zip((c for batch in batches for c in completions_of(batch)), rank_rows, strict=True)
             found |= {id(c): {field: tuple(row[: len(c.token_ids)])} for c, row in pairs}
         return [group.with_completions([replace(c, **found[id(c)]) for c in group.completions]) for group in groups]
+
+
+def as_if_sampled(
+    groups: Sequence[Group], policy: Policy, size: int, limit: TokenLimit, temperature: float | None = None
+) -> list[Completion]:
+    """Return the completions with the policy's own log-probabilities and entropy. This rank scores them alone."""
+    found = []
+    for batch in micro_batches(groups, size, limit):
+        with policy.scoring(batch, training=False, alone=True, temperature=temperature) as scores:
+            rows = zip(completions_of(batch), scores.logps.tolist(), scores.entropy.sum(1).tolist(), strict=True)
+        for completion, logps, entropy in rows:
+            logps = tuple(logps[: len(completion.token_ids)])
+            found.append(replace(completion, sampling_logps=logps, sampling_entropy=entropy))
+    return found

@@ -1,5 +1,6 @@
 """Collecting a run's metrics, and passing them to the terminal, the files and the trackers."""
 
+import json
 import math
 import sys
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from tqdm.auto import tqdm
 from ..config.settings import ReportSettings
 from ..data.prompts import excerpt
 from ..rollout.collector import GenerationBatch
-from ..types import Metrics
+from ..types import Messages, Metrics
 from .averages import Averages
 from .files import COMPLETIONS, EVAL_METRICS, METRICS, RunFiles
 from .rollout_metrics import RolloutMetrics, with_finished_length
@@ -58,7 +59,7 @@ class Reporter:
 
     def add_rollout(self, batch: GenerationBatch, replay_metrics: Metrics) -> None:
         """Record a generation batch and its replay metrics for the current step."""
-        lengths = (len(g.prompt.token_ids) + len(c.token_ids) for g in batch.groups for c in g.completions)
+        lengths = (len((c.prompt or g.prompt).token_ids) + c.length for g in batch.groups for c in g.completions)
         self._state.num_input_tokens_seen += sum(lengths)
         self._step_rollouts.add(batch)
         self._step_replay.add(replay_metrics)
@@ -128,7 +129,7 @@ class Reporter:
         """Return a table row for each completion of the latest generation batch."""
         if self._latest is None or self._settings.log_completions is False:
             return []
-        pairs = [(group.prompt, c) for group in self._latest.groups for c in group.completions]
+        pairs = [(c.prompt or group.prompt, c) for group in self._latest.groups for c in group.completions]
         columns = self._latest.rewards.by_function | self._latest.rewards.extras
         return [
             {name: values[index] if index < len(values) else None for name, values in columns.items()}
@@ -148,5 +149,21 @@ class Reporter:
                 prompt = row["prompt"]
                 lines.append(f"  {excerpt(prompt)}")
             reward = "none" if row["reward"] is None else f"{row['reward']:.2f}"
-            lines.append(f"    {reward:>6}  {excerpt(row['completion'])}")
+            first, *others = _completion_lines(row["completion"])
+            lines += [f"    {reward:>6}  {first}", *(f"{'':12}{line}" for line in others)]
         return lines
+
+
+def _completion_lines(completion: str | Messages) -> list[str]:
+    """Return a plain answer on one line, or a line for each message and each call of a conversation with tools."""
+    if isinstance(completion, str) or not any(message.get("tool_calls") for message in completion):
+        return [excerpt(completion)]
+    lines = []
+    for message in completion:
+        calls = [call["function"] for call in message.get("tool_calls") or ()]
+        if message.get("content") or not calls:
+            lines.append(f"{'tool' if message['role'] == 'tool' else 'assistant'}: {excerpt([message])}")
+        for call in calls:
+            arguments = json.dumps(call["arguments"], ensure_ascii=False, default=str)
+            lines.append("call: " + excerpt(f"{call['name']} {arguments}"))
+    return lines

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from ..rollout.collector import GenerationBatch
@@ -22,6 +22,7 @@ class RolloutMetrics:
         self._totals: list[float] = []
         self._has_no_advantage: list[bool] = []  # There is one entry per group.
         self._logged = Averages()  # Reward functions passed these to `log_metric`.
+        self._tool_counts: Counter[str] = Counter()
 
     def __bool__(self) -> bool:
         return bool(self._lengths)
@@ -29,12 +30,13 @@ class RolloutMetrics:
     def add(self, batch: GenerationBatch) -> None:
         """Add a generation batch's completions and rewards."""
         completions = completions_of(batch.groups)
-        self._lengths += [len(c.token_ids) for c in completions]
-        self._finished_lengths += [len(c.token_ids) for c in completions if not c.truncated]
+        self._lengths += [c.length for c in completions]
+        self._finished_lengths += [c.length for c in completions if not c.truncated]
         for name, rewards in batch.rewards.by_function.items():
             self._rewards[name] += [reward for reward in rewards if reward is not None]
         self._totals += [c.reward for c in completions if c.reward is not None]
         self._has_no_advantage += [not any(c.advantage for c in group.completions) for group in batch.groups]
+        self._tool_counts.update(batch.tool_counts)
         logged = {name: statistics.fmean(values) for name, values in batch.rewards.metrics.items()}
         self._logged.add(logged, weight=len(completions))
 
@@ -50,6 +52,9 @@ class RolloutMetrics:
             metrics[f"rewards/{name}/mean"], metrics[f"rewards/{name}/std"] = _mean_and_std(rewards)
         metrics["reward"], metrics["reward_std"] = _mean_and_std(self._totals)
         metrics["frac_reward_zero_std"] = statistics.fmean(self._has_no_advantage)
+        # Calls are counted for each completion, and what went wrong for each call.
+        for name, events in self._tool_counts.items():
+            metrics[f"tools/{name}_frequency"] = events / (count if name == "call" else self._tool_counts["call"] or 1)
         return self._logged.take() | metrics
 
     def shares(self) -> Metrics:

@@ -19,7 +19,7 @@ class StepTimes:
         self._waited += time.perf_counter() - asked_at
         self._rollout += batch.rollout_seconds
         self._rewards += batch.reward_seconds
-        self._tokens += sum(len(completion.token_ids) for completion in completions_of(batch.groups))
+        self._tokens += sum(completion.length for completion in completions_of(batch.groups))
 
     def metrics(self) -> Metrics:
         """Return the seconds of the step and of its parts. A step that sampled has the tokens a second too."""

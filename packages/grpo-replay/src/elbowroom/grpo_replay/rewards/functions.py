@@ -70,6 +70,9 @@ class RewardFunction:
         self._takes_everything = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
 
+    def names(self, parameter: str) -> bool:
+        return any(p.name == parameter for p in self._named)
+
     def missing_arguments(self, columns: Iterable[str]) -> list[str]:
         """Return the function's required parameters that neither `columns` nor the trainer supplies."""
         given = {*columns, *COMPLETION_ARGUMENTS, *RUN_ARGUMENTS}
@@ -110,7 +113,7 @@ class RewardFunction:
 
     def _call(self, lists: Lists, run: Mapping[str, Any]) -> Any:
         """Call the function with copies of the arguments that it accepts, and await the result if needed."""
-        arguments = {**{name: _copied(values) for name, values in lists.items()}, **run}
+        arguments = {name: list(v) if name == "environments" else _copied(v) for name, v in lists.items()} | dict(run)
         if not self._takes_everything:
             arguments = {p.name: arguments[p.name] for p in self._named if p.name in arguments}
         if isinstance(self.function, partial):  # A column must not replace an option that was bound.

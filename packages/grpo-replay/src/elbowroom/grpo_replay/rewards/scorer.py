@@ -20,26 +20,40 @@ _NOT_COLUMNS = {"prompt", *COMPLETION_ARGUMENTS, *RUN_ARGUMENTS}
 
 
 class Scorer:
-    """Runs a trainer's reward functions: in the calling thread, on an event loop, or in worker processes."""
+    """Runs a trainer's reward functions: in the calling thread, on an event loop, or in worker processes.
 
-    def __init__(self, functions: Sequence[Callable[..., Any]], settings: RewardSettings) -> None:
-        if not functions:
-            raise InputError("`reward_funcs` needs at least one reward function.")
+    Args:
+        functions: The user's rewards, which `reward_weights` are for.
+        settings: How they are called.
+        loop: The event loop of async rewards. Async tools share it, as a client belongs to one loop.
+        environment_rewards: The environments' own rewards, or None if the run has no environments.
+    """
+
+    def __init__(
+        self,
+        functions: Sequence[Callable[..., Any]],
+        settings: RewardSettings,
+        loop: BackgroundLoop | None = None,
+        environment_rewards: Sequence[Callable[..., Any]] | None = None,
+    ) -> None:
+        if not functions and not environment_rewards:
+            raise InputError("`reward_funcs` needs at least one reward function, or an environment with `get_reward`.")
         if settings.reward_weights is not None and len(settings.reward_weights) != len(functions):
             raise InputError(
                 f"{len(settings.reward_weights)} `reward_weights` were given for {len(functions)} reward functions."
             )
         self._passes_columns = not settings.remove_unused_columns
         self._columns: dict[str, None] = {}  # This is an ordered set.
-        self._loop = BackgroundLoop(settings.reward_timeout)
+        self._loop, self._has_environments = (
+            loop or BackgroundLoop(settings.reward_timeout),
+            environment_rewards is not None,
+        )
         self._functions: dict[str, RewardFunction] = {}
-        for number, function in enumerate((RewardFunction(f, self._loop) for f in functions), 1):
+        wrapped = (RewardFunction(function, self._loop) for function in (*functions, *(environment_rewards or ())))
+        for number, function in enumerate(wrapped, 1):
             taken = function.name in self._functions
             self._functions[f"{function.name}_{number}" if taken else function.name] = function
-        # A reward model stays on its device, in this process.
-        plain = {
-            n: f.function for n, f in self._functions.items() if not (f.is_async or hasattr(f.function, "is_model"))
-        }
+        plain = {name: f.function for name, f in self._functions.items() if not (f.is_async or self._stays_here(f))}
         if plain and settings.reward_timeout and not settings.reward_num_workers:
             raise InputError(
                 f"`reward_timeout` can stop `{next(iter(plain))}` only in a worker. Set `reward_num_workers`."
@@ -52,7 +66,7 @@ class Scorer:
         """Refuse a reward that needs a column that the data lacks. Empty `columns` are unknown, and pass."""
         self._note_columns(columns)
         for name, function in self._functions.items() if columns else ():
-            if missing := function.missing_arguments(self._columns):
+            if missing := function.missing_arguments([*self._columns, *["environments"] * self._has_environments]):
                 raise InputError(
                     f"The reward `{name}` needs `{missing[0]}`, which is neither a column of the data "
                     f"({', '.join(self._columns) or 'it has none but the prompt'}) nor one of "
@@ -60,15 +74,24 @@ class Scorer:
                 )
 
     def score(
-        self, rows: Sequence[Row], completions: Sequence[Any], token_ids: Sequence[Sequence[int]], state: Any
+        self,
+        rows: Sequence[Row],
+        completions: Sequence[Any],
+        token_ids: Sequence[Sequence[int]],
+        state: Any,
+        from_rollout: Lists | None = None,
     ) -> BatchRewards:
-        """Score completions with every function. `rows`, `completions` and `token_ids` have one entry for each."""
+        """Score completions with every function. `rows`, `completions` and `token_ids` have one entry for each.
+
+        `from_rollout` has more keywords for the rewards, such as `environments`. They take the place of columns.
+        """
         self._note_columns(name for row in rows for name in row)
         lists = {
             "prompts": [row["prompt"] for row in rows],
             "completions": list(completions),
             "completion_ids": [list(ids) for ids in token_ids],
             **{column: [row.get(column) for row in rows] for column in self._columns},
+            **(from_rollout or {}),
         }
         rewards = BatchRewards()
         for parts in self._call_all(lists, _group_slices(rows), state):
@@ -82,6 +105,10 @@ class Scorer:
         """Cancel the async rewards and stop the workers. Any thread may call this."""
         self._loop.cancel_all()
         self._workers.close()
+
+    def _stays_here(self, function: RewardFunction) -> bool:
+        """Tell whether a reward cannot go to a worker, as a model and the environments live in this process."""
+        return hasattr(function.function, "is_model") or (self._has_environments and function.names("environments"))
 
     def _note_columns(self, names: Iterable[str]) -> None:
         """Remember new column names. Rewards get every column seen so far, with None where a row lacks it."""
@@ -101,7 +128,8 @@ class Scorer:
                 if function.is_async:
                     jobs[name] = [waiters.submit(self._score_part, name, lists, here)]
             for name in self._in_workers:
-                parts = ({column: values[group] for column, values in lists.items()} for group in groups)
+                sent = {k: values for k, values in lists.items() if k != "environments" or not self._has_environments}
+                parts = ({column: values[group] for column, values in sent.items()} for group in groups)
                 jobs[name] = [waiters.submit(self._score_part, name, part, in_worker) for part in parts]
             try:
                 done = {name: [self._score_part(name, lists, here)] for name in self._functions if name not in jobs}

@@ -4,17 +4,19 @@ import logging
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..algorithms.advantages import compute_advantages, reward_table, weighted_rewards
 from ..config.settings import AdvantageSettings
-from ..data.prompts import PromptCodec, excerpt
+from ..data.prompts import excerpt
 from ..model.policy import Policy
 from ..rewards.functions import BatchRewards
 from ..rewards.scorer import Scorer
-from ..types import Completion, Group, Messages, Prompt, RolloutEngine
+from ..types import Completion, Group, Messages, Prompt
+from .rollouts import RolloutRunner
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ class RankShare:
     policy_version: int
     rollout_seconds: float
     reward_seconds: float
+    tool_counts: Counter[str]
 
 
 @dataclass(frozen=True)
@@ -43,19 +46,18 @@ class GenerationBatch:
     rewards: BatchRewards
     rollout_seconds: float = 0.0
     reward_seconds: float = 0.0
+    tool_counts: Counter[str] = field(default_factory=Counter)
 
 
 class Collector:
     """Turns prompts into groups, in two halves: `sample` may run on any thread, and `assemble` on the trainer's.
 
     Attributes:
-        policy: The policy whose weights `engine` samples from.
+        policy: The policy whose weights `runner` samples from.
     """
 
-    def __init__(
-        self, policy: Policy, engine: RolloutEngine, codec: PromptCodec, scorer: Scorer, settings: AdvantageSettings
-    ) -> None:
-        self.policy, self.engine, self.codec, self.settings = policy, engine, codec, settings
+    def __init__(self, policy: Policy, runner: RolloutRunner, scorer: Scorer, settings: AdvantageSettings) -> None:
+        self.policy, self.runner, self.codec, self.settings = policy, runner, runner.codec, settings
         self._scorer, self._ranks = scorer, policy.hardware.ranks
         self._in_use = threading.Lock()  # Evaluation takes turns with the async producer.
         self._has_warned = False
@@ -69,15 +71,14 @@ class Collector:
         prompts = prompts[share]
         with self._in_use:
             started, version = time.perf_counter(), self.policy.sync()
-            sampled = self.engine.generate([prompt.token_ids for prompt in prompts], count, seed, first + share.start)
-            generated = time.perf_counter()
-            pairs = [(prompt, c) for prompt, completions in zip(prompts, sampled, strict=True) for c in completions]
-            texts = [self.codec.decode(prompt, c.token_ids) for prompt, c in pairs]
-            rows, token_ids = [prompt.row for prompt, _ in pairs], [c.token_ids for _, c in pairs]
-            rewards = self._scorer.score(rows, texts, token_ids, state) if pairs else BatchRewards()
-        return RankShare(
-            [c for _, c in pairs], texts, rewards, version, generated - started, time.perf_counter() - generated
-        )
+            rollouts = self.runner.run(prompts, count, seed, first + share.start)
+            generated, rewards = time.perf_counter(), BatchRewards()
+            if prompts:
+                rows = [prompt.row for prompt in prompts for _ in range(count)]
+                token_ids = [completion.token_ids for completion in rollouts.completions]
+                rewards = self._scorer.score(rows, rollouts.texts, token_ids, state, rollouts.for_rewards)
+        seconds = generated - started, time.perf_counter() - generated
+        return RankShare(rollouts.completions, rollouts.texts, rewards, version, *seconds, rollouts.tool_counts)
 
     def assemble(self, prompts: Sequence[Prompt], count: int, get_share: Callable[[], RankShare]) -> GenerationBatch:
         """Gather all ranks' shares and add advantages. Every rank gets the whole batch, as replay looks across it."""
@@ -87,8 +88,10 @@ class Collector:
         completions = [completion for share in shares for completion in share.completions]
         versions = [share.policy_version for share in shares for _ in share.completions]
         table = reward_table(list(zip(*rewards.by_function.values(), strict=True)))
-        totals = weighted_rewards(table, self.settings.reward_weights).tolist()
-        advantages = compute_advantages(table, count, **vars(self.settings)).tolist()
+        weights = self.settings.reward_weights
+        weights = weights and [*weights, *[1.0] * (len(rewards.by_function) - len(weights))]  # Environments' are last.
+        totals = weighted_rewards(table, weights).tolist()
+        advantages = compute_advantages(table, count, **vars(replace(self.settings, reward_weights=weights))).tolist()
         scored = [
             replace(completion, reward=None if math.isnan(total) else total, advantage=advantage)
             for completion, total, advantage in zip(completions, totals, advantages, strict=True)
@@ -104,14 +107,17 @@ class Collector:
                 "Every reward gave None for a completion of %s, so it teaches nothing.", excerpt(unscored[0])
             )
         seconds = max(share.rollout_seconds for share in shares), max(share.reward_seconds for share in shares)
-        return GenerationBatch(groups, [text for share in shares for text in share.texts], rewards, *seconds)
+        counts: Counter[str] = Counter()
+        for share in shares:
+            counts.update(share.tool_counts)
+        return GenerationBatch(groups, [text for share in shares for text in share.texts], rewards, *seconds, counts)
 
     def interrupt(self) -> None:
         """Stop a `sample` that is running on another thread."""
-        self.engine.interrupt()
+        self.runner.interrupt()
         self._scorer.close()
 
     def close(self) -> None:
-        """End reward workers, and unload adapters from a server. The collector may be used again."""
+        """End reward workers, environments and adapters on a server. The collector may be used again."""
         self._scorer.close()
-        self.engine.close()
+        self.runner.close()

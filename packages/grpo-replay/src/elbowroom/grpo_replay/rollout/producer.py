@@ -1,13 +1,13 @@
 """The thread on which async rollouts run."""
 
 import logging
-import queue
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import torch
+
+from ..worker_thread import WorkerThread
 
 logger = logging.getLogger(__name__)
 
@@ -15,42 +15,25 @@ _PATIENCE = 10  # This many seconds are given to a reward that cannot be interru
 
 
 class Producer:
-    """A daemon thread that runs jobs in order, on a GPU in `stream`. Unlike an executor's, it never blocks an exit."""
+    """Runs jobs in order on a thread, and on a GPU in `stream`."""
 
     def __init__(self, stream: torch.cuda.Stream | None) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._is_closed = False
-        self._thread = threading.Thread(target=self._serve, args=(stream,), name="grpo-producer", daemon=True)
-        self._thread.start()
+        self._thread = WorkerThread("grpo-producer")
+        if stream is not None:
+            self._thread.submit(partial(torch.cuda.set_device, stream.device)).result()
+            self._thread.submit(partial(torch.cuda.set_stream, stream)).result()
 
     def submit(self, job: Callable[[], Any]) -> Callable[[], Any]:
         """Queue a job, and return a function that waits for its result or raises its error."""
-        future: Future[Any] = Future()
-        self._jobs.put((job, future))
-        return future.result
+        return self._thread.submit(job).result
 
     def close(self, interrupt: Callable[[], None]) -> None:
         """Drop the queued jobs, and call `interrupt` until the running one has ended."""
-        self._is_closed = True
-        self._jobs.put(None)
+        self._thread.stop(drop_jobs=True)
         for _ in range(_PATIENCE * 10):
             interrupt()
-            self._thread.join(0.1)
-            if not self._thread.is_alive():
+            if self._thread.join(0.1):
                 return
         logger.warning(
             "A reward is still running, and its thread ends when it does. `reward_num_workers` can stop one."
         )
-
-    def _serve(self, stream: torch.cuda.Stream | None) -> None:
-        if stream is not None:
-            torch.cuda.set_device(stream.device)
-            torch.cuda.set_stream(stream)
-        for job, future in iter(self._jobs.get, None):
-            if self._is_closed:
-                future.cancel()
-                continue
-            try:
-                future.set_result(job())
-            except BaseException as error:  # The caller gets it from the future.
-                future.set_exception(error)

@@ -19,7 +19,9 @@ from ..model.saving import stop_at
 from ..model.weights import trainable
 from ..rewards.models import reward_models_among
 from ..rollout.collector import Collector
+from ..rollout.custom import CustomRollouts
 from ..rollout.rollout_policy import RolloutPolicy
+from ..rollout.rollouts import RolloutRunner
 from ..types import RolloutEngine
 from .inputs import Inputs
 from .learner import Learner
@@ -54,17 +56,20 @@ def build_learner(policy: Policy, args: GRPOConfig, memory: MemoryRuntime, optim
 def choose_sampling(policy: Policy, inputs: Inputs, args: GRPOConfig) -> Sampling:
     """Work out how tokens are drawn, and make the model's own `generate` stop at the same tokens."""
     generation_config = getattr(unwrapped(policy.model), "generation_config", None)
-    stop_ids = inputs.codec.stop_ids(policy.model, inputs.data.has_chat)
+    chat = inputs.agent.chat if inputs.agent else None
+    stop_ids = inputs.codec.stop_ids(policy.model, inputs.data.has_chat) | (chat.stop_ids if chat else set())
     sampling = Sampling.from_settings(
         settings.SamplingSettings.of(args), stop_ids, policy.head.out_features, generation_config
     )
+    if chat is not None:
+        chat.stop_ids = set(sampling.stop_ids)
     if generation_config is not None:
         stop_at(generation_config, stop_ids, is_adapted=bool(adapter_names(policy.model)))
     return sampling
 
 
 def build_collector(
-    policy: Policy, sampling: Sampling, inputs: Inputs, args: GRPOConfig, memory: MemoryRuntime
+    policy: Policy, sampling: Sampling, inputs: Inputs, args: GRPOConfig, memory: MemoryRuntime, trainer: Any
 ) -> Collector:
     """Make the rollout engine and its collector. Async rollouts sample from a clone of the policy."""
     if policy.hardware.ranks.sequence_parallel_size > 1:
@@ -73,12 +78,16 @@ def build_collector(
         policy = RolloutPolicy(policy)
     engine: RolloutEngine
     strategy = memory.strategy
+    limits = strategy.micro_batch_size, memory.token_limit(policy)
     if args.use_vllm:
-        limits = strategy.micro_batch_size, memory.token_limit(policy)
         engine = VllmEngine(policy, sampling, settings.VllmSettings.of(args), *limits)
     else:
         oom_retry = memory.oom_retry("A rollout", strategy.rollout_batch_size)
         engine = LocalEngine(
             policy, sampling, oom_retry, inputs.tokenizer.decode, strategy.kv_cache_bytes, strategy.cpu_kernels
         )
-    return Collector(policy, engine, inputs.codec, inputs.scorer, settings.AdvantageSettings.of(args))
+    custom = None
+    if inputs.rollout_func is not None:
+        custom = CustomRollouts(inputs.rollout_func, trainer, policy, engine, sampling.stop_ids, limits, args.use_vllm)
+    runner = RolloutRunner(engine, inputs.codec, inputs.agent, custom)
+    return Collector(policy, runner, inputs.scorer, settings.AdvantageSettings.of(args))

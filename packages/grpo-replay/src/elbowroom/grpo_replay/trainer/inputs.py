@@ -1,15 +1,24 @@
 """The first half of making a trainer: checking its arguments and planning its memory, before any weight loads."""
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
+from ..background_loop import BackgroundLoop
 from ..config import GRPOConfig
-from ..config.settings import HardwareSettings, LoadingSettings, MemorySettings, RewardSettings
-from ..data.prompts import PromptCodec
+from ..config.settings import HardwareSettings, LoadingSettings, MemorySettings, RewardSettings, ToolSettings
+from ..data.prompts import EMPTY_CHAT, PromptCodec
 from ..data.scan import check_first_rows, scan_datasets
+from ..environments.agent import Agent
+from ..environments.pool import Factory
+from ..environments.rows import with_empty_prompts
+from ..environments.tool_chat import ToolChat
+from ..environments.tools import Tool
+from ..errors import InputError
 from ..memory.budget import free_unused_memory
 from ..memory.planner import make_plan
 from ..memory.workload import describe_workload
@@ -20,6 +29,8 @@ from ..model.loading.refusals import check_can_train
 from ..model.loading.spec import ModelSource, resolve_model
 from ..rewards.models import reward_callables
 from ..rewards.scorer import Scorer
+from ..rollout.custom import RolloutFunc
+from ..types import Row
 
 Reward = Callable[..., Any] | nn.Module | str
 
@@ -29,6 +40,7 @@ class Inputs:
 
     Attributes:
         source: A loaded model, or the description of one to load.
+        agent: The tools and environments, or None if there are none.
         data: What one pass over the data sets has found.
         plan: The memory plan, or None.
     """
@@ -44,35 +56,85 @@ class Inputs:
         reward_processing_classes: Any,
         quantization_config: Any,
         peft_config: Any,
+        tools: Sequence[Tool] | None = None,
+        rollout_func: RolloutFunc | None = None,
+        environment_factory: Factory | Mapping[str, Factory] | None = None,
         to_plan: bool = False,
     ) -> None:
         loading, reward_settings = LoadingSettings.of(args), RewardSettings.of(args)
         self.hardware = hardware = choose_hardware(HardwareSettings.of(args), getattr(model, "device", None))
+        self._has_environments, self.rollout_func = environment_factory is not None, rollout_func
+        if train_dataset is None and self._has_environments:
+            train_dataset = _rows_for_no_data(args, environment_factory)
+        self.train_dataset = train_dataset
         named = [("train_dataset", train_dataset), *named_parts(eval_dataset, "eval_dataset")]
-        datasets = [(name, dataset) for name, dataset in named if dataset is not None]
+        datasets = [(name, rows_of(dataset, self._has_environments)) for name, dataset in named if dataset is not None]
         columns = check_first_rows(datasets)
+
+        loop, self.agent = BackgroundLoop(args.reward_timeout), None
+        if tools or self._has_environments:
+            self.agent = Agent(tools, environment_factory, ToolSettings.of(args), loop)
+        agent = self.agent
+        _check_rollout_func(rollout_func, agent, args)
         self.rewards = reward_callables(reward_funcs, reward_processing_classes, reward_settings, hardware)
-        self.scorer = Scorer(self.rewards, reward_settings)
-        self.scorer.check_arguments(columns)
+        own_rewards = agent.rewards if agent and self._has_environments else None
+        self.scorer = Scorer(self.rewards, reward_settings, loop, own_rewards)
+        self._check_columns(columns)
 
         self.source = source = resolve_model(model, loading, hardware, peft_config, quantization_config)
         check_can_train(source, loading, peft_config)
         self.tokenizer = load_tokenizer(model, processing_class, loading, source)
-        self.codec = PromptCodec(self.tokenizer, args.chat_template_kwargs, context_length(source))
+        self.codec = PromptCodec(
+            self.tokenizer, args.chat_template_kwargs, context_length(source), agent.schemas if agent else None
+        )
+        if agent and agent.has_tools:
+            agent.chat = ToolChat(self.tokenizer, self.codec, args.response_template)
         to_plan = to_plan or args.memory_budget is not None
         self.data = scan_datasets(datasets, self.codec, exact=to_plan or args.sequence_parallel)
-        self.scorer.check_arguments(self.data.columns)
+        self._check_columns(self.data.columns)
 
         self.plan = None
         if args.memory_budget is not None:
             free_unused_memory()
         if to_plan:
             settings, longest = MemorySettings.of(args), self.data.longest_prompt
+            if self._has_environments:
+                room = (self.codec.context or math.inf) - (args.max_completion_length or 1)
+                longest = int(max(min(longest + args.expected_reset_length, room), longest))
             workload = describe_workload(source, self.rewards, longest, settings, hardware, peft_config)
+            workload = replace(workload, has_own_prompts=self._has_environments or rollout_func is not None)
             # The run holds this batch's rows, the last one's, those sampled ahead, and those in the replay buffer.
             batches = 2 + (args.prefetch_depth or args.max_staleness if args.async_grpo else 0)
             rows = batches * workload.prompts * hardware.ranks.count + args.replay_buffer_size
             self.plan = make_plan(replace(workload, row_bytes=self.data.row_bytes(rows)))
+
+    def _check_columns(self, columns: Collection[str]) -> None:
+        if self.rollout_func is None:  # Its results may have any keyword that a reward needs.
+            self.scorer.check_arguments(columns)
+
+
+def rows_of(dataset: Any, has_environments: bool) -> Any:
+    """Return a data set as the run reads it. With environments, its rows need no prompt."""
+    return with_empty_prompts(dataset) if has_environments else dataset
+
+
+def _rows_for_no_data(args: GRPOConfig, environment_factory: Any) -> list[Row]:
+    """Return one generation batch of empty prompts, for an environment whose `reset` makes up each task."""
+    if isinstance(environment_factory, Mapping):
+        raise InputError("Several environments need a `train_dataset`, whose `environment` column chooses among them.")
+    if args.max_steps <= 0:
+        raise InputError("With no `train_dataset`, `max_steps` must be set.")
+    count = (args.generation_batch_size or 0) // args.num_generations
+    return [{"prompt": copy.deepcopy(EMPTY_CHAT)} for _ in range(count)]
+
+
+def _check_rollout_func(rollout_func: Any, agent: Agent | None, args: GRPOConfig) -> None:
+    if rollout_func is not None and not callable(rollout_func):
+        raise InputError(f"`rollout_func` must be a function, not a {type(rollout_func).__name__}.")
+    if rollout_func is not None and agent is not None and agent.has_tools:
+        raise InputError("`rollout_func` makes whole rollouts, so it cannot go with tools. Call them inside it.")
+    if rollout_func is not None and args.fsdp and args.use_vllm:
+        raise InputError("`rollout_func` can go with `fsdp` or with `use_vllm`, but not with both.")
 
 
 def named_parts(dataset: Any, name: str) -> list[tuple[str, Any]]:

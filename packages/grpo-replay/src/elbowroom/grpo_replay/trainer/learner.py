@@ -52,7 +52,11 @@ class Learner:
             self.oom_retry.first_resort = self._start_checkpointing
 
     def prepare(self, groups: list[Group]) -> list[Group]:
-        """Add the reference's log-probabilities to a new generation batch, and the policy's if later steps use it."""
+        """Add the reference's log-probabilities to a new generation batch, and the policy's if later steps use it.
+
+        A group whose completions have prompts of their own is split by those.
+        """
+        groups = [part for group in groups for part in group.by_prompt()]
         outlasts_a_step = self.batches.steps_per_generation_batch.numerator > 1
         if outlasts_a_step and (corrected := [group for group in groups if group.is_corrected]):
             anchored = iter(self._rescorer.with_logps("anchor_logps", corrected, self.policy))
@@ -88,7 +92,7 @@ class Learner:
         completions = completions_of(groups)
         unmasked = [c for c in completions if not self._is_masked(c)]
         skipped = [c for c in unmasked if not self._has_gradient(c)]
-        sums = StepMetrics(len(completions), sum(len(c.token_ids) for c in unmasked), skipped)
+        sums = StepMetrics(len(completions), sum(c.length for c in unmasked), skipped)
 
         needed = [g.with_completions([c for c in g.completions if self._has_gradient(c)]) for g in groups]
         entropy_grad = bool(self.settings.entropy_coef)
@@ -109,7 +113,7 @@ class Learner:
         return sums
 
     def _is_masked(self, completion: Completion) -> bool:
-        return self.settings.mask_truncated_completions and completion.truncated
+        return (self.settings.mask_truncated_completions and completion.truncated) or not completion.length
 
     def _has_gradient(self, completion: Completion) -> bool:
         has_gradient = completion.advantage or self.settings.beta or self.settings.entropy_coef

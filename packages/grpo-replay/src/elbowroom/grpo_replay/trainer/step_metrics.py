@@ -62,6 +62,8 @@ class StepMetrics:
         elif settings.loss_type != "sapo":
             rows = [row for _, rank_rows in by_rank for row in rank_rows]
             rows += [[0.0, 0.0]] * len(self._skipped)
+            if settings.importance_sampling_level == "sequence":  # Then a whole completion is clipped, or is not.
+                sums["low"], sums["high"] = (sum(row[side] for row in rows) / self.completions for side in (0, 1))
             metrics |= {
                 "clip_ratio/low_mean": sums["low"],
                 "clip_ratio/low_min": min((low for low, _ in rows), default=0.0),

@@ -22,6 +22,8 @@ from ..config import GRPOConfig, settings
 from ..config.launcher import world
 from ..config.sizes import size_text
 from ..data.feed import checked_rows
+from ..environments.pool import Factory
+from ..environments.tools import Tool
 from ..errors import InputError
 from ..files.output_dir import lock_output_dir
 from ..memory.runtime import MemoryRuntime
@@ -30,12 +32,13 @@ from ..model.saving import ModelSaver, processor_files, unsharded_state
 from ..report.files import without_nan
 from ..report.reporter import Reporter, print_above_bar
 from ..report.trackers import Trackers, tracker_names
+from ..rollout.custom import RolloutFunc
 from ..rollout.source import AsyncGroupSource, GroupSource
 from ..types import Metrics
 from .assembly import build_collector, build_learner, choose_sampling, load_policy
 from .early_exit import close_quietly, saving_on_exit
 from .evaluation import evaluate_rows
-from .inputs import Inputs, Reward, named_parts
+from .inputs import Inputs, Reward, named_parts, rows_of
 from .loop import TrainingLoop
 from .script_helpers import ScriptHelpers
 
@@ -84,6 +87,11 @@ class GRPOTrainer(ScriptHelpers):
         optimizers: An optimiser and a learning-rate schedule. Each one that is None is made from `args`.
         quantization_config: How transformers should quantize a model that is given by name, as for QLoRA.
         peft_config: A new adapter to train, such as a `LoraConfig`. If None, the model's trainable weights train.
+        tools: Plain or async functions that the model may call, with type hints and docstrings.
+        rollout_func: Makes the rollouts in place of the trainer. It takes the prompts and the trainer, and returns
+            `prompt_ids`, `completion_ids`, `logprobs` and maybe `env_mask`. Its other keys go to the rewards.
+        environment_factory: Makes an environment for each rollout, whose public methods are tools. It has `reset`, and
+            may have `get_reward` and `close`. With a mapping of factories, each row's `environment` names one.
 
     Attributes:
         model: The model that trains, with its adapter.
@@ -110,14 +118,30 @@ class GRPOTrainer(ScriptHelpers):
         optimizers: tuple[Any, Any] = (None, None),
         quantization_config: Any = None,
         peft_config: Any = None,
+        tools: Sequence[Tool] | None = None,
+        rollout_func: RolloutFunc | None = None,
+        environment_factory: Factory | Mapping[str, Factory] | None = None,
     ) -> None:
         self.args = args = self._validated(GRPOConfig() if args is None else args)
-        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self.eval_dataset = eval_dataset
         self._check_arguments(optimizers[0])
         if args.tf32 is not None and args.device.type == "cuda":
             torch.backends.cuda.matmul.fp32_precision = "tf32" if args.tf32 else "ieee"
-        datasets, tokenizers = (train_dataset, eval_dataset), (processing_class, reward_processing_classes)
-        inputs = Inputs(model, reward_funcs, args, *datasets, *tokenizers, quantization_config, peft_config)
+        inputs = Inputs(
+            model,
+            reward_funcs,
+            args,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            reward_processing_classes,
+            quantization_config,
+            peft_config,
+            tools,
+            rollout_func,
+            environment_factory,
+        )
+        self.train_dataset, self._agent = inputs.train_dataset, inputs.agent
         self._ranks, self.processing_class = inputs.hardware.ranks, inputs.tokenizer
 
         self._memory = memory = MemoryRuntime(settings.MemorySettings.of(args), inputs.hardware, inputs.plan)
@@ -128,7 +152,7 @@ class GRPOTrainer(ScriptHelpers):
             self.model, self._identity = policy.model, ModelIdentity.of(policy.model)
             self._learner = build_learner(policy, args, memory, optimizers)
             sampling = choose_sampling(policy, inputs, args)
-            self._collector = build_collector(policy, sampling, inputs, args, memory)
+            self._collector = build_collector(policy, sampling, inputs, args, memory, self)
         files = processor_files(
             self.model, spec.hub_options if spec else hub_options(settings.LoadingSettings.of(args))
         )
@@ -153,6 +177,11 @@ class GRPOTrainer(ScriptHelpers):
         """The learning-rate schedule. Unless one was given, it is None until `train` starts."""
         return self._learner.optimizer.schedule
 
+    @property
+    def environments(self) -> list[Any] | None:
+        """This rank's environment for each rollout of the latest batch, or None if the run has none."""
+        return self._agent.environments if self._agent else None
+
     def train(self, resume_from_checkpoint: str | PathLike[str] | bool | None = None) -> TrainOutput:
         """Train for `max_steps`, or else for `num_train_epochs`. A second call starts from the trained weights.
 
@@ -168,6 +197,7 @@ class GRPOTrainer(ScriptHelpers):
         Raises:
             InputError: There is no data, `output_dir` is in use, or the checkpoint does not fit this run.
             RewardError: A reward function failed.
+            RolloutError: An environment or `rollout_func` failed.
             CheckpointWriteError: A checkpoint could not be written.
             ServerError: The vLLM server failed, and retries did not help.
         """
@@ -216,7 +246,7 @@ class GRPOTrainer(ScriptHelpers):
                 resources.callback(self._collector.close)
                 resources.enter_context(self._memory.budget.enforced(self.model))
             for name, part in named_parts(dataset, metric_key_prefix):
-                rows = checked_rows(part, "eval_dataset")
+                rows = checked_rows(rows_of(part, self.environments is not None), "eval_dataset")
                 means = evaluate_rows(
                     rows, self._collector, self._learner, settings.EvalSettings.of(self.args), self.state
                 )
@@ -294,7 +324,8 @@ class GRPOTrainer(ScriptHelpers):
         state.is_local_process_zero = self.is_local_process_zero()
 
         source_class = AsyncGroupSource if args.async_grpo else GroupSource
-        source = source_class(self.train_dataset, self._collector, settings.SourceSettings.of(args))
+        rows = rows_of(self.train_dataset, self.environments is not None)
+        source = source_class(rows, self._collector, settings.SourceSettings.of(args))
         resources.callback(close_quietly, source.close)
         reporter = Reporter(settings.ReportSettings.of(args), state)
         loop = TrainingLoop(self, state, source, learner, reporter, checkpoints, settings.LoopSettings.of(args))

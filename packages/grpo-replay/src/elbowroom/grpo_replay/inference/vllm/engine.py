@@ -4,7 +4,7 @@ import math
 import random
 import statistics
 from collections.abc import Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any
 
@@ -13,19 +13,22 @@ from ...distributed.ranks import Ranks
 from ...errors import InputError, ServerError
 from ...model.architecture import context_length
 from ...model.forward.probes import probe_tokens
-from ...model.micro_batches import TokenLimit, micro_batches
+from ...model.micro_batches import TokenLimit
 from ...model.policy import Policy
-from ...types import Completion, Group, Prompt, completions_of
+from ...model.rescoring import as_if_sampled
+from ...types import Completion, Episode, Prompt, RolloutEngine, groups_in_order
 from ..lengths import CompletionLimit
+from ..requests import Request
 from ..sampler import Sampling
+from ..turns import POLL, Turns
 from .adapter import ServedAdapter, check_is_servable, served_models
 from .client import Client
 
 _PROBE_PROMPT, _PROBE_TOKENS, _PROBE_COUNT = 6, 8, 4
 
 
-class VllmEngine:
-    """A `RolloutEngine` that samples on a vLLM server. At the start, it checks that the server has the same model."""
+class VllmEngine(RolloutEngine):
+    """Samples on a vLLM server. At the start, it checks that the server has the same model."""
 
     def __init__(
         self, policy: Policy, sampling: Sampling, settings: VllmSettings, micro_batch_size: int, token_limit: TokenLimit
@@ -45,37 +48,51 @@ class VllmEngine:
         finally:
             self.close()
 
-    def generate(
-        self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int = 0
-    ) -> list[list[Completion]]:
-        """Sample `count` completions for each prompt, as `RolloutEngine.generate` describes."""
+    def run(self, groups: Sequence[Sequence[Episode]], seed: int, first: int = 0) -> list[list[Completion]]:
+        """Run episodes, as `RolloutEngine.run` describes. The server's prefix cache holds their earlier turns."""
         self._client.stop.clear()
-        groups: list[list[Completion]] = []
+        turns = Turns(groups, self._limit, seed, first)
         # Ranks that go on to gather a sharded model must first agree that none has failed.
         ranks = self._policy.hardware.ranks if self._policy.hardware.ranks.is_sharded else Ranks()
-        ranks.gather_results(lambda: groups.extend(self._sample(prompts, count, seed, first)))
+        ranks.gather_results(lambda: self._finish(turns))
         if self._sampling.is_plain:
-            return groups
+            return turns.completions()
         # The server's log-probabilities are taken after top-k, top-p and penalties, but a ratio needs those before.
         with self._policy.unsharded():
-            return [self._rescored(prompt, completions) for prompt, completions in zip(prompts, groups, strict=True)]
+            pairs = zip(groups, turns.completions(), strict=True)
+            return [self._rescored([episode.prompt for episode in group], sampled) for group, sampled in pairs]
 
-    def _sample(self, prompts: Sequence[Sequence[int]], count: int, seed: int, first: int) -> list[list[Completion]]:
-        """Sync the adapter, and request all prompts concurrently. The first failure cancels the rest."""
-        name, sampling = self._adapter.sync(), self._sampling
+    def _finish(self, turns: Turns) -> None:
+        """Sync the adapter, and request each turn as soon as it is the model's. The first failure cancels the rest."""
+        name = self._adapter.sync()
+        asked: dict[Future[list[Completion]], list[Request]] = {}
         with ThreadPoolExecutor(self._settings.vllm_max_concurrency, "grpo-vllm") as pool:
-            futures = [
-                pool.submit(self._complete, name, prompt, count, f"{seed}/{index}", sampling)
-                for index, prompt in enumerate(prompts, first)
-            ]
+
+            def ask(requests: list[Request], seed: str) -> None:
+                history, room = [*requests[0].prompt, *requests[0].token_ids], requests[0].room_left
+                asked[pool.submit(self._complete, name, history, len(requests), room, seed, self._sampling)] = requests
+
             try:
-                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                    future.result()
+                for group in turns.groups:  # A group's first turns are one request, if they have one prompt.
+                    for number, prompt in enumerate(dict.fromkeys(request.prompt for request in group)):
+                        alike = [request for request in group if request.prompt == prompt]
+                        ask(alike, alike[0].seed if number else alike[0].seed.rpartition("/")[0])
+                while turns:
+                    if self._client.stop.is_set():
+                        raise CancelledError
+                    pending: list[Future[Any]] = [*asked, *turns.replies]
+                    wait(pending, POLL, FIRST_COMPLETED)
+                    for future in [future for future in asked if future.done()]:
+                        for request, turn in zip(asked.pop(future), future.result(), strict=True):
+                            request.record_turn(turn)
+                            turns.end_turn(request)
+                    for request in turns.take_replies():
+                        if not request.is_done:
+                            ask([request], f"{request.seed}/{request.turn_start}")
             except BaseException:
-                while wait(futures, 0.05).not_done:
+                while wait(asked, POLL).not_done:
                     self.interrupt()
                 raise
-        return [future.result() for future in futures]
 
     def interrupt(self) -> None:
         self._client.interrupt()
@@ -84,10 +101,9 @@ class VllmEngine:
         self._adapter.close()
 
     def _complete(
-        self, name: str, prompt: Sequence[int], count: int, seed: str, sampling: Sampling
+        self, name: str, prompt: Sequence[int], count: int, room: int, seed: str, sampling: Sampling
     ) -> list[Completion]:
         """Request one prompt's completions from the adapter called `name`, with retries."""
-        room = min(self._limit.room_after(len(prompt)), sampling.max_tokens or 2**31)
         # Every setting is sent, so that the server's own defaults play no part.
         body = {
             "model": name,
@@ -125,17 +141,12 @@ class VllmEngine:
         return [replace(completions[0]) for _ in range(count)] if sampling.greedy else completions
 
     def _rescored(
-        self, prompt: Sequence[int], completions: list[Completion], temperature: float | None = None
+        self, prompts: Sequence[Prompt], completions: list[Completion], temperature: float | None = None
     ) -> list[Completion]:
         """Return the completions with the local policy's log-probabilities and entropy in place of the server's."""
-        found, group = [], Group(Prompt({}, tuple(prompt)), tuple(completions), 0)
-        for batch in micro_batches([group], *self._micro_batch_limits):
-            with self._policy.scoring(batch, training=False, alone=True, temperature=temperature) as scores:
-                rows = zip(completions_of(batch), scores.logps.tolist(), scores.entropy.sum(1).tolist(), strict=True)
-            for completion, logps, entropy in rows:
-                logps = tuple(logps[: len(completion.token_ids)])
-                found.append(replace(completion, sampling_logps=logps, sampling_entropy=entropy))
-        return found
+        return as_if_sampled(
+            groups_in_order(prompts, completions), self._policy, *self._micro_batch_limits, temperature
+        )
 
     def _check_agreement(self) -> None:
         """Check that the server's log-probabilities match ours. Names cannot tell, as one model may have several."""
@@ -143,12 +154,12 @@ class VllmEngine:
         sampling = Sampling(frozenset(), _PROBE_TOKENS, temperature=temperature)
         models = f"It serves {self._served}, and this run trains {self._policy.model.name_or_path or 'its own model'}"
         try:
-            theirs = self._complete(self._adapter.sync(), prompt, _PROBE_COUNT, "probe", sampling)
+            theirs = self._complete(self._adapter.sync(), prompt, _PROBE_COUNT, _PROBE_TOKENS, "probe", sampling)
         except ServerError as error:
             raise ServerError(f"{error} {models}.", error.status) from None
 
         def gap(at: float) -> float:
-            pairs = zip(theirs, self._rescored(prompt, theirs, at), strict=True)
+            pairs = zip(theirs, self._rescored([Prompt({}, tuple(prompt))] * len(theirs), theirs, at), strict=True)
             logps = (zip(one.sampling_logps, other.sampling_logps, strict=True) for one, other in pairs)
             return statistics.fmean(abs(a - b) for sequence in logps for a, b in sequence)
 
@@ -174,7 +185,7 @@ def _completions(reply: Any, body: dict[str, Any], vocabulary: int) -> list[Comp
         completions = []
         for choice in choices:
             ids, logps = tuple(choice["token_ids"]), tuple(choice["logprobs"]["token_logprobs"])
-            if not 0 < len(ids) == len(logps) or not all(map(math.isfinite, logps)):
+            if not 0 < len(ids) == len(logps) <= body["max_tokens"] or not all(map(math.isfinite, logps)):
                 raise ValueError("its tokens and log-probabilities do not match")
             if not 0 <= min(ids) <= max(ids) < vocabulary:
                 raise ValueError("it has tokens that the model lacks")

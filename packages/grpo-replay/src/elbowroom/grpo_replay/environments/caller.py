@@ -1,0 +1,97 @@
+"""Where the user's tools and environments run."""
+
+import inspect
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, InvalidStateError, wait
+from contextlib import suppress
+from typing import Any
+
+from ..background_loop import BackgroundLoop, TimeIsUp
+from ..errors import SignalExit
+from ..worker_thread import WorkerThread, run_into
+
+PATIENCE = 10  # This many seconds are given to an environment to close.
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+class Caller:
+    """Runs one rollout's calls: async ones on the loop that all share, and plain ones on a thread of its own.
+
+    So an environment is made, used and closed on one thread, as a database connection or a browser needs.
+
+    Attributes:
+        is_threaded: If false, plain calls run on the thread that starts them.
+        has_abandoned: Whether a call was given up on. It may have left its environment in any state.
+    """
+
+    def __init__(self, loop: BackgroundLoop, is_threaded: bool) -> None:
+        self._loop, self.is_threaded, self.has_abandoned = loop, is_threaded, False
+        self._thread: WorkerThread | None = None
+        self._interrupted: Future[None] = Future()
+        self._running: dict[Future[Any], bool] = {}  # Each says whether it is on the thread.
+
+    def start(self, function: Callable[..., Any], /, **arguments: Any) -> Future[Any]:
+        """Start a call. Its future has the result, or whatever the function raised."""
+
+        async def run_async() -> Any:
+            return await function(**arguments)
+
+        def run_plain() -> Any:
+            result = function(**arguments)
+            return self._loop.submit(result).result() if inspect.isawaitable(result) else result
+
+        if self._interrupted.done():
+            raise CancelledError
+        if is_async(function):
+            future = self._loop.submit(run_async())
+        elif self.is_threaded:
+            self._thread = self._thread or WorkerThread("grpo-tool")
+            future = self._thread.submit(run_plain)
+        else:
+            future = run_into(Future(), run_plain, (Exception, SystemExit))
+            if isinstance(future.exception(), SignalExit):
+                future.result()
+        self._running[future] = not is_async(function)
+        return future
+
+    def wait(self, future: Future[Any], seconds: float | None = None) -> None:
+        """Wait for a call to end. Raise `TimeIsUp` after `seconds`, and `CancelledError` after `interrupt`."""
+        wait([future, self._interrupted], seconds, FIRST_COMPLETED)
+        if self._interrupted.done():
+            raise CancelledError
+        if not future.done():
+            self._abandon(future)
+            raise TimeIsUp
+        self._running.pop(future, None)
+
+    def interrupt(self) -> None:
+        """Give up on the calls that are running, and refuse later ones. Any thread may call this."""
+        self.has_abandoned = True
+        with suppress(InvalidStateError):  # It was interrupted before.
+            self._interrupted.set_result(None)
+        for future in [future for future in list(self._running) if not future.done()]:
+            self._abandon(future)
+
+    def successor(self) -> "Caller":
+        """Interrupt this caller, and return one that has its thread, to close the environment with."""
+        self.interrupt()
+        caller = Caller(self._loop, self.is_threaded)
+        caller._thread, self._thread = self._thread, None
+        return caller
+
+    def close(self) -> None:
+        """End the thread, which must be idle."""
+        if self._thread is not None:
+            self._thread.stop()
+            self._thread.join(PATIENCE)
+
+    def _abandon(self, future: Future[Any]) -> None:
+        """Cancel a call. A thread cannot be stopped, so it is left to end by itself, and later calls get a new one."""
+        self.has_abandoned = True
+        future.cancel()
+        if self._running.pop(future, False) and (thread := self._thread) is not None:
+            self._thread = None
+            thread.stop(drop_jobs=True)
