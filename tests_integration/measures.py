@@ -2,9 +2,14 @@
 
 import ctypes
 import gc
+import re
 import statistics
+import subprocess
+import sys
 
 import torch
+
+import simulated_cuda
 
 
 class _Heap(ctypes.Structure):
@@ -71,3 +76,18 @@ def assert_saved_memory(got, plain, names, device):
         assert got.offloaded_bytes
     if {"offload", "checkpoint", "pieces"} & set(names) and can_measure(device):
         assert got.rises.usual < 0.6 * plain.rises.usual
+
+
+def command(*arguments):
+    full = [sys.executable, "-m", "elbowroom.grpo_replay", *arguments]
+    # These runs are for their memory, so the simulated device need not compute them.
+    environment = simulated_cuda.environment(shapes_only=True) | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(full, capture_output=True, text=True, env=environment)
+    assert bool(done.returncode) == ("1MiB" in arguments), done.stderr[-3000:]  # that one is refused
+    return done.stdout + done.stderr
+
+
+def mib(pattern, text):
+    found = re.search(pattern.format(r"([\d.]+)([MG])iB"), text)
+    assert found, text
+    return float(found[1]) * (1024 if found[2] == "G" else 1)

@@ -4,7 +4,6 @@ import gc
 import json
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -16,7 +15,6 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
-import simulated_cuda
 from elbowroom.fp8_kernels import quantize_model
 from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
 from elbowroom.grpo_replay.cli.main import main
@@ -29,7 +27,7 @@ from elbowroom.memory_utils import available_memory, clear_device_cache
 from elbowroom.offload_weights import streaming_handle
 from elbowroom.offload_weights.tiers.place import is_ram_backed
 from grpo_runs import run
-from measures import assert_same_result
+from measures import assert_same_result, command, mib
 from tiny_architectures import store_tiny
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="a CPU's budget needs it")
@@ -41,21 +39,6 @@ def flags_for(folder, tmp_path, prompt, device="cpu"):
     text = "--reward length(target=2) --lora-r 4 --max-completion-length 8 --max-steps 1 --entropy-coef 0.1"
     text += " --use-cpu" * (device == "cpu")
     return [*text.split(), "--model", str(folder), "--dataset", str(rows), "--output-dir", str(tmp_path / "out")]
-
-
-def command(*arguments):
-    full = [sys.executable, "-m", "elbowroom.grpo_replay", *arguments]
-    # These runs are for their memory, so the simulated device need not compute them.
-    environment = simulated_cuda.environment(shapes_only=True) | {"OMP_NUM_THREADS": "1"}
-    done = subprocess.run(full, capture_output=True, text=True, env=environment)
-    assert bool(done.returncode) == ("1MiB" in arguments), done.stderr[-3000:]  # that one is refused
-    return done.stdout + done.stderr
-
-
-def mib(pattern, text):
-    found = re.search(pattern.format(r"([\d.]+)([MG])iB"), text)
-    assert found, text
-    return float(found[1]) * (1024 if found[2] == "G" else 1)
 
 
 @pytest.mark.parametrize(

@@ -291,3 +291,24 @@ def script(monkeypatch):
         monkeypatch.setattr(StopRule, "record", scripted)
 
     return use
+
+
+@pytest.fixture(scope="session")
+def vision():
+    """The names in vision_models.py."""
+    return types.SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("vision_models.py"))))
+
+
+@pytest.fixture
+def make_viewer(vision, make_trainer, tmp_path):
+    """A trainer of a vision model that is loaded by name, with its processor."""
+
+    def make(family="idefics3", rows=None, **options):
+        if not (folder := tmp_path / family).exists():
+            vision.save(family, folder)
+        # For Qwen3.5, transformers loads its own class of tokenizer, whatever the files say.
+        processor = vision.make_processor(family) if "3_5" in family else None
+        defaults = {"processing_class": processor, "optim": "sgd", "bf16": False, "shuffle_dataset": False}
+        return make_trainer(str(folder), rows=rows or vision.rows(), **defaults | options)
+
+    return make

@@ -32,7 +32,10 @@ CASES = {
     "ddp, in an environment": {"agent": True, "beta": 0.1, "eval_strategy": "epoch"},
     "fsdp, in an environment": {"agent": True, "fsdp": True},
     "split, in an environment": SPLIT | {"agent": True, "loss_type": "grpo"},
+    "ddp, with images": {"images": True, "beta": 0.1, "num_iterations": 3},
+    "fsdp, with images": {"images": True, "fsdp": True, "freeze_vision_tower": True, "num_iterations": 3},
 }
+VISION = runpy.run_path(str(Path(__file__).with_name("vision_models.py")))
 AGENTS = runpy.run_path(str(Path(__file__).with_name("agent_models.py")))
 ROWS = [{"prompt": f"{'x' * (n % 3 * 5)}{n}="} for n in range(10)]
 
@@ -68,6 +71,9 @@ def trainer_for(model, folder, options, reward=reward, **arguments):
     if options.pop("agent", False):
         model, rows, settings["max_completion_length"] = AGENTS["make_model"](), AGENTS["rows"](), 60
         arguments |= {"processing_class": AGENTS["make_tokenizer"](), "environment_factory": AGENTS["Counter"]}
+    if options.pop("images", False):
+        model, rows = VISION["make_model"]("qwen3_vl"), VISION["rows"](6, most_images=2)
+        arguments |= {"processing_class": VISION["make_processor"]("qwen3_vl")}
     config = GRPOConfig(folder, **settings | options)
     kind = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)
     return kind(model, reward, config, rows, rows[:3], peft_config=lora, **arguments)

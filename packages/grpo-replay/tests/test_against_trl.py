@@ -232,3 +232,54 @@ def test_same_trajectories_give_the_same_weights_and_logs(agents, tmp_path, monk
     for got, expected in zip(mine.state.log_history[:2], theirs.state.log_history[:2], strict=True):
         del expected["step_time"]
         assert {name: got.get(name) for name in expected} == pytest.approx(expected, rel=2e-3, abs=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("idefics3", {"peft_config": True, "beta": 0.1}),
+        ("qwen2_5_vl", {"num_iterations": 2}),
+        ("qwen3_vl", {"beta": 0.1}),
+        ("qwen3_5", {"peft_config": True}),
+        ("gemma3", {"loss_type": "grpo"}),
+    ],
+)
+def test_same_images_give_the_same_weights_and_logs(vision, digit_reward, tmp_path, monkeypatch, family, options):
+    options = {"max_steps": 2, "shuffle_dataset": False, "optim": "sgd", "learning_rate": 0.1} | options
+    folder, peft_config = vision.save(family, tmp_path / "model"), lora() if options.pop("peft_config", None) else None
+    options["generation_kwargs"] = {"suppress_tokens": [0, vision.VIDEO]}
+    mine, theirs = (
+        library.GRPOTrainer(
+            folder,
+            digit_reward,
+            library.GRPOConfig(str(tmp_path / library.__name__), **COMMON | options),
+            datasets.Dataset.from_list(vision.rows()),
+            processing_class=vision.make_processor(family),
+            peft_config=copy.deepcopy(peft_config),
+        )
+        for library in (ours, trl)
+    )
+    sampled, run = [], LocalEngine.run
+
+    def noting(self, episodes, seed, first):
+        groups = run(self, episodes, seed, first)
+        prompts = [list(episode.prompt.token_ids) for episode in itertools.chain(*episodes)]
+        sampled.append((prompts, [list(completion.token_ids) for completion in itertools.chain(*groups)]))
+        return groups
+
+    def replaying(prompt_ids, *_, **__):
+        prompts, completions = sampled.pop(0)
+        assert prompt_ids == prompts
+        return completions, None, None
+
+    monkeypatch.setattr(LocalEngine, "run", noting)
+    start, theirs._generate_single_turn = copy.deepcopy(mine.model.state_dict()), replaying
+    mine.train()
+    theirs.train()
+
+    changed = [name for name, weight in mine.model.state_dict().items() if not torch.equal(weight, start[name])]
+    assert {"vis" in name for name in changed} == {True, False}
+    torch.testing.assert_close(mine.model.state_dict(), theirs.model.state_dict(), atol=2e-5, rtol=1e-3)
+    for got, expected in zip(mine.state.log_history[:2], theirs.state.log_history[:2], strict=True):
+        del expected["step_time"]
+        assert {name: got.get(name) for name in expected} == pytest.approx(expected, rel=2e-3, abs=2e-5)

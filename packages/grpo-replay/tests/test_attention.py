@@ -40,6 +40,29 @@ def random_layer(rng, device):
     return heads, key_heads, *rng.choice([(16, 16), (24, 16), (32, 80)]), scoring
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_runs_of_a_prompt_may_see_each_other_both_ways(monkeypatch, device, seed):
+    monkeypatch.setattr(tiled_attention, "TILE", 12)
+    rng = random.Random(seed)
+    edges = sorted(rng.sample(range(60), 4))
+    runs, completion = [range(*edges[:2]), range(*edges[2:])], rng.randint(1, 9)
+    scoring = Scoring(0.3, rng.choice([None, 1.5]), window=rng.choice([None, 2 * max(map(len, runs))]))
+    torch.manual_seed(seed)
+    tensors = [torch.randn(1, 2, 60 + completion, 16, device=device, requires_grad=True) for _ in range(3)]
+    got = BlockAttention(group_blocks([([0] * 60, [[0] * (completion + 1)])], [runs]))(*tensors, scoring)
+
+    distance = torch.arange(60 + completion)[:, None] - torch.arange(60 + completion)
+    is_seen = distance >= 0
+    for run in runs:
+        is_seen[run.start : run.stop, run.start : run.stop] = True
+    is_seen &= distance < (scoring.window or 99)
+    scores = scoring.capped(tensors[0] @ tensors[1].mT * 0.3).masked_fill(~is_seen.to(device), -torch.inf)
+    expected, weights = (scores.softmax(-1) @ tensors[2]).transpose(1, 2), torch.randn_like(got)
+    torch.testing.assert_close(got, expected)
+    grads = (torch.autograd.grad(output, tensors, weights) for output in (got, expected))
+    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_packed_rows_attend_as_each_sequence_would_alone(monkeypatch, device, seed):
     monkeypatch.setattr(tiled_attention, "TILE", 12)

@@ -254,7 +254,7 @@ def test_the_hub_token_is_not_saved(make_trainer, model_folder, tmp_path):
         ({"rows": []}, "has no rows"),
         ({"rows": [{"prompt": "a"}, {"question": "b"}]}, "Row 1 of `train_dataset`: there is no `prompt`"),
         ({"rows": [{"prompt": [{"content": "a"}]}]}, "message 1 needs a `role`"),
-        ({"rows": [{"prompt": "a", "image": b"png"}]}, "only text is supported"),
+        ({"rows": [{"prompt": [{"role": "user", "content": "a"}], "image": b"png"}]}, "llama model reads only text"),
         ({"rows": iter(HELD_OUT)}, "read only once"),
         ({"eval_strategy": "epoch"}, "no `eval_dataset`"),
         ({"reward": []}, "at least one reward"),

@@ -1,4 +1,4 @@
-"""The vocabulary of a GRPO step. The data here is unpadded, immutable and on no device."""
+"""The vocabulary of a GRPO step. The data here is unpadded and on no device. Only the caches of images change."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -11,6 +11,30 @@ Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
 
 
+@dataclass(unsafe_hash=True)
+class Images:
+    """The images of a prompt, with what has been computed from them. Equal pictures make equal objects.
+
+    Attributes:
+        digest: A hash of the pictures' pixels.
+        pictures: The PIL images, in RGB.
+        grids: Each one's patches in time, height and width, for a model whose positions have those three axes.
+        pixels: The processor's tensors, while the vision tower may need them again.
+        features: The tower's output on the host, [inputs of the language model, image tokens, width].
+        version: The policy version that gave `features`.
+    """
+
+    digest: str
+    pictures: tuple[Any, ...] = field(compare=False)
+    grids: tuple[tuple[int, ...], ...] = field(default=(), compare=False)
+    pixels: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+    features: Any = field(default=None, compare=False, repr=False)
+    version: int = field(default=-1, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"pixels": None}  # Another rank makes them in less time than it would receive them.
+
+
 @dataclass(frozen=True)
 class Prompt:
     """A tokenized row of the data set.
@@ -20,12 +44,14 @@ class Prompt:
         token_ids: The tokens that the model reads.
         rerolls: How often the prompt has been queued again because no completion solved it.
         serial: The row's position among all the rows that the run has taken.
+        images: Its images. They are read at rollout, and until then `token_ids` has one placeholder for each.
     """
 
     row: Row = field(compare=False)
     token_ids: tuple[int, ...]
     rerolls: int = 0
     serial: int = -1
+    images: Images | None = None
 
 
 @dataclass(frozen=True)

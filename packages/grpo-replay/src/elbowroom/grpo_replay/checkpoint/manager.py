@@ -96,7 +96,7 @@ class CheckpointManager:
         if progress.get("is_partly_updated"):
             self._changes.append(f"Some weights in {folder} have a part of the next update, which an error cut short.")
 
-        position = progress["position"] = from_json(progress["position"])
+        position = progress["position"] = from_json(progress["position"], folder)
         position["batches_taken"] = position["batches_taken"] * batch_size_in(options) // batch_size_in(self._options)
         return Snapshot(state, progress, dict(enumerate(tensors["random"])).get(self._ranks.index), tensors)
 
@@ -156,7 +156,7 @@ class CheckpointManager:
             self._saver.write(new, unsharded)
             write_tensors(new, tensors)
             (new / _STATE).write_text(json.dumps(asdict(state), indent=2, default=str) + "\n")
-            (new / _PROGRESS).write_text(json.dumps(progress, default=to_json) + "\n")
+            (new / _PROGRESS).write_text(json.dumps(progress, default=lambda value: to_json(value, new)) + "\n")
 
         def write() -> None:
             limit = None if is_partly_updated else self._options["save_total_limit"]

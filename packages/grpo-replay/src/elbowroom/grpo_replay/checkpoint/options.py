@@ -8,7 +8,7 @@ from ..errors import InputError
 
 # If one of these changed, the stored position, weights or optimiser state would mean something else.
 _FIXED = (
-    *("num_generations", "num_iterations", "seed", "data_seed", "shuffle_dataset", "fp8"),
+    *("num_generations", "num_iterations", "seed", "data_seed", "shuffle_dataset", "fp8", "freeze_vision_tower"),
     *("optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
 )
 _BATCH = ("generation_batch_size", "steps_per_generation", "gradient_accumulation_steps")

@@ -40,6 +40,7 @@ class Job:
         dataset_test_split: The split to evaluate on.
         eval_dataset_name: Held-out data, in the same forms. Evaluated at the end.
         prompt_column: The column with the prompt. By default it is prompt, or else messages.
+        image_column: The column with the path of an image, or a list of paths, from the data's folder. Implies as_chat.
         as_chat: Send each text prompt as a user's message, through the chat template.
         system_prompt: A system message for chats that have none. Implies as_chat.
         use_peft: Train a LoRA adapter. By default it is on if a lora option or load_in_4bit is given.
@@ -64,6 +65,7 @@ class Job:
     dataset_test_split: str = "test"
     eval_dataset_name: str | None = None
     prompt_column: str | None = None
+    image_column: str | None = None
     as_chat: bool = False
     system_prompt: str | None = None
     use_peft: bool | None = None

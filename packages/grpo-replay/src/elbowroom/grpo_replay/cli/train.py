@@ -85,8 +85,8 @@ def _link_as_interrupted(checkpoint: Path) -> None:
 def _load_data(job: Job, config: GRPOConfig) -> tuple[Rows | None, Rows | None]:
     """Return the training rows and any evaluation rows. Evaluation data turns on a final evaluation in `config`."""
     has_environment, name = bool(job.environment_factory), job.dataset_name
-    as_chat = job.as_chat or has_environment or bool(job.tools)
-    shape = RowFormat(job.prompt_column, as_chat, job.system_prompt, needs_prompt=not has_environment)
+    as_chat = job.as_chat or has_environment or bool(job.tools or job.image_column)
+    shape = RowFormat(job.prompt_column, as_chat, job.system_prompt, not has_environment, job.image_column)
     if name is None and job.system_prompt:
         raise InputError("--system-prompt goes into the data's prompts, so give --dataset too.")
     train_rows = load_rows(name, shape, job.dataset_train_split, job.dataset_config) if name else None

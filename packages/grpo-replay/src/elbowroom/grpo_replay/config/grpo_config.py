@@ -72,6 +72,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         model_init_kwargs: Keywords for `from_pretrained`, such as `dtype` or `revision`.
         trust_remote_code: Let a model's repository run its own code.
         disable_dropout: Train with all dropout off.
+        freeze_vision_tower: Keep the vision tower and its projector as they are, even where the data has images.
         use_cpu: Train on the CPU even where there is a GPU.
         bf16: Use bf16 mixed precision. If unset, it is on for GPUs that support it.
         fp16: Use fp16 mixed precision, with loss scaling.
@@ -217,6 +218,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     model_init_kwargs: _MappingOrNone = None
     trust_remote_code: bool = False
     disable_dropout: bool = False
+    freeze_vision_tower: bool = False
     use_cpu: bool = False
     bf16: bool | None = None
     fp16: bool = False

@@ -1,6 +1,6 @@
 """Small frozen views of a `GRPOConfig`, one for each part of the trainer. `GRPOConfig` documents the fields."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from fractions import Fraction
 from typing import Any, ClassVar, Self, dataclass_transform
 
@@ -9,7 +9,10 @@ from .grpo_config import GRPOConfig
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Settings:
-    """Subclasses are frozen dataclasses. A field is named after an option or method of the config, or is nested."""
+    """Subclasses are frozen dataclasses. A field is named after an option or method of the config, or is nested.
+
+    A field that has a default is not an option. The trainer sets it once it has seen the data.
+    """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
@@ -24,7 +27,9 @@ class Settings:
             value = annotation.of(config) if hasattr(annotation, "of") else getattr(config, name)
             return value() if callable(value) else value
 
-        return cls(**{option.name: read(option.name, option.type) for option in fields(cls)})
+        return cls(
+            **{option.name: read(option.name, option.type) for option in fields(cls) if option.default is MISSING}
+        )
 
 
 class HardwareSettings(Settings):
@@ -47,6 +52,8 @@ class LoadingSettings(Settings):
     fsdp: str | None
     memory_budget: str | None
     weight_budget: str | None
+    freeze_vision_tower: bool
+    has_images: bool = False
 
 
 class PolicySettings(Settings):

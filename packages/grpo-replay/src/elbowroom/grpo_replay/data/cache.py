@@ -16,7 +16,7 @@ from ..files.locks import locked
 logger = logging.getLogger(__name__)
 
 SMALL_DATA = 2**20  # Data of up to this many bytes is quick to read again, so it is never cached.
-_VERSION = 2  # Increase this when the way that rows are read, checked or measured changes.
+_VERSION = 3  # Increase this when the way that rows are read, checked or measured changes.
 _MAX_IDLE_SECONDS = 30 * 24 * 3600  # An entry that is unused for this many seconds is deleted.
 
 

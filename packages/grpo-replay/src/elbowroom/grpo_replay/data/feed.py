@@ -10,7 +10,10 @@ from ..config.settings import SourceSettings
 from ..errors import InputError
 from ..types import Row
 from .mapped import without_resident_pages
+from .pictures import READING_ERRORS
 from .prompts import check_row
+
+_END: Any = object()
 
 
 def is_indexable(dataset: Any) -> bool:
@@ -24,11 +27,19 @@ def checked_rows(dataset: Any, name: str) -> Iterator[Row]:
         raise InputError(f"`{name}` must be a data set or a list of rows, not {type(dataset).__name__}.{hint}")
     dataset = without_resident_pages(dataset)
     rows = dataset if isinstance(dataset, Iterable) else (dataset[index] for index in range(len(dataset)))
-    index = -1
-    for index, row in enumerate(rows):
+    remaining = iter(rows)
+    for index in count():
+        try:
+            row = next(remaining, _END)
+        except InputError:
+            raise
+        except READING_ERRORS as error:  # `datasets` decodes an image as its row is read.
+            raise InputError(f"Row {index} of `{name}` cannot be read: {error}") from error
+        if row is _END:
+            break
         check_row(row, f"Row {index} of `{name}`")
         yield row
-    if index < 0:
+    if not index:
         raise InputError(f"`{name}` has no rows.")
 
 

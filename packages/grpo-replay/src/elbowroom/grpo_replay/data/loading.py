@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from .cache import SMALL_DATA, cached_file, file_versions
 from .folders import SplitFiles, load_split, text_files_in
 from .formats import DataFile, is_data_file
 from .mapped import without_resident_pages
+from .pictures import image_blocks
 from .prompts import EMPTY_CHAT, check_row
 from .records import Record, RecordFile, write_records
 
@@ -34,6 +36,8 @@ class RowFormat:
     as_chat: bool = False
     system_prompt: str | None = None
     needs_prompt: bool = True  # An environment may give all of it.
+    image_column: str | None = None
+    folder: Path = Path()  # The paths of images start here.
 
     @property
     def prompt_columns(self) -> tuple[str, ...]:
@@ -99,6 +103,8 @@ Rows = Sequence[LocatedRow] | FileRows | DatasetRows
 def load_rows(source: str, shape: RowFormat, split: str = "train", config: str | None = None) -> Rows:
     """Load the rows of a file, a folder or a Hub data set. `split` and `config` apply to the last two."""
     path, files = Path(source).expanduser(), None
+    if path.exists():
+        shape = replace(shape, folder=(path if path.is_dir() else path.parent).absolute())
     if path.is_file():
         files = SplitFiles("train", {"train": [DataFile(path, str(path), path.suffix)]})
     elif path.is_dir():
@@ -116,6 +122,8 @@ def load_rows(source: str, shape: RowFormat, split: str = "train", config: str |
         rows = FileRows(files, shape) if small is None else small
     if not len(rows):
         raise InputError(f"{source} has no rows.")
+    if shape.image_column and not any(row["images"] for row in rows):
+        raise InputError(f"{source} has no image in a column `{shape.image_column}`.")
     return rows
 
 
@@ -161,8 +169,28 @@ def _row(record: Any, where: str, shape: RowFormat) -> LocatedRow:
             raise InputError(f"{where}: the chat ends with the assistant's turn, which the model is to write.")
         if shape.system_prompt and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": shape.system_prompt}, *prompt]
+        for block in (block for block in image_blocks(prompt) if isinstance(block, dict)):
+            block.update({key: _in_folder(block[key], shape.folder) for key in ("image", "path") if key in block})
+    if shape.image_column:
+        row["images"] = _image_paths(row, shape.image_column, shape.folder)
     row["prompt"], row.where = prompt, where
     return row
+
+
+def _image_paths(row: LocatedRow, column: str, folder: Path) -> list[Any]:
+    """Return the images in a row's cell, which may be empty. A table's cell holds a list as JSON."""
+    value = row.get(column.strip().lower())
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):  # A file's name may start with a bracket too.
+            value = json.loads(value)
+    values = value if isinstance(value, list) else [value]
+    return [_in_folder(item, folder) for item in values if item is not None and item != ""]
+
+
+def _in_folder(source: Any, folder: Path) -> Any:
+    """Resolve an image's path. Any other form of an image stays as it is."""
+    is_path = isinstance(source, str) and not source.startswith(("data:", "http://", "https://"))
+    return str(folder / Path(source.strip()).expanduser()) if is_path else source
 
 
 def _messages_from_text(prompt: Any, where: str) -> Any:

@@ -2,14 +2,18 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ..config.limits import MAX_COLUMNS, check_columns, check_nesting
 from ..errors import InputError
 from ..types import Messages, Prompt, Row
 from .escaping import encode_escaped
+from .image_reader import ImageReader
+from .pictures import chat_with_images, image_blocks, open_picture, with_sources
 from .thinking import TextWithThinking, after_thinking, opened_thinking
 from .tokenizing import ChatTemplate, content_text, encode_text, ends_in_answer
 
@@ -26,7 +30,7 @@ def _prompt_problem(prompt: Any) -> str | None:
     """Return what is wrong with a prompt, or None if it is valid."""
     if prompt is None or (isinstance(prompt, str | list) and not prompt):
         return "the prompt is empty"
-    text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str)
+    text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=lambda _: "")
     if not text.isascii() and _LONE_SURROGATE.search(text):
         return "the prompt has half of a character, as when an emoji is cut in two"
     if isinstance(prompt, str):
@@ -41,11 +45,16 @@ def _prompt_problem(prompt: Any) -> str | None:
         if role not in _ROLES and role.strip().lower() in _ROLES:
             return f"message {number} has the role {role!r}, which chat templates know as {role.strip().lower()!r}"
         if isinstance(content, list):
-            if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-                return f"message {number} holds more than text, and only text is supported"
+            if not all(map(_is_block, content)):
+                return f"message {number} has a block that is neither text nor an image, and only those are supported"
         elif not isinstance(content, str) and not message.get("tool_calls"):
             return f"message {number} needs text as its `content`"
     return None
+
+
+def _is_block(part: Any) -> bool:
+    block_type = part.get("type") if isinstance(part, Mapping) else None
+    return block_type == "image" or (block_type == "text" and isinstance(part.get("text"), str))
 
 
 def check_row(row: Any, where: str) -> None:
@@ -60,9 +69,6 @@ def check_row(row: Any, where: str) -> None:
     check_nesting(row if isinstance(row, dict) else dict(row), where)
     if problem := _prompt_problem(row["prompt"]):
         raise InputError(f"{where}: {problem}.")
-    for column in ("image", "images"):
-        if row.get(column) is not None and not isinstance(row[column], str):
-            raise InputError(f"{where}: it has `{column}`, and only text is supported.")
 
 
 def text_of(value: Any) -> str:
@@ -83,6 +89,15 @@ def _location(row: Row, where: str | None) -> str:
     return f"{where}: " if where else ""
 
 
+@contextmanager
+def naming_row(row: Row, where: str | None = None) -> Iterator[None]:
+    """Start the message of an `InputError` from inside with the row's location."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{_location(row, where)}{error}") from error.__cause__
+
+
 @dataclass(frozen=True)
 class ToolSchemas:
     """The JSON schemas of the tools that prompts describe, by the environment's name. None names the only one."""
@@ -101,6 +116,8 @@ class ToolSchemas:
 class PromptCodec:
     """Encodes rows as prompt tokens, and decodes completion tokens for reward functions.
 
+    `images` reads the rows' images, or says why the run cannot have any.
+
     Attributes:
         context: The model's context length in tokens, or None if it has no limit.
         template: The tokenizer's chat template.
@@ -112,8 +129,10 @@ class PromptCodec:
         template_options: Mapping[str, Any] | None,
         context: int | None,
         tools: ToolSchemas | None = None,
+        images: ImageReader | str = "the model reads only text",
     ) -> None:
-        self._tokenizer, self._tools = tokenizer, tools
+        self._tokenizer, self._tools, self._images = tokenizer, tools, images
+        self.image_reader = None if isinstance(images, str) else images
         self._template_options = dict(template_options or {})
         self.template = ChatTemplate(tokenizer, template_options)
         self.context = context
@@ -128,18 +147,54 @@ class PromptCodec:
         """Return everything that a prompt's tokens depend on, except the vocabulary's entries."""
         tokenizer = self._tokenizer
         vocabulary = type(tokenizer).__name__, tokenizer.name_or_path, len(tokenizer), tokenizer.all_special_ids
-        return vocabulary, tokenizer.chat_template, self._template_options, self.context, self._tools
+        sees = self.image_reader is not None
+        return vocabulary, tokenizer.chat_template, self._template_options, self.context, self._tools, sees
 
     def render(self, row: Row, where: str | None = None) -> str:
         """Return a row's prompt as the text that the model reads. `where` names the row in errors."""
         prompt = row["prompt"]
-        try:
+        with naming_row(row, where):
             tools = self._tools.by_environment[self._tools.name_for(row)] if self._tools else []
             if isinstance(prompt, str) and self._tools:
                 raise InputError("Tools and environments need chat messages as the prompt, and this one is text.")
-            return prompt if isinstance(prompt, str) else self.template.prompt(prompt, tools)
-        except InputError as error:
-            raise InputError(f"{_location(row, where)}{error}") from error.__cause__
+            if (chat := self.chat_with_images(row)) is None:
+                return prompt if isinstance(prompt, str) else self.template.prompt(prompt, tools)
+            assert self.image_reader is not None
+            text, placeholder = (
+                self._image_template.prompt(with_sources(chat, ()), tools),
+                self.image_reader.placeholder,
+            )
+            if text.count(placeholder) != len(image_blocks(chat)):
+                raise InputError(
+                    f"It has {len(image_blocks(chat))} images, and its rendered chat has {placeholder} "
+                    f"{text.count(placeholder)} times. The chat template writes that, so leave it out of the text."
+                )
+            return text
+
+    def chat_with_images(self, row: Row) -> Messages | None:
+        """Return a row's chat with each of its images in a block, or None if it has none."""
+        # In the command line's data, only a flag makes a column of text into images.
+        chat = chat_with_images(row, reads_file_names=self.image_reader is not None and not hasattr(row, "where"))
+        if chat is not None and self.image_reader is None:
+            raise InputError(f"It has an image, but {self._images}.")
+        return chat
+
+    def read_images(self, row: Row, where: str | None = None) -> Prompt | None:
+        """Decode and process a row's images, and return its prompt with their tokens. Return None if it has none."""
+        text = self.render(row, where)
+        if self.image_reader is None or (chat := self.chat_with_images(row)) is None:
+            return None
+        with naming_row(row, where):
+            ids, images = self.image_reader.read(text, [open_picture(block["image"]) for block in image_blocks(chat)])
+        self._check_room(len(ids), str(len(ids)), row, where)
+        return Prompt(row, tuple(ids), images=images)
+
+    @cached_property
+    def _image_template(self) -> ChatTemplate:
+        """The processor's chat template. The tokenizer's may know only text."""
+        assert self.image_reader is not None
+        own = {"chat_template": self.image_reader.processor.chat_template}
+        return ChatTemplate(self._tokenizer, own | self._template_options)
 
     def count_tokens(self, texts: Sequence[str], add_special_tokens: bool) -> list[int]:
         options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False, "verbose": False}

@@ -1,19 +1,25 @@
 """One pass over the data before the model loads, so that a bad row does not end a run hours into it."""
 
 import heapq
+import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
+from os import PathLike
 from typing import Any
 
 from ..errors import InputError
-from ..types import Row
+from ..types import Messages, Row
 from .cache import cached_value
 from .feed import checked_rows, is_indexable
+from .image_reader import ImageSize
 from .mapped import without_resident_pages
-from .prompts import LONG_TEXT, PromptCodec
+from .pictures import image_blocks, names_a_picture, open_picture
+from .prompts import LONG_TEXT, PromptCodec, naming_row
+
+logger = logging.getLogger(__name__)
 
 _BATCH_ROWS = 256
 _FIRST_ROWS = 100  # This many rows are checked before anything is downloaded.
@@ -29,6 +35,7 @@ class DatasetStats:
     has_chat: bool = False  # A chat counts both as messages and as rendered text.
     longest_prompt: int = 1  # This is an upper bound in tokens. It is tight only if the scan was `exact`.
     largest_rows: list[int] = field(default_factory=list)  # These are bytes, once a row is read from its data set.
+    images: list[int] = field(default_factory=list)  # This has the largest of each `ImageSize` field in any row.
 
     def row_bytes(self, count: int) -> int:
         """Return the most memory that any `count` rows take, with the two copies made while one is parsed."""
@@ -64,15 +71,31 @@ def scan_datasets(datasets: Iterable[tuple[str, Any]], codec: PromptCodec, exact
     for name, given in datasets:
         dataset = without_resident_pages(given)
         subject = getattr(dataset, "cache_version", None)
-        # The first prompts' tokens stand for the vocabulary.
-        version = subject and [codec.encode(row).token_ids for row in islice(checked_rows(dataset, name), 8)]
+        version = subject and _first_prompts(dataset, name, codec)
         measure = partial(_measure, dataset, name, codec, exact)
         part = DatasetStats(**cached_value((subject, codec.identity(), exact), version, measure))
         found.columns |= part.columns
         found.has_chat |= part.has_chat
         found.largest_rows += part.largest_rows
         found.longest_prompt = max(found.longest_prompt, part.longest_prompt)
+        found.images = _largest(found.images, part.images)
     return found
+
+
+def _first_prompts(dataset: Any, name: str, codec: PromptCodec) -> list[Any] | None:
+    """Return what stands for the vocabulary and the image processor, or None if the scan must not be cached."""
+    found: list[Any] = []
+    for index, row in enumerate(islice(checked_rows(dataset, name), 8)):
+        found.append(codec.encode(row, where := f"Row {index} of `{name}`").token_ids)
+        if shown := codec.read_images(row, where):
+            if any(isinstance(block["image"], str | PathLike) for block in image_blocks(codec.chat_with_images(row))):
+                return None  # An image's file may change while the data does not.
+            found.append(shown.token_ids)
+    return found
+
+
+def _largest(sizes: Sequence[int], others: Sequence[int]) -> list[int]:
+    return list(map(max, zip_longest(sizes, others, fillvalue=0)))
 
 
 def _measure(dataset: Any, name: str, codec: PromptCodec, exact: bool) -> dict[str, Any]:
@@ -85,7 +108,18 @@ def _measure(dataset: Any, name: str, codec: PromptCodec, exact: bool) -> dict[s
             keep(found.largest_rows, _bytes_of(row))
         prompt = row["prompt"]
         found.has_chat = found.has_chat or not isinstance(prompt, str) or bool(turn_end and turn_end in prompt)
-        lengths.add(row, getattr(row, "where", f"Row {index} of `{name}`"))
+        size = lengths.add(row, getattr(row, "where", f"Row {index} of `{name}`"))
+        found.images = _largest(found.images, size or ())
+        if (
+            hasattr(row, "where")
+            and codec.image_reader
+            and not size
+            and names_a_picture(row.get("image"))
+            and not index
+        ):
+            logger.warning(
+                "The column `image` is only data for rewards. To show its pictures, add --image-column image."
+            )
     found.longest_prompt = lengths.longest()
     return asdict(found)
 
@@ -98,9 +132,14 @@ class _Lengths:
         self._batch: list[tuple[str, Row, str]] = []  # Each entry has the text, a bare row and its location.
         self._characters, self._longest = 0, 1
 
-    def add(self, row: Row, where: str) -> None:
-        """Measure a row's prompt, now or in a later batch. A prompt whose upper bound is enough is not tokenized."""
+    def add(self, row: Row, where: str) -> ImageSize | None:
+        """Measure a row's prompt, now or in a later batch, and return the size of its images if it has any.
+
+        A prompt whose upper bound is enough is not tokenized.
+        """
         text = self._codec.render(row, where)
+        if (chat := self._codec.chat_with_images(row)) is not None:
+            return self._add_with_images(row, chat, where)
         bound = _most_tokens(text)
         if bound <= self._longest or (bound < self._context and not self._exact):
             self._longest = max(self._longest, bound)
@@ -111,6 +150,19 @@ class _Lengths:
             self._characters += len(text)
             if self._characters > LONG_TEXT or len(self._batch) == _BATCH_ROWS:
                 self._count_batch()
+        return None
+
+    def _add_with_images(self, row: Row, chat: Messages, where: str) -> ImageSize:
+        """Decode a row's pictures, which shows any damage. They are processed only if they might fill the context."""
+        codec = self._codec
+        assert codec.image_reader is not None
+        with naming_row(row, where):
+            size = codec.image_reader.size_of([open_picture(block["image"]) for block in image_blocks(chat)])
+        count = len(codec.encode(row, where).token_ids) + size.tokens
+        if count >= self._context and (shown := codec.read_images(row, where)):
+            count = len(shown.token_ids)
+        self._longest = max(self._longest, count)
+        return size
 
     def longest(self) -> int:
         self._count_batch()

@@ -23,8 +23,8 @@ def encode_text(tokenizer: Any, text: str) -> list[int]:
 
 
 def content_text(content: Any) -> str:
-    """Return the text of a message's content, which is a string, a list of text parts or None."""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content or ())
+    """Return the text of a message's content, which is a string, a list of blocks or None."""
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content or ())
 
 
 def ends_in_answer(messages: Messages) -> bool:

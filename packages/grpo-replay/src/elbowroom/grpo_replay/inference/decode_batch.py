@@ -27,7 +27,7 @@ class DecodeBatch:
     """The rows of some decode steps, on the device. The steps advance it there. Rows past those loaded are padding.
 
     Attributes:
-        tokens: Each row's newest token, which is not cached yet. This and the next seven are [rows].
+        tokens: Each row's newest token, which is not cached yet. This and the next eight are [rows].
         prefix_lengths: The cached tokens of its prefix.
         lengths: The cached tokens of its suffix.
         turn_lengths: The tokens that it has sampled in this turn.
@@ -35,6 +35,7 @@ class DecodeBatch:
         slots: Its suffix's slot.
         rows_before: How many rows before it have its prefix.
         rows_from_here: How many rows have its prefix, from itself on.
+        first_positions: The position of its suffix's first token. After Qwen's images, that is below the length.
         uniforms: The random numbers, [steps, rows].
         tables: For each window, the page tables of the prefixes and of the suffixes, [rows, pages].
         step: The number of steps since `load`, [1].
@@ -44,11 +45,11 @@ class DecodeBatch:
     def __init__(self, shape: BatchShape, windows: Sequence[Window], device: torch.device) -> None:
         self.shape, self._windows = shape, windows
         tables = [(shape.rows, shape.prefix_pages), (shape.rows, shape.suffix_pages)] * len(windows)
-        self._shapes = [(8, shape.rows), (shape.steps, shape.rows), (2,), *tables]
+        self._shapes = [(9, shape.rows), (shape.steps, shape.rows), (2,), *tables]
         self._buffer = torch.empty(sum(map(math.prod, self._shapes)), dtype=torch.int64, device=device)
         columns, uniforms, step, self.tables = self._parts(self._buffer)
         self.tokens, self.prefix_lengths, self.lengths, self.turn_lengths, self.room_left, *rest = columns
-        self.slots, self.rows_before, self.rows_from_here = rest
+        self.slots, self.rows_before, self.rows_from_here, self.first_positions = rest
         self.uniforms, self.step = uniforms.view(torch.float64), step[:1]
         self.results = torch.empty(shape.steps, shape.rows, 3, dtype=torch.float64, device=device)
 
@@ -60,7 +61,8 @@ class DecodeBatch:
         places = [(rank, count - rank) for count in runs for rank in range(count)]
         for index, (request, prefix, suffix) in enumerate(rows):
             lengths = prefix.length, suffix.length, request.turn_length, request.room_left
-            columns[:, index] = *request.last_tokens(1), *lengths, suffix.slot, *places[index]
+            first_position = prefix.length + (request.images.shift if request.images else 0)
+            columns[:, index] = *request.last_tokens(1), *lengths, suffix.slot, *places[index], first_position
             uniforms.view(numpy.float64)[:, index] = request.next_uniforms(self.shape.steps)
             for window, pair in tables.items():
                 for table, pages in zip(pair, (prefix.pages[window], suffix.pages[window]), strict=True):

@@ -73,6 +73,10 @@ class LocalEngine(RolloutEngine):
         turns = Turns(groups, self._limit, seed, first)
         requests = [request for group in turns.groups for request in group]
         with self._policy.unsharded():
+            prompts = [episode.prompt for group in groups for episode in group]
+            placed = {prompt: self._policy.place_images(prompt) for prompt in dict.fromkeys(prompts)}
+            for request, prompt in zip(requests, prompts, strict=True):
+                request.images = placed[prompt]
             if requests:
                 self._oom_retry.run(partial(self._finish, turns), len(requests))
         self._warn_of_rotary_switch(max((len(r.prompt) + len(r.token_ids) for r in requests), default=0))
@@ -101,9 +105,12 @@ class LocalEngine(RolloutEngine):
             return
         # A GPU's allocator would otherwise keep the update's memory beside the cache, or split the cache's for it.
         _empty_cache(policy.device)
-        prompts, rooms = {request.prompt for request in requests}, [request.room for request in requests]
+        prompts, rooms = (
+            {(request.prompt, request.images) for request in requests},
+            [request.room for request in requests],
+        )
         token_bytes = layout.layers.token_bytes()
-        sizes = list(map(len, prompts)), rooms, max_rows, token_bytes, self._cache_limit()
+        sizes = [len(prompt) for prompt, _ in prompts], rooms, max_rows, token_bytes, self._cache_limit()
         capacity = choose_capacity(*sizes, has_state=layout.states is not None, holds_longest=self._is_planned)
         self._last_cache_bytes = capacity.page_bytes(token_bytes)
         with self._layers.running(has_state=layout.states is not None):

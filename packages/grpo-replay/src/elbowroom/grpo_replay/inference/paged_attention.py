@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..model.forward.attention import Scoring
 from ..model.forward.block_attention import BlockAttention
-from ..model.forward.blocks import NO_WINDOW, Block
+from ..model.forward.blocks import NO_WINDOW, Block, sequence_blocks
 from ..model.uploads import upload
 from .capacity import PAGE, Window
 from .decode_batch import DecodeBatch
@@ -25,18 +25,19 @@ class PrefillAttention:
     """Attention for chunks that lie in one row, in the layers of one window. Cached keys are copied behind the new."""
 
     def __init__(self, chunks: Sequence[Chunk], window: Window, device: torch.device) -> None:
-        reach, blocks, new, cached = (window or NO_WINDOW) - 1, [], [], []
+        reach, blocks, new, cached = (window or NO_WINDOW) - 1, list[Block](), [], []
         self._reread = len(chunks[0].reread)  # Such a chunk comes alone, and reads nothing from the cache.
         query_end, key_end = 0, sum(len(chunk.token_ids) for chunk in chunks)
-        for token_ids, span, prefix, reread in chunks:
+        for chunk in chunks:
+            token_ids, span, prefix, reread, _ = chunk
             queries, first_key = range(query_end, query_end := query_end + len(reread) + len(token_ids)), key_end
             new.append(_places(span, window, span.length, span.length + len(token_ids)))
             for part, part_reach in [*([(prefix, reach - span.length)] if prefix else []), (span, reach)]:
                 cached.append(_places(part, window, max(part.length - (0 if reread else part_reach), 0), part.length))
                 key_end += cached[-1].shape[1]
-            blocks += [Block(queries, queries, 0), Block(queries, range(first_key, key_end), key_end - first_key)]
+            blocks += sequence_blocks(queries, [range(first_key, key_end)], chunk.two_way)
         self._new, self._cached = (upload(numpy.concatenate(places, 1), device) for places in (new, cached))
-        self._attention = BlockAttention(block for block in blocks if block.keys)
+        self._attention = BlockAttention(blocks)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, pool: Pool) -> Tensor:
         pages, offsets = self._new.to(key.device)

@@ -1,10 +1,11 @@
-"""A request for a completion, and what the engine does with it. There are no tensors here."""
+"""A request for a completion, and what the engine does with it."""
 
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ..model.vision.placement import PlacedImages
 from ..types import Completion
 
 _CONTEXT_TOKENS = 4  # A token's text may depend on those before it.
@@ -24,6 +25,7 @@ class Request:
         stopped: Whether the last token is a stop token, or completes a stop string.
         turn_start: The place in `token_ids` at which sampling last began.
         appended: The places in `token_ids` of what was appended.
+        images: The prompt's images. Requests share a KV cache only if they have the same object.
     """
 
     prompt: tuple[int, ...]
@@ -35,6 +37,7 @@ class Request:
     stopped: bool = False
     turn_start: int = 0
     appended: set[int] = field(default_factory=set)
+    images: PlacedImages | None = None
 
     def __post_init__(self) -> None:
         self._rng, self._uniforms = random.Random(self.seed), list[float]()

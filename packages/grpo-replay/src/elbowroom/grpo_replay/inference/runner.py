@@ -9,6 +9,7 @@ from torch import Tensor
 from ..model.forward.attention import Scoring, suits_triton
 from ..model.policy import Policy
 from ..model.uploads import upload
+from ..model.vision.placement import image_inputs
 from .capacity import Capacity
 from .decode_batch import DecodeBatch
 from .kv_cache import LayerShapes, allocate_pools
@@ -61,13 +62,15 @@ class ModelRunner:
 
         inputs = self._inputs(upload([tokens], self._device), upload([positions], self._device), attend)
         if self._states is not None:
-            _, span, prefix, _ = chunks[0]
+            span, prefix = chunks[0].span, chunks[0].prefix
             slot = upload([span.slot], self._device)
             if prefix is not None:
                 self.start_suffix(prefix, span)
             states = self._states.read(slot) if positions[0] else StateCache(config=self._model.config)
             inputs[self._layout.keyword] = states
-        self._head.run(self._model, lambda hidden: hidden[:, :1], **inputs)
+        runs = [[(chunk.images, chunk.positions) for chunk in chunks]]
+        with image_inputs(self._model, runs, makes_mask=False) as for_images:
+            self._head.run(self._model, lambda hidden: hidden[:, :1], **inputs | for_images)
         if self._states is not None:
             self._states.write(slot, states)
 
@@ -84,7 +87,7 @@ class ModelRunner:
             kernel, pool = next(layers)
             return kernel(query.squeeze(2), key.squeeze(2), value.squeeze(2), scoring, pool, batch).unsqueeze(1)
 
-        inputs = self._inputs(batch.tokens[:, None], (batch.prefix_lengths + batch.lengths)[:, None], attend)
+        inputs = self._inputs(batch.tokens[:, None], (batch.first_positions + batch.lengths)[:, None], attend)
         if self._states is not None:
             inputs[self._layout.keyword] = states = self._states.read(batch.slots)
         logits: Tensor = self._model(**inputs, return_dict=True).logits[:, -1]

@@ -45,9 +45,17 @@ class Sampling:
 
     @classmethod
     def from_settings(
-        cls, settings: SamplingSettings, stop_ids: Collection[int], vocabulary: int, generation_config: Any = None
+        cls,
+        settings: SamplingSettings,
+        stop_ids: Collection[int],
+        vocabulary: int,
+        generation_config: Any = None,
+        image_token: int | None = None,
     ) -> "Sampling":
-        """Build it from the run's options. Of the model's `generation_config`, only the tokens that it bans apply."""
+        """Build it from the run's options. Of the model's `generation_config`, only the tokens that it bans apply.
+
+        `image_token` is never sampled.
+        """
         extras = settings.generation_kwargs or {}
 
         def ruled_out(name: str) -> list[int]:
@@ -71,6 +79,8 @@ class Sampling:
         if not all(isinstance(string, str) and string for string in strings):
             raise InputError(f"`stop_strings` must be text that is not empty, or a list of that, not {strings!r}.")
         suppressed = ruled_out("suppress_tokens") + [t for t in ruled_out("bad_words_ids") if t not in stop_ids]
+        suppressed = token_ids("suppress_tokens") if "suppress_tokens" in extras else suppressed
+        suppressed += [image_token] if image_token is not None and image_token < vocabulary else []
         return cls(
             stop_ids=frozenset(token_ids("eos_token_id") or (t for t in stop_ids if 0 <= t < vocabulary)),
             max_tokens=settings.max_completion_length,
@@ -80,7 +90,7 @@ class Sampling:
             top_p=settings.top_p,
             min_p=settings.min_p or 0.0,
             repetition_penalty=settings.repetition_penalty,
-            suppressed_ids=tuple(token_ids("suppress_tokens") if "suppress_tokens" in extras else suppressed),
+            suppressed_ids=tuple(suppressed),
             suppressed_first_ids=tuple(ruled_out("begin_suppress_tokens")),
             greedy=not extras.get("do_sample", True),
             stop_strings=strings,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..errors import InputError
+from ..model.vision.placement import PlacedImages
 from .capacity import PAGE, Capacity, Window, pages_for, pages_held
 from .requests import Request
 
@@ -45,11 +46,18 @@ class Chunk(NamedTuple):
     span: Span
     prefix: Span | None
     reread: Sequence[int] = ()
+    images: PlacedImages | None = None
 
     @property
     def positions(self) -> range:
         start = self.span.length + (self.prefix.length if self.prefix else 0)
         return range(start - len(self.reread), start + len(self.token_ids))
+
+    @property
+    def two_way(self) -> list[range]:
+        """The runs of its tokens that see each other in both directions, counted from its first."""
+        places, runs = self.positions, self.images.two_way if self.images else ()
+        return [range(run.start - places.start, run.stop - places.start) for run in runs if run.start in places]
 
 
 class Row(NamedTuple):
@@ -80,7 +88,7 @@ class Scheduler:
         self._free_slots = list(range(capacity.slots, 0, -1))
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []  # The oldest is first.
-        self._prompts: dict[tuple[int, ...], Prefix] = {}
+        self._prompts: dict[tuple[tuple[int, ...], PlacedImages | None], Prefix] = {}
         self._prefixes: dict[Request, Prefix] = {}
         self._suffixes: dict[Request, Span] = {}
 
@@ -91,7 +99,9 @@ class Scheduler:
             return
         if len(request.prompt) > self._capacity.longest_prompt or request.room > self._capacity.longest_completion:
             raise ValueError("The request is longer than those that the KV cache was made for.")
-        self._prefixes[request] = self._prompts.setdefault(request.prompt, Prefix(request.prompt[:-1]))
+        self._prefixes[request] = self._prompts.setdefault(
+            (request.prompt, request.images), Prefix(request.prompt[:-1])
+        )
         self._prefixes[request].users += 1
         self._waiting.append(request)
 
@@ -101,7 +111,7 @@ class Scheduler:
         prefix = self._prefixes.pop(request)
         prefix.users -= 1
         if not prefix.users:
-            self._free(self._prompts.pop(request.prompt).span)
+            self._free(self._prompts.pop((request.prompt, request.images)).span)
 
     def next_prefill(self) -> list[Chunk]:
         """Start the waiting requests that fit, and return tokens that running ones lack, with pages for them."""
@@ -150,17 +160,18 @@ class Scheduler:
 
     def _missing(self, request: Request, most: int) -> Chunk | None:
         """Return the next tokens that a running request must prefill, or None if it is ready to decode."""
-        prefix, suffix = self._prefixes[request], self._suffixes[request]
+        prefix, suffix, images = self._prefixes[request], self._suffixes[request], request.images
         assert prefix.span is not None
         if (start := prefix.span.length) < len(prefix.token_ids):
-            return Chunk(
-                list(prefix.token_ids[start : start + most if self._can_continue else None]), prefix.span, None
-            )
+            end = start + most if self._can_continue else len(prefix.token_ids)
+            # Tokens that see later ones must be read together with those.
+            end = next((run.stop for run in images.two_way if run.start < end < run.stop), end) if images else end
+            return Chunk(list(prefix.token_ids[start:end]), prefix.span, None, images=images)
         if (start := suffix.length) < len(request.token_ids):
             token_ids = [request.prompt[-1], *request.token_ids[:-1]]
             if self._can_continue:
-                return Chunk(token_ids[start : start + most], suffix, prefix.span)
-            return Chunk(token_ids[start:], suffix, prefix.span, [*prefix.token_ids, *token_ids[:start]])
+                return Chunk(token_ids[start : start + most], suffix, prefix.span, images=images)
+            return Chunk(token_ids[start:], suffix, prefix.span, [*prefix.token_ids, *token_ids[:start]], images)
         return None
 
     def _admit(self) -> None:

@@ -12,6 +12,7 @@ from ..model.forward.blocks import TokenIds
 from ..model.forward.head import OutputHead
 from ..model.forward.packing import padded
 from ..model.policy import Policy
+from ..model.vision.placement import PlacedImages, image_inputs
 from .requests import Request, StopRule
 from .sampler import Sampler
 
@@ -68,25 +69,36 @@ class StaticSession:
     def _start_batch(self) -> Tensor:
         """Start the first waiting requests that can go together, and return their logits. Equal ones are read once."""
         sequences = {row: (*row.prompt, *row.token_ids) for row in self._waiting}
-        length = len(sequences[self._waiting[0]])
-        rows = [row for row in self._waiting if self._use.left_padded or len(sequences[row]) == length]
+        length, images = len(sequences[self._waiting[0]]), self._waiting[0].images
+        may_pad = self._use.left_padded and images is None
+        rows = [row for row in self._waiting if row.images is images and (may_pad or len(sequences[row]) == length)]
         self._running = rows = rows[: self._max_rows]
         self._waiting = [row for row in self._waiting if row not in rows]
         self._seen = self._sampler.new_seen(len(rows))
         for marks, row in zip(self._seen, rows, strict=True) if self._seen is not None else ():
             self._sampler.mark(marks, sequences[row])
         places = {sequence: place for place, sequence in enumerate(dict.fromkeys(map(sequences.__getitem__, rows)))}
-        self._decoder = ModelCacheDecoder(self._policy.model, self._policy.head, list(places), self._use.cached)
+        self._decoder = ModelCacheDecoder(self._policy.model, self._policy.head, list(places), self._use.cached, images)
         logits = self._decoder.start()
         self._decoder.keep(sources := torch.tensor([places[sequences[row]] for row in rows], device=logits.device))
         return logits[sources]
 
 
 class ModelCacheDecoder:
-    """Decodes with the model's own KV cache. A model that has no `Cache` rereads everything for each token."""
+    """Decodes with the model's own KV cache. A model that has no `Cache` rereads everything for each token.
 
-    def __init__(self, model: Any, head: OutputHead, prompts: Sequence[TokenIds], cached: bool) -> None:
-        self._model, self._head, self._cached = model, head, cached
+    With `images`, all the prompts have those, and have one length.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        head: OutputHead,
+        prompts: Sequence[TokenIds],
+        cached: bool,
+        images: PlacedImages | None = None,
+    ) -> None:
+        self._model, self._head, self._cached, self._images = model, head, cached, images
         self._tokens = padded([prompt[::-1] for prompt in prompts], torch.long, model.device).flip(1)
         self._mask = None  # It is set only if there is padding, as some models take no mask when they decode.
         if len(set(map(len, prompts))) > 1:
@@ -118,7 +130,9 @@ class ModelCacheDecoder:
         if self._mask is not None:
             inputs["attention_mask"] = self._mask
             inputs["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, unread]
-        _, output = self._head.run(self._model, lambda hidden: hidden[:, -1:], **inputs)
+        runs = [[(self._images, range(self._tokens.shape[1])[unread])]] * len(self._tokens)
+        with image_inputs(self._model, runs, makes_mask=True) as for_images:
+            _, output = self._head.run(self._model, lambda hidden: hidden[:, -1:], **inputs | for_images)
         self._cache = {name: value for name, value in output.items() if use_cache and isinstance(value, Cache)}
         logits: Tensor = output.logits[:, -1]
         return logits

@@ -33,6 +33,7 @@ def memory_by_phase(workload: Workload, strategy: MemoryStrategy) -> dict[str, d
     lasting = models | {
         "libraries": _libraries(workload, strategy),
         "rows": 0 if workload.is_gpu else workload.row_bytes,
+        "images": _held_images(workload),
         "optimiser state": int(profile.trainable_bytes * states),
         "reference model": reference,
         "sampler's weights": profile.trainable_bytes * settings.async_grpo,
@@ -42,7 +43,8 @@ def memory_by_phase(workload: Workload, strategy: MemoryStrategy) -> dict[str, d
     sampling = {"KV cache": 0, "rollout": 0} if settings.use_vllm else _rollout(workload, strategy)
     scoring = {"reward models' activations": workload.scoring_bytes}
     stepping = {"gradients": profile.trainable_bytes, "optimiser's step": _optimizer_step(workload)}
-    beside = sampling | scoring if settings.async_grpo else {}
+    encoding, tower_update = _tower(workload, strategy)
+    beside = sampling | scoring | encoding if settings.async_grpo else {}
     loading = models | {"loading": frozen.loading}
     if frozen.is_fp8 and strategy.weight_budget is not None:  # The weights wait in a file until they are streamed.
         loading["frozen weights"] = 0
@@ -51,6 +53,8 @@ def memory_by_phase(workload: Workload, strategy: MemoryStrategy) -> dict[str, d
         "loading rewards": before_policy | {"loading": workload.reward_loading_bytes},
         "loading": loading,
         "update": lasting | update | beside,
+        "tower's update": lasting | {"gradients": profile.trainable_bytes} | tower_update | beside,
+        "encoding": lasting | encoding,
         "rollout": lasting | sampling,
         "rewards": lasting | scoring,
         "optimiser": lasting | stepping | beside,
@@ -68,9 +72,35 @@ def kept_by_allocator(workload: Workload, strategy: MemoryStrategy) -> int:
 
 def gpu_fragmentation(workload: Workload, parts: dict[str, int]) -> int:
     """Estimate what PyTorch's allocator has reserved and cannot use, as a live tensor lies in the same segment."""
-    changing = sum(parts.get(name, 0) for name in ("activations", "logits", "rollout", "reward models' activations"))
+    changing = sum(size for name, size in parts.items() if name.endswith(("activations", "logits", "rollout", "tower")))
     # A trainable head's gradient needs one block, which no hole may fit.
     return _FRAGMENTED_BYTES + int(_FRAGMENTED_SHARE * changing) + workload.profile.head_gradient_bytes
+
+
+def _held_images(workload: Workload) -> int:
+    """Return what the prompts' images take between steps. On a GPU that is only one micro-batch's features."""
+    tower, size = workload.profile.tower, workload.images
+    if tower is None:
+        return 0
+    # A micro-batch has its features, their copy in the embeddings' order, and the gradients of both.
+    in_use = 4 * tower.feature_bytes(size) * workload.settings.batches.per_device_train_batch_size
+    in_use //= workload.rows_per_prompt if workload.shares_prompts else 1
+    if workload.is_gpu:
+        return in_use
+    pixels = 2 * workload.prompts * tower.pixel_bytes(size) if tower.trains else 0
+    return in_use + pixels + workload.held_prompts * (tower.feature_bytes(size) + 8 * size.pixels)
+
+
+def _tower(workload: Workload, strategy: MemoryStrategy) -> tuple[dict[str, int], dict[str, int]]:
+    """Return the peaks of reading one prompt's images, and of the vision tower's backward."""
+    tower, sizes = workload.profile.tower, (workload.images, workload.is_gpu, workload.profile.itemsize)
+    if tower is None:
+        return {}, {}
+    processing = 0 if workload.is_gpu else tower.processing_bytes(workload.images)
+    backward = tower.backward_bytes(*sizes, strategy.activation_checkpointing) if tower.trains else 0
+    # A step that trains on older images processes and encodes them again.
+    encoding = processing + tower.forward_bytes(*sizes)
+    return {"vision tower": encoding}, {"vision tower's activations": max(backward, encoding) * tower.trains}
 
 
 def _libraries(workload: Workload, strategy: MemoryStrategy) -> int:

@@ -16,7 +16,7 @@ from .trace import stacked_experts
 
 @dataclass(frozen=True)
 class FrozenBytes:
-    """The sizes of the weights that do not train, in one format. Towers that leave the device are not counted.
+    """The sizes of the weights that do not train, in one format. Idle towers leave the device, and do not count.
 
     Attributes:
         table: The embeddings that are only looked up in.
@@ -38,7 +38,7 @@ class FrozenBytes:
 
 
 def measure_frozen(
-    model: Any, source: ModelSpec | nn.Module, hardware: Hardware, quantization: Quantization
+    model: Any, source: ModelSpec | nn.Module, hardware: Hardware, quantization: Quantization, has_images: bool
 ) -> FrozenBytes:
     """Measure the frozen weights of `model`, the meta model of `source`, as `quantization` would hold them."""
     base, held_as, mixed = unwrapped(model), quantized_format(quantization), hardware.mixed_dtype
@@ -50,7 +50,8 @@ def measure_frozen(
     def size(weight: Tensor) -> int:
         return 0 if weight.requires_grad else quantized.get(id(weight), weight.nbytes)
 
-    towers = {id(weight): weight for weight in tower_weights(model) if held_as == "fp8" or id(weight) not in quantized}
+    idle = [] if has_images else tower_weights(model)
+    towers = {id(weight): weight for weight in idle if held_as == "fp8" or id(weight) not in quantized}
     weights = {id(weight): weight for weight in model.parameters() if id(weight) not in towers}
     in_layers = weights.keys() - tables - {id(head)}
     total = sum(map(size, weights.values()))

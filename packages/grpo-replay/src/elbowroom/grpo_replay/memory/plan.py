@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..config.settings import MemorySettings
 from ..config.sizes import byte_count, size_text
+from ..data.image_reader import ImageSize
 from ..inference.capacity import Capacity, choose_capacity
 from ..model.micro_batches import ENOUGH_CPU_TOKENS, part_tokens
 from .profile import ModelProfile
@@ -55,6 +56,8 @@ class Workload:
         scoring_bytes: The activations of one batch in a reward model.
         row_bytes: The size of the data set's rows that the run holds at once.
         has_own_prompts: Whether each rollout may have another prompt, as after an environment's `reset`.
+        images: The largest images in any prompt.
+        held_prompts: The prompts that the run holds at once, with their images.
     """
 
     settings: MemorySettings
@@ -70,6 +73,8 @@ class Workload:
     scoring_bytes: int = 0
     row_bytes: int = 0
     has_own_prompts: bool = False
+    images: ImageSize = ImageSize()
+    held_prompts: int = 0
 
     @property
     def rows(self) -> int:

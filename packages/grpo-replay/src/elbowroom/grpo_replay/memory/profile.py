@@ -1,6 +1,7 @@
 """What the planner needs to know of a model. It is read from a meta model, so no weight is loaded."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from peft.tuners.lora import ParamWrapper
@@ -24,6 +25,7 @@ from ..model.private_api import attention_implementation
 from ..model.towers import language_model
 from .frozen import FrozenBytes, measure_frozen
 from .meta_model import build_meta_model
+from .tower import TowerProfile, profile_tower
 from .trace import CacheBytes, SavedBytes, stacked_experts, trace
 
 _FP8 = {"quant_method": "fp8"}
@@ -49,6 +51,7 @@ class ModelProfile:
         has_float32_residual: Under autocast, float32 weights keep the residual stream in float32.
         model_cache: The model's own KV cache. None means `cache_width` in every layer.
         copies_reference: Whether a KL reference needs its own copy of the trainable weights.
+        tower: The vision tower, if the data has images.
     """
 
     frozen: FrozenBytes
@@ -78,6 +81,7 @@ class ModelProfile:
     suits_cpu_kernels: bool = False
     model_cache: CacheBytes | None = None
     copies_reference: bool = False
+    tower: TowerProfile | None = None
 
 
 def profile_model(
@@ -88,8 +92,9 @@ def profile_model(
     base, decoder, is_adapted = unwrapped(model), language_model(model), bool(adapter_names(model))
     stored = source.quantization if isinstance(source, ModelSpec) else stored_quantization(source.config)
     can_quantize, wants_fp8 = quantized_format(stored) is None, settings.loading.fp8
-    frozen = measure_frozen(model, source, hardware, _FP8 if can_quantize and wants_fp8 else stored)
-    in_fp8 = measure_frozen(model, source, hardware, _FP8) if can_quantize and is_adapted and not wants_fp8 else None
+    measure = partial(measure_frozen, model, source, hardware, has_images=settings.loading.has_images)
+    frozen = measure(_FP8 if can_quantize and wants_fp8 else stored)
+    in_fp8 = measure(_FP8) if can_quantize and is_adapted and not wants_fp8 else None
     trainable = [weight.nbytes for weight in model.parameters() if weight.requires_grad]
     head, table = base.get_output_embeddings().weight, base.get_input_embeddings().weight
     head_gradient, is_tied = head.nbytes * head.requires_grad, head is table
@@ -144,6 +149,7 @@ def profile_model(
         suits_cpu_kernels=suits_cpu_kernels(model),
         model_cache=cache,
         copies_reference=settings.sync_ref_model or not _starts_at_zero(model, peft_config),
+        tower=profile_tower(model) if settings.loading.has_images else None,
     )
 
 

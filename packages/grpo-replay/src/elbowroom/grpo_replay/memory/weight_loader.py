@@ -21,11 +21,12 @@ class WeightLoader:
         self._settings, self._device, self._weight_budget = settings, device, weight_budget
         self.will_stream = weight_budget is not None
         self._fp8 = import_sibling("fp8_kernels", "`fp8`") if settings.fp8 else None
-        self._offloads_towers = self.will_stream or (settings.memory_budget is not None and os.name == "posix")
+        is_limited = self.will_stream or (settings.memory_budget is not None and os.name == "posix")
+        self._has_idle_towers = is_limited and not settings.loading.has_images
         # Under a CPU's budget offload-weights also loads, as `from_pretrained` holds the file beside the weights.
-        self._reads_in_place = self.will_stream or (self._offloads_towers and device.type == "cpu")
+        self._reads_in_place = self.will_stream or (is_limited and device.type == "cpu")
         option = "`memory_budget`" if settings.weight_budget is None else "`weight_budget`"
-        self._streaming = import_sibling("offload_weights", option) if self._offloads_towers else None
+        self._streaming = import_sibling("offload_weights", option) if is_limited else None
 
     def load(self, spec: ModelSpec) -> Any:
         """Load the base model in FP8 or for streaming. Return None if transformers should load it instead."""
@@ -40,7 +41,7 @@ class WeightLoader:
             fp8 = import_sibling("fp8_kernels", "An FP8 checkpoint")
             folder = self._offload_dir() if self.will_stream else None
             return fp8.load_fp8_model(spec.name, offload_dir=folder, **options)
-        towers = spec.towers if self._offloads_towers else []
+        towers = spec.towers if self._has_idle_towers else []
         if self._streaming is None or not (self._reads_in_place or towers) or not spec.can_read_in_place():
             return None
         options |= {"budget": self._weight_budget if self.will_stream else _NO_LIMIT, "idle": towers}
@@ -59,7 +60,7 @@ class WeightLoader:
         return self.will_stream or bool(self._idle_modules(model) and not is_quantized(model))
 
     def stream(self, model: Any) -> None:
-        """Start streaming the frozen weights, and move towers off the device. Call it once the adapter is on."""
+        """Start streaming the frozen weights, and move idle towers off the device. Call it once the adapter is on."""
         streaming, idle = self._streaming, self._idle_modules(model)
         if streaming is None or not (self.will_stream or idle) or streaming.streaming_handle(model) is not None:
             return
@@ -72,7 +73,7 @@ class WeightLoader:
     def _idle_modules(self, model: Any) -> list[str]:
         """Return the towers to keep off the device. A model that is spread over several devices keeps them."""
         is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
-        return tower_names(model) if self._offloads_towers and not is_spread else []
+        return tower_names(model) if self._has_idle_towers and not is_spread else []
 
     def _offload_dir(self) -> str:
         """Return the folder that streaming itself would choose, which avoids one in RAM."""

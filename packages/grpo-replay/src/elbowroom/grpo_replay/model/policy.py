@@ -13,7 +13,7 @@ from torch import Tensor
 from ..config.settings import PolicySettings
 from ..distributed.sharding import ShardedModel
 from ..errors import InputError
-from ..types import Group, completions_of
+from ..types import Group, Prompt, completions_of
 from .architecture import rotary_switch_length, unwrapped
 from .forward.attention import shared_attention
 from .forward.attention_kernels import gpu_attention_for_any_length
@@ -28,6 +28,8 @@ from .forward.sharing import PromptSharing
 from .hardware import Hardware
 from .overrides import in_mode, overridden, training_without_dropout
 from .private_api import decoder_layer_classes
+from .vision.encoder import ImageEncoder
+from .vision.placement import PlacedImages, image_inputs, place_images
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,19 @@ class Policy:
     Attributes:
         version: The number of optimiser steps that the weights have taken.
         update_lock: Held while the weights and their version change.
+        vision: The vision tower, or None if the run cannot have images.
     """
 
-    def __init__(self, model: Any, settings: PolicySettings, hardware: Hardware, is_clone: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        settings: PolicySettings,
+        hardware: Hardware,
+        is_clone: bool = False,
+        vision: ImageEncoder | None = None,
+    ) -> None:
         self.model, self.settings, self.hardware = model, settings, hardware
-        self.is_clone = is_clone
+        self.is_clone, self.vision = is_clone, vision
         self.device: torch.device = model.device
         self._sharded: ShardedModel | None = None
         self.version = 0
@@ -71,6 +81,13 @@ class Policy:
     def sync(self) -> int:
         """Make the weights ready for a rollout, and return their version. The trained policy's always are."""
         return self.version
+
+    def place_images(self, prompt: Prompt, training: bool = False) -> PlacedImages | None:
+        """Return a prompt's images as the language model reads them. They are encoded only if they have not been."""
+        if prompt.images is None:
+            return None
+        assert self.vision is not None
+        return place_images(self.model, prompt, self.vision.features(prompt.images, self.version, training))
 
     def shard(self) -> None:
         """Shard the model over the ranks with FSDP2."""
@@ -116,7 +133,14 @@ class Policy:
             self.check_can_split(longest)
             shard = shard_sequence(token_groups, ranks, self.device)
         shared = self.sharing.allows(longest)
-        layout = shard.layout if shard else (packed_layout if shared else padded_layout)(token_groups, self.device)
+        images = [self.place_images(group.prompt, training) for group in groups]
+        if shard:
+            layout = shard.layout
+        elif shared:
+            layout = packed_layout(token_groups, self.device, [placed.two_way if placed else () for placed in images])
+        else:
+            layout = padded_layout(token_groups, self.device)
+        runs = [[(images[index], places) for index, places in row] for row in layout.runs]
         completions, sources = completions_of(groups), layout.sources
         masks = [c.loss_mask or (True,) * len(c.token_ids) for c in completions]
         scored = mask = padded(masks, torch.bool, self.device)
@@ -129,10 +153,13 @@ class Policy:
             sources, targets = sources[kept], targets[kept]
 
         with self.running(training, shared), torch.set_grad_enabled(training):
-            with self.hardware.autocast(), self._router_inputs(layout) as router:
-                hidden, output = self.head.run(
-                    self.model, lambda hidden: hidden[:1, :1].detach(), **layout.inputs, **router, use_cache=False
-                )
+            with (
+                self.hardware.autocast(),
+                self._router_inputs(layout) as router,
+                image_inputs(self.model, runs, makes_mask=not shared) as for_images,
+            ):
+                inputs = layout.inputs | router | for_images
+                hidden, output = self.head.run(self.model, lambda h: h[:1, :1].detach(), **inputs, use_cache=False)
                 by_token = chunked_logprobs(
                     hidden.flatten(0, 1).index_select(0, sources.to(hidden.device)),
                     self.head,

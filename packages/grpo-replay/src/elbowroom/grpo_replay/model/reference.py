@@ -31,8 +31,12 @@ class Reference:
 
     def with_logps(self, groups: Sequence[Group]) -> list[Group]:
         """Return the groups with `ref_logps` in every completion."""
-        with self._adapter_off() if self._clone is None else nullcontext():
-            return self._rescorer.with_logps("ref_logps", groups, self._clone or self._trained)
+        policy = self._clone or self._trained
+        with (
+            self._adapter_off() if self._clone is None else nullcontext(),
+            policy.vision.as_reference() if policy.vision else nullcontext(),
+        ):
+            return self._rescorer.with_logps("ref_logps", groups, policy)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the reference's state. A full model that never moves is not stored: the user passes it to resume."""
@@ -71,7 +75,8 @@ class Reference:
         model = clone_model(self._trained.model)
         for weight in trainable(model).values():
             weight.requires_grad_(False)
-        self._clone = Policy(model, self._trained.settings, self._trained.hardware, is_clone=True)
+        vision = self._trained.vision and self._trained.vision.for_clone(model)
+        self._clone = Policy(model, self._trained.settings, self._trained.hardware, is_clone=True, vision=vision)
         if self._clone.hardware.ranks.is_sharded:
             self._clone.shard()
 

@@ -12,7 +12,6 @@ from typing import Any
 from ..algorithms.advantages import compute_advantages, reward_table, weighted_rewards
 from ..config.settings import AdvantageSettings
 from ..data.prompts import excerpt
-from ..model.policy import Policy
 from ..rewards.functions import BatchRewards
 from ..rewards.scorer import Scorer
 from ..types import Completion, Group, Messages, Prompt
@@ -56,9 +55,9 @@ class Collector:
         policy: The policy whose weights `runner` samples from.
     """
 
-    def __init__(self, policy: Policy, runner: RolloutRunner, scorer: Scorer, settings: AdvantageSettings) -> None:
-        self.policy, self.runner, self.codec, self.settings = policy, runner, runner.codec, settings
-        self._scorer, self._ranks = scorer, policy.hardware.ranks
+    def __init__(self, runner: RolloutRunner, scorer: Scorer, settings: AdvantageSettings) -> None:
+        self.policy, self.runner, self.codec, self.settings = runner.policy, runner, runner.codec, settings
+        self._scorer, self._ranks = scorer, runner.policy.hardware.ranks
         self._in_use = threading.Lock()  # Evaluation takes turns with the async producer.
         self._has_warned = False
 

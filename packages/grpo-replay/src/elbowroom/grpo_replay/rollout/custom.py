@@ -73,9 +73,12 @@ class CustomRollouts:
         self._trainer = weakref.proxy(trainer)  # Deleting the trainer must free its memory at once.
 
     def run(
-        self, prompts: Sequence[Prompt], seed: int, first: int
+        self, prompts: Sequence[Prompt], chats: Sequence[Any], seed: int, first: int
     ) -> tuple[list[Prompt], list[Completion], dict[str, list[Any]]]:
-        """Return each rollout's prompt as the function tokenized it, its completion, and the function's other keys."""
+        """Return each rollout's prompt as the function tokenized it, its completion, and the function's other keys.
+
+        `chats` has the prompts as the function gets them, with any pictures.
+        """
         policy = self._policy
         seeds = ((seed << 20 | call, first) for call in count())
         view = TrainerView(self._trainer, policy.model, self._engine, seeds)
@@ -84,7 +87,7 @@ class CustomRollouts:
                 return [], [], {}
             try:
                 with in_mode(policy.model, training=False), policy.hardware.autocast():
-                    output = self._function([copy.deepcopy(prompt.row["prompt"]) for prompt in prompts], view)
+                    output = self._function([copy.deepcopy(chat) for chat in chats], view)
             except CancelledError:
                 raise
             except Exception as error:

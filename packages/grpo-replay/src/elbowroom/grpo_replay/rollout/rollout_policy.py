@@ -18,7 +18,9 @@ class RolloutPolicy(Policy):
     """
 
     def __init__(self, trained: Policy) -> None:
-        super().__init__(clone_model(trained.model), trained.settings, trained.hardware, is_clone=True)
+        model = clone_model(trained.model)
+        vision = trained.vision and trained.vision.for_clone(model)
+        super().__init__(model, trained.settings, trained.hardware, is_clone=True, vision=vision)
         self._trained = trained
         self._sources, self._targets = (list(trainable(policy.model).values()) for policy in (trained, self))
         self._updates: torch.cuda.Stream | None = None
@@ -35,7 +37,8 @@ class RolloutPolicy(Policy):
         """Copy the trainer's weights, and return their version."""
         with self._trained.update_lock, self._between_updates():
             copy_tensors(self._targets, self._sources)
-            return self._trained.version
+            self.version = self._trained.version
+            return self.version
 
     @contextmanager
     def _between_updates(self) -> Iterator[None]:

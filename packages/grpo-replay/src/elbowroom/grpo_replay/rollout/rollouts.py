@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..data.prompts import PromptCodec, check_row
-from ..environments.agent import Agent, with_observation
+from ..data.prompts import PromptCodec
+from ..environments.agent import Agent
 from ..environments.episode import ToolEpisode
+from ..model.policy import Policy
 from ..types import Completion, Episode, Messages, Prompt, RolloutEngine
 from .custom import CustomRollouts
+from .prompts import Opening, open_rollouts
 
 
 @dataclass(frozen=True)
@@ -32,15 +35,26 @@ class RolloutRunner:
     """Resets any environments, and has the engine or the user's `rollout_func` sample."""
 
     def __init__(
-        self, engine: RolloutEngine, codec: PromptCodec, agent: Agent | None, custom: CustomRollouts | None
+        self,
+        policy: Policy,
+        engine: RolloutEngine,
+        codec: PromptCodec,
+        agent: Agent | None,
+        custom: CustomRollouts | None,
     ) -> None:
-        self.engine, self.codec, self.agent, self._custom = engine, codec, agent, custom
+        self.policy, self.engine, self.codec, self.agent, self._custom = policy, engine, codec, agent, custom
 
     def run(self, prompts: Sequence[Prompt], count: int, seed: int, first: int) -> Rollouts:
         """Run `count` rollouts for each prompt. `seed` and `first` are as for `RolloutEngine.run`."""
         given = [prompt for prompt in prompts for _ in range(count)]
-        read = self._reset(given)
-        for_rewards: dict[str, list[Any]] = {"prompts": [prompt.row["prompt"] for prompt in read]}
+        observations = self.agent.reset([prompt.row for prompt in given]) if self.agent else [None] * len(given)
+        # A sharded model is gathered once, for the vision tower and for the engine.
+        with self.policy.unsharded() if self.policy.vision else nullcontext():
+            return self._run(given, open_rollouts(given, observations, self.codec, self.policy), count, seed, first)
+
+    def _run(self, given: list[Prompt], openings: list[Opening], count: int, seed: int, first: int) -> Rollouts:
+        read = [opening.prompt for opening in openings]
+        for_rewards: dict[str, list[Any]] = {"prompts": [opening.for_rewards for opening in openings]}
         if self.agent is not None and (environments := self.agent.environments) is not None:
             for_rewards["environments"] = environments
         episodes = self.agent.episodes(read) if self.agent else list(map(Episode, read))
@@ -48,7 +62,7 @@ class RolloutRunner:
             groups = [episodes[start : start + count] for start in range(0, len(episodes), count)]
             completions = [completion for group in self.engine.run(groups, seed, first) for completion in group]
         else:
-            read, completions, extras = self._custom.run(read, seed, first * count)
+            read, completions, extras = self._custom.run(read, for_rewards["prompts"], seed, first * count)
             for_rewards = extras | for_rewards
 
         texts: list[str | Messages] = []
@@ -77,17 +91,3 @@ class RolloutRunner:
         if self.agent is not None:
             self.agent.close()
         self.engine.close()
-
-    def _reset(self, prompts: Sequence[Prompt]) -> list[Prompt]:
-        """Return the prompt that each rollout reads. Those whose environments said the same get equal ones."""
-        if self.agent is None:
-            return list(prompts)
-        observations = self.agent.reset([prompt.row for prompt in prompts])
-        return [self._observed(p, seen) if seen else p for p, seen in zip(prompts, observations, strict=True)]
-
-    def _observed(self, prompt: Prompt, observation: str | list[Any]) -> Prompt:
-        chat, where = prompt.row["prompt"], "The prompt after `reset`"
-        escaped = {**prompt.row, "prompt": with_observation(chat, observation, self.codec.template.escape)}
-        check_row(escaped, where)
-        row = {**prompt.row, "prompt": with_observation(chat, observation)}
-        return replace(prompt, row=row, token_ids=self.codec.encode(escaped, where).token_ids)

@@ -6,6 +6,7 @@ from transformers import set_seed
 
 from ..config import GRPOConfig, settings
 from ..distributed.replicas import broadcast_weights
+from ..errors import InputError
 from ..inference.engine import LocalEngine
 from ..inference.sampler import Sampling
 from ..inference.vllm.engine import VllmEngine
@@ -16,6 +17,7 @@ from ..model.policy import Policy
 from ..model.reference import Reference
 from ..model.rescoring import Rescorer
 from ..model.saving import stop_at
+from ..model.vision.encoder import ImageEncoder
 from ..model.weights import trainable
 from ..rewards.models import reward_models_among
 from ..rollout.collector import Collector
@@ -33,13 +35,15 @@ def load_policy(inputs: Inputs, args: GRPOConfig, memory: MemoryRuntime, peft_co
     for reward_model in reward_models_among(inputs.rewards):
         reward_model.load(memory.oom_retry("A reward model"))
     set_seed(args.seed)
-    model = prepare_model(
-        inputs.source, settings.LoadingSettings.of(args), inputs.hardware, peft_config, memory.weights
-    )
+    model = prepare_model(inputs.source, inputs.loading, inputs.hardware, peft_config, memory.weights)
     if (ranks := inputs.hardware.ranks).count > 1:
         broadcast_weights(list(trainable(model).values()))
         set_seed(args.seed + ranks.index)  # Dropout must differ among ranks.
-    return Policy(model, settings.PolicySettings.of(args), inputs.hardware)
+    reader = inputs.codec.image_reader
+    vision = ImageEncoder(model, inputs.hardware, reader) if reader else None
+    if vision and vision.trains and inputs.loading.has_images and ranks.is_sharded:
+        raise InputError("`fsdp` cannot train a vision tower. Set `freeze_vision_tower`.")
+    return Policy(model, settings.PolicySettings.of(args), inputs.hardware, vision=vision)
 
 
 def build_learner(policy: Policy, args: GRPOConfig, memory: MemoryRuntime, optimizers: tuple[Any, Any]) -> Learner:
@@ -58,8 +62,9 @@ def choose_sampling(policy: Policy, inputs: Inputs, args: GRPOConfig) -> Samplin
     generation_config = getattr(unwrapped(policy.model), "generation_config", None)
     chat = inputs.agent.chat if inputs.agent else None
     stop_ids = inputs.codec.stop_ids(policy.model, inputs.data.has_chat) | (chat.stop_ids if chat else set())
+    image_token = policy.model.config.image_token_id if inputs.loading.has_images else None
     sampling = Sampling.from_settings(
-        settings.SamplingSettings.of(args), stop_ids, policy.head.out_features, generation_config
+        settings.SamplingSettings.of(args), stop_ids, policy.head.out_features, generation_config, image_token
     )
     if chat is not None:
         chat.stop_ids = set(sampling.stop_ids)
@@ -89,5 +94,5 @@ def build_collector(
     custom = None
     if inputs.rollout_func is not None:
         custom = CustomRollouts(inputs.rollout_func, trainer, policy, engine, sampling.stop_ids, limits, args.use_vllm)
-    runner = RolloutRunner(engine, inputs.codec, inputs.agent, custom)
-    return Collector(policy, runner, inputs.scorer, settings.AdvantageSettings.of(args))
+    runner = RolloutRunner(policy, engine, inputs.codec, inputs.agent, custom)
+    return Collector(runner, inputs.scorer, settings.AdvantageSettings.of(args))

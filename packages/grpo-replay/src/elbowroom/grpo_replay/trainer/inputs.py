@@ -6,11 +6,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from PIL import Image
 from torch import nn
 
 from ..background_loop import BackgroundLoop
 from ..config import GRPOConfig
 from ..config.settings import HardwareSettings, LoadingSettings, MemorySettings, RewardSettings, ToolSettings
+from ..data.image_reader import ImageSize
 from ..data.prompts import EMPTY_CHAT, PromptCodec
 from ..data.scan import check_first_rows, scan_datasets
 from ..environments.agent import Agent
@@ -25,6 +27,7 @@ from ..memory.workload import describe_workload
 from ..model.architecture import context_length
 from ..model.hardware import choose_hardware
 from ..model.loading.prepare import load_tokenizer
+from ..model.loading.processor import image_reader_for
 from ..model.loading.refusals import check_can_train
 from ..model.loading.spec import ModelSource, resolve_model
 from ..rewards.models import reward_callables
@@ -33,6 +36,7 @@ from ..rollout.custom import RolloutFunc
 from ..types import Row
 
 Reward = Callable[..., Any] | nn.Module | str
+_USUAL_PICTURE = 1024, 1024  # The planner allows for one of this size from an environment.
 
 
 class Inputs:
@@ -42,6 +46,7 @@ class Inputs:
         source: A loaded model, or the description of one to load.
         agent: The tools and environments, or None if there are none.
         data: What one pass over the data sets has found.
+        loading: How the model is loaded, which depends on whether the data has images. `memory` has it too.
         plan: The memory plan, or None.
     """
 
@@ -84,20 +89,26 @@ class Inputs:
         self.source = source = resolve_model(model, loading, hardware, peft_config, quantization_config)
         check_can_train(source, loading, peft_config)
         self.tokenizer = load_tokenizer(model, processing_class, loading, source)
-        self.codec = PromptCodec(
-            self.tokenizer, args.chat_template_kwargs, context_length(source), agent.schemas if agent else None
-        )
+        images = _image_obstacle(args) or image_reader_for(source, self.tokenizer, processing_class, loading)
+        schemas = agent.schemas if agent else None
+        self.codec = PromptCodec(self.tokenizer, args.chat_template_kwargs, context_length(source), schemas, images)
         if agent and agent.has_tools:
             agent.chat = ToolChat(self.tokenizer, self.codec, args.response_template)
         to_plan = to_plan or args.memory_budget is not None
         self.data = scan_datasets(datasets, self.codec, exact=to_plan or args.sequence_parallel)
         self._check_columns(self.data.columns)
+        size, reader = ImageSize(*self.data.images), self.codec.image_reader
+        if reader and self._has_environments and not size.tokens and hasattr(processing_class, "image_processor"):
+            size = reader.size_of([Image.new("RGB", _USUAL_PICTURE)])  # Its `reset` may return some.
+            self.data.longest_prompt += size.tokens
+        self.loading = replace(loading, has_images=size.tokens > 0)
+        self.memory = replace(MemorySettings.of(args), loading=self.loading)
 
         self.plan = None
         if args.memory_budget is not None:
             free_unused_memory()
         if to_plan:
-            settings, longest = MemorySettings.of(args), self.data.longest_prompt
+            settings, longest = self.memory, self.data.longest_prompt
             if self._has_environments:
                 room = (self.codec.context or math.inf) - (args.max_completion_length or 1)
                 longest = int(max(min(longest + args.expected_reset_length, room), longest))
@@ -106,7 +117,10 @@ class Inputs:
             # The run holds this batch's rows, the last one's, those sampled ahead, and those in the replay buffer.
             batches = 2 + (args.prefetch_depth or args.max_staleness if args.async_grpo else 0)
             rows = batches * workload.prompts * hardware.ranks.count + args.replay_buffer_size
-            self.plan = make_plan(replace(workload, row_bytes=self.data.row_bytes(rows)))
+            prompts = rows * (args.num_generations if self._has_environments else 1)
+            self.plan = make_plan(
+                replace(workload, row_bytes=self.data.row_bytes(rows), images=size, held_prompts=prompts)
+            )
 
     def _check_columns(self, columns: Collection[str]) -> None:
         if self.rollout_func is None:  # Its results may have any keyword that a reward needs.
@@ -126,6 +140,12 @@ def _rows_for_no_data(args: GRPOConfig, environment_factory: Any) -> list[Row]:
         raise InputError("With no `train_dataset`, `max_steps` must be set.")
     count = (args.generation_batch_size or 0) // args.num_generations
     return [{"prompt": copy.deepcopy(EMPTY_CHAT)} for _ in range(count)]
+
+
+def _image_obstacle(args: GRPOConfig) -> str | None:
+    """Return why this run's options rule images out, if they do."""
+    name = next((name for name in ("use_vllm", "sequence_parallel") if getattr(args, name)), None)
+    return name and f"`{name}` is for text alone"
 
 
 def _check_rollout_func(rollout_func: Any, agent: Agent | None, args: GRPOConfig) -> None:

@@ -57,6 +57,7 @@ class Learner:
         A group whose completions have prompts of their own is split by those.
         """
         groups = [part for group in groups for part in group.by_prompt()]
+        self._prepare_images(groups)
         outlasts_a_step = self.batches.steps_per_generation_batch.numerator > 1
         if outlasts_a_step and (corrected := [group for group in groups if group.is_corrected]):
             anchored = iter(self._rescorer.with_logps("anchor_logps", corrected, self.policy))
@@ -97,20 +98,41 @@ class Learner:
         needed = [g.with_completions([c for c in g.completions if self._has_gradient(c)]) for g in groups]
         entropy_grad = bool(self.settings.entropy_coef)
         limits = self.batches.per_device_train_batch_size, size, self._rescorer.token_limit
-        for batch in assign_micro_batches(needed, self.ranks, *limits)[self.ranks.data_parallel_rank]:
+        batches, vision = (
+            assign_micro_batches(needed, self.ranks, *limits)[self.ranks.data_parallel_rank],
+            self.policy.vision,
+        )
+        self._prepare_images(needed)
+        for index, batch in enumerate(batches):
             self._memory.budget.defragment()
             with (
                 self._memory.offloader,
                 self.policy.scoring(batch, training=training, entropy_grad=entropy_grad) as scores,
             ):
                 loss = scores.logps.sum() * 0 if batch is FILLER else self._loss(batch, scores, version, sums)
-                if training:
+                if training and loss.requires_grad:  # If only a vision tower trains, text alone has no gradient.
                     self.optimizer.backward(loss)
             # The spent graph's small nodes lie all over the heap. Kept, they split the space that the next
             # micro-batch would reuse: 220 MB more for SmolLM2-135M.
             del scores, loss
+            if training and vision:
+                vision.backward(
+                    [g.prompt.images for b in batches[index + 1 : index + 2] for g in b], self._memory.offloader
+                )
         self._memory.budget.defragment()  # The optimiser's state, and then a rollout, come next.
         return sums
+
+    def _prepare_images(self, groups: Sequence[Group]) -> None:
+        """Drop what a failed attempt has left. Under FSDP, encode images from a checkpoint while all ranks are here."""
+        policy = self.policy
+        if policy.vision is None:
+            return
+        policy.vision.clear_gradients()
+        lacking = [g.prompt for g in groups if g.prompt.images and g.prompt.images.features is None]
+        if lacking and self.ranks.is_sharded:
+            with policy.unsharded():
+                for prompt in lacking:
+                    policy.place_images(prompt)
 
     def _is_masked(self, completion: Completion) -> bool:
         return (self.settings.mask_truncated_completions and completion.truncated) or not completion.length

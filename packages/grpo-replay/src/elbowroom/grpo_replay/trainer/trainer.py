@@ -79,7 +79,8 @@ class GRPOTrainer(ScriptHelpers):
             async. A sequence-classification model, or its name, is a reward too.
         args: The options. If None, the defaults are used.
         train_dataset: A `datasets` data set, or any sequence or stream of mappings. Each row has a "prompt", which
-            is text or a list of chat messages.
+            is text or a list of chat messages. With a vision model, a chat may have image blocks, and a row may have
+            an "image" or "images".
         eval_dataset: Held-out rows in the same form, or a mapping from names to such data sets.
         processing_class: The tokenizer or processor. If None, the model's own is loaded.
         reward_processing_classes: A tokenizer or None for each reward. Only reward models use one.
@@ -143,8 +144,10 @@ class GRPOTrainer(ScriptHelpers):
         )
         self.train_dataset, self._agent = inputs.train_dataset, inputs.agent
         self._ranks, self.processing_class = inputs.hardware.ranks, inputs.tokenizer
+        if inputs.loading.has_images and inputs.codec.image_reader:
+            self.processing_class = inputs.codec.image_reader.processor
 
-        self._memory = memory = MemoryRuntime(settings.MemorySettings.of(args), inputs.hardware, inputs.plan)
+        self._memory = memory = MemoryRuntime(inputs.memory, inputs.hardware, inputs.plan)
         spec = inputs.source if isinstance(inputs.source, ModelSpec) else None
         # A model that is loaded already may be over the budget until it is streamed.
         with memory.budget.enforced() if spec else nullcontext():

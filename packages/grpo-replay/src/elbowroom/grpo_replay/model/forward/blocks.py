@@ -1,6 +1,7 @@
 """Which keys each query of a packed row sees, as a list of rectangles. There are no tensors here."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 NO_WINDOW = 2**30
@@ -19,15 +20,36 @@ class Block(NamedTuple):
     keys: range
     shift: int
 
+    @property
+    def is_two_way(self) -> bool:
+        """Whether its tokens all see each other, as those of an image do in Gemma 3."""
+        return self.queries == self.keys and self.shift > 0
 
-def group_blocks(groups: Sequence[TokenGroup]) -> Iterator[Block]:
-    """Yield the blocks of a row that has each prompt, and then its completions without their last tokens."""
+
+def group_blocks(groups: Sequence[TokenGroup], two_way: Sequence[Sequence[range]] = ()) -> Iterator[Block]:
+    """Yield the blocks of a row that has each prompt, and then its completions without their last tokens.
+
+    `two_way` has, for each prompt, the runs of its tokens that see each other in both directions.
+    """
     end = 0
-    for prompt, completions in groups:
-        in_prompt = range(end, end := end + len(prompt))
-        if in_prompt:
-            yield Block(in_prompt, in_prompt, 0)
+    for (prompt, completions), runs in zip(groups, two_way or [()] * len(groups), strict=True):
+        blocks = list(sequence_blocks(range(end, end := end + len(prompt)), [], runs))
+        yield from blocks
+        parts = list(dict.fromkeys(block.queries for block in blocks))
         for completion in completions:
-            if in_completion := range(end, end := end + len(completion) - 1):
-                yield Block(in_completion, in_prompt, len(prompt))
-                yield Block(in_completion, in_completion, 0)
+            yield from sequence_blocks(range(end, end := end + len(completion) - 1), parts)
+
+
+def sequence_blocks(tokens: range, before: Sequence[range], two_way: Sequence[range] = ()) -> Iterator[Block]:
+    """Yield the blocks of consecutive tokens that follow the keys in `before`. `two_way` counts from the first token.
+
+    A two-way run is given a shift of its own length, so it must be at most half as long as any window.
+    """
+    edges, earlier = sorted({0, len(tokens), *(edge for run in two_way for edge in (run.start, run.stop))}), [*before]
+    for start, stop in pairwise(edges):
+        part = tokens[start:stop]
+        for index, keys in enumerate(earlier):
+            if keys:
+                yield Block(part, keys, sum(map(len, earlier[index:])))
+        yield Block(part, part, len(part) if range(start, stop) in two_way else 0)
+        earlier.append(part)

@@ -22,11 +22,13 @@ class Layout:
         inputs: The keywords for the model's forward.
         sources: For each completion token in turn, the flat index of the position that predicts it.
         is_token: A mask of [rows, longest] that is false for padding, or None for a packed row.
+        runs: For each row, the group and the places in its sequence of each run of tokens. Images need this.
     """
 
     inputs: dict[str, Any]
     sources: Tensor
     is_token: Tensor | None = None
+    runs: Sequence[Sequence[tuple[int, range]]] = ()
 
 
 def padded_layout(groups: Sequence[TokenGroup], device: torch.device) -> Layout:
@@ -42,28 +44,34 @@ def padded_layout(groups: Sequence[TokenGroup], device: torch.device) -> Layout:
         for offset in range(len(completion))
     ]
     is_token = torch.arange(width, device=device) < torch.tensor([[len(row)] for row in rows], device=device)
-    return Layout({"input_ids": padded(rows, torch.long, device)}, torch.tensor(sources, device=device), is_token)
+    runs = [[(index, range(width))] for index, (_, completions) in enumerate(groups) for _ in completions]
+    return Layout({"input_ids": padded(rows, torch.long, device)}, torch.tensor(sources, device=device), is_token, runs)
 
 
-def packed_layout(groups: Sequence[TokenGroup], device: torch.device) -> Layout:
-    """Lay the groups out in one row: each prompt, then its completions. It must run inside `shared_attention`."""
+def packed_layout(
+    groups: Sequence[TokenGroup], device: torch.device, two_way: Sequence[Sequence[range]] = ()
+) -> Layout:
+    """Lay the groups out in one row: each prompt, then its completions. It must run inside `shared_attention`.
+
+    `two_way` is as for `group_blocks`.
+    """
     tokens: list[int] = []
-    positions: list[int] = []
+    runs: list[tuple[int, range]] = []
     sources: list[int] = []
-    for prompt, completions in groups:
+    for index, (prompt, completions) in enumerate(groups):
         tokens += prompt
-        positions += range(len(prompt))
+        runs.append((index, range(len(prompt))))
         prompt_end = len(tokens) - 1
         for completion in completions:
             sources += [prompt_end, *range(len(tokens), len(tokens) + len(completion) - 1)]
             tokens += completion[:-1]
-            positions += range(len(prompt), len(prompt) + len(completion) - 1)
+            runs.append((index, range(len(prompt), len(prompt) + len(completion) - 1)))
     inputs = {
         "input_ids": torch.tensor([tokens], device=device),
-        "position_ids": torch.tensor([positions], device=device),
-        "elbowroom_attention": BlockAttention(group_blocks(groups)),
+        "position_ids": torch.tensor([[place for _, places in runs for place in places]], device=device),
+        "elbowroom_attention": BlockAttention(group_blocks(groups, two_way)),
     }
-    return Layout(inputs, torch.tensor(sources, device=device))
+    return Layout(inputs, torch.tensor(sources, device=device), runs=[runs])
 
 
 def padded(rows: Sequence[Sequence[float]], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -17,7 +17,8 @@ from .blocks import Block
 def suits_sdpa(blocks: Sequence[Block], scoring: Scoring) -> bool:
     """Tell whether a layer's attention is plainly causal over these blocks."""
     is_within = scoring.window is None or all(block.shift + len(block.queries) <= scoring.window for block in blocks)
-    return is_within and scoring.soft_cap is None and scoring.sinks is None
+    is_causal = not any(block.is_two_way for block in blocks)
+    return is_within and is_causal and scoring.soft_cap is None and scoring.sinks is None
 
 
 def sdpa_attention(blocks: Sequence[Block], query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:

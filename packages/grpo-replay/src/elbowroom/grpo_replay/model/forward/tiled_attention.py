@@ -86,7 +86,8 @@ def _cut(block: Block, window: int, is_fused: bool) -> Iterator[_Tile]:
         for start, end in pairwise([low, *middle, diagonal, high] if low < high else []):
             if keys := block.keys[start:end]:
                 shift = None if inside <= start < diagonal else nearest - start
-                yield _Tile(slice(queries.start, queries.stop), slice(keys.start, keys.stop), shift, shift == 0)
+                is_first = start == 0 if block.is_two_way else shift == 0
+                yield _Tile(slice(queries.start, queries.stop), slice(keys.start, keys.stop), shift, is_first)
 
 
 def _joined(tiles: list[_Tile]) -> list[_Tile]:
@@ -95,10 +96,11 @@ def _joined(tiles: list[_Tile]) -> list[_Tile]:
     latest: dict[tuple[int, int], int] = {}
     for tile in tiles:
         keys = tile.keys.start, tile.keys.stop
-        if tile.shift is None and keys in latest and (last := result[latest[keys]]).queries.stop == tile.queries.start:
+        can_join = tile.shift is None and not tile.is_first
+        if can_join and keys in latest and (last := result[latest[keys]]).queries.stop == tile.queries.start:
             result[latest[keys]] = last._replace(queries=slice(last.queries.start, tile.queries.stop))
             continue
-        if tile.shift is None:
+        if can_join:
             latest[keys] = len(result)
         result.append(tile)
     return result

@@ -10,6 +10,7 @@ import peft
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import Tensor, nn
 
+from ...config.settings import LoadingSettings
 from ...errors import InputError
 from ..towers import TextOnlyNames, tower_names
 from .base_edits import init_edits_base, note_base_edits
@@ -18,9 +19,9 @@ _OF_OTHER_MODALITIES = re.compile("vision|visual|image|audio|projector|connector
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
-def add_adapter(model: Any, peft_config: Any, revision: str | None = None) -> Any:
-    """Put a new adapter on a model. It leaves vision and audio towers out, unless its targets name them."""
-    fitted = _fitted_config(peft_config, model, covers_towers=asks_for_towers(peft_config, model))
+def add_adapter(model: Any, peft_config: Any, covers_towers: bool, revision: str | None = None) -> Any:
+    """Put a new adapter on a model. Without `covers_towers`, it leaves vision and audio towers out."""
+    fitted = _fitted_config(peft_config, model, covers_towers)
     if init_edits_base(fitted):
         _refuse_tied_targets(fitted, model)
     adapted = _apply_peft(model, copy.deepcopy(fitted), revision)
@@ -54,7 +55,12 @@ def load_adapter(model: Any, name: str, peft_config: Any, hub_options: Mapping[s
     return adapted
 
 
-def asks_for_towers(peft_config: Any, model: Any) -> bool:
+def may_train_towers(settings: LoadingSettings, peft_config: Any, model: Any) -> bool:
+    """Tell whether towers train like any other part: if images reach them, or if the adapter's targets name them."""
+    return not settings.freeze_vision_tower and (settings.has_images or _asks_for_towers(peft_config, model))
+
+
+def _asks_for_towers(peft_config: Any, model: Any) -> bool:
     """Tell whether a target has a tower's name in it, or matches nothing but a tower's modules."""
     targets, towers = getattr(peft_config, "target_modules", None), tuple(f"{name}." for name in tower_names(model))
     if not towers or not targets or targets == "all-linear":

@@ -15,7 +15,7 @@ from ..architecture import is_quantized, unwrapped
 from ..hardware import Hardware
 from ..private_api import optional_file
 from ..towers import tower_names, tower_weights
-from .adapters import add_adapter, asks_for_towers, load_adapter
+from .adapters import add_adapter, load_adapter, may_train_towers
 from .base_edits import note_callers_base_edits
 from .quantization import quantized_format, stored_quantization
 from .spec import ModelSource, ModelSpec, hub_options, usable_dtype
@@ -71,14 +71,14 @@ def prepare_model(
     holder.quantize(model)  # This comes before the move to a GPU, where it may not fit unquantized.
     if hardware.device.type != "cpu" and not holder.leaves_on_host(model):
         _place(model, hardware)
-    wants_towers = peft_config is not None and asks_for_towers(peft_config, model)
+    trains_towers = may_train_towers(settings, peft_config, model)
     if peft_config is not None:
         revision = source.options.get("revision") if isinstance(source, ModelSpec) else None
-        model = add_adapter(model, peft_config, revision)
+        model = add_adapter(model, peft_config, trains_towers, revision)
     note_callers_base_edits(model)
     if is_quantized(model):
         _prepare_quantized(model)
-    _freeze_towers(model, only_check=wants_towers)
+    _freeze_towers(model, settings, only_check=trains_towers)
     _check_trainable_weights(model)
     holder.stream(model)
     return model
@@ -90,7 +90,7 @@ def _load(spec: ModelSpec, settings: LoadingSettings, holder: WeightHolder) -> A
         options = spec.options | ({"device_map": None} if holder.will_stream else {})
         model = load_strictly(spec.model_class, spec.name, **options)
     elif not (holder.will_stream or is_quantized(model)):
-        towers = set(map(id, tower_weights(model)))
+        towers = set() if may_train_towers(settings, None, model) else set(map(id, tower_weights(model)))
         for weight in model.parameters():  # Make them trainable, as `from_pretrained` does.
             weight.requires_grad_(weight.is_floating_point() and id(weight) not in towers)
     if spec.adapter_name is None:
@@ -101,15 +101,16 @@ def _load(spec: ModelSpec, settings: LoadingSettings, holder: WeightHolder) -> A
     return model
 
 
-def _freeze_towers(model: Any, only_check: bool) -> None:
+def _freeze_towers(model: Any, settings: LoadingSettings, only_check: bool) -> None:
     """Freeze the towers, and refuse a run that would train nothing else.
 
     Text gives them no gradient. If trainable, they would take optimiser state and suffer weight decay.
     """
     towers = {id(weight): weight for weight in tower_weights(model)}
     trainable = {id(weight) for weight in model.parameters() if weight.requires_grad}
-    if trainable and trainable <= towers.keys():
-        raise InputError(f"All that would train is in {', '.join(tower_names(model))}, which text does not reach.")
+    if trainable and trainable <= towers.keys() and not (settings.has_images and only_check):
+        reason = "`freeze_vision_tower` freezes" if settings.has_images else "text does not reach"
+        raise InputError(f"All that would train is in {', '.join(tower_names(model))}, which {reason}.")
     for weight in () if only_check else towers.values():
         weight.requires_grad_(False)
 
