@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 PACKAGE = Path(__file__).parents[1]
 
@@ -28,11 +29,31 @@ def test_the_readme_example_trains_an_adapter(tmp_path, monkeypatch):
     ],
 )
 def test_benchmarks_run_on_a_tiny_model(make_model, tmp_path, monkeypatch, capsys, script, options, expected):
-    from transformers import AutoTokenizer
-
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer.save_pretrained(tmp_path)
     make_model(vocab_size=len(tokenizer), num_hidden_layers=1).save_pretrained(tmp_path)
     monkeypatch.setattr(sys, "argv", [script, "--model", str(tmp_path), *options])
     runpy.run_path(str(PACKAGE / "benchmarks" / script), run_name="__main__")
     assert expected in capsys.readouterr().out
+
+
+def test_the_image_benchmark_runs_on_a_tiny_model(vision, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("datasets")
+    options = ["--model", vision.save("idefics3", tmp_path), "--only", "elbowroom", "--completion-tokens", "3"]
+    monkeypatch.setattr(sys, "argv", ["bench_images.py", *options])
+    runpy.run_path(str(PACKAGE / "benchmarks/bench_images.py"), run_name="__main__")
+    assert '"peak_bytes"' in capsys.readouterr().out
+
+
+def test_the_picture_example_runs_on_a_tiny_model(vision, tmp_path, monkeypatch, capsys):
+    if not (script := PACKAGE.parents[1] / "examples/read_pictures.py").exists():
+        pytest.skip("needs the repository")
+    config = vision.make_model("idefics3").config
+    config.vision_config.update({"patch_size": 32, "image_size": 256})
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "model")
+    vision.make_processor("idefics3").save_pretrained(tmp_path / "model")
+    options = f"--model {tmp_path / 'model'} --steps 2 --held-out 3 --output-dir {tmp_path / 'out'}"
+    monkeypatch.setattr(sys, "argv", [script.name, *options.split()])
+    runpy.run_path(str(script), run_name="__main__")
+    assert re.search(r"pictures: \d+% before, \d+% after", capsys.readouterr().out)
+    assert len((tmp_path / "out/metrics.jsonl").read_text().splitlines()) == 2

@@ -1,7 +1,9 @@
 """Training on images, against each model's own forward with its pixels."""
 
 import copy
+import os
 import runpy
+import shutil
 from pathlib import Path
 
 import peft
@@ -192,3 +194,31 @@ def test_what_cannot_take_images_is_refused_by_name(make_viewer, make_trainer, v
         make_trainer(str(tmp_path / "llava"), rows=vision.rows())
     with pytest.raises(InputError, match="No image processor loads"):
         make_trainer(vision.make_model("gemma3"), rows=vision.rows())
+
+
+def test_the_stored_sample_with_pictures_and_a_loss_mask(
+    make_trainer, vision, weights_of, column, tmp_path, monkeypatch
+):
+    def sample(prompts, trainer):
+        encode = trainer.processing_class.apply_chat_template
+        prompt_ids = [encode(prompt, add_generation_prompt=True, tokenize=True)[0] for prompt in prompts]
+        turns = {"completion_ids": [[20 + n, 30, 31, 1] for n in range(4)], "env_mask": [[1, 0, 0, 1]] * 4}
+        return {"prompt_ids": prompt_ids, "logprobs": None} | turns
+
+    monkeypatch.chdir(tmp_path)
+    stored = Path(__file__).parent / "samples/pictures/checkpoint-1"
+    options = {"rollout_func": sample, "per_device_train_batch_size": 4, "num_iterations": 2, "output_dir": "run"}
+    options |= {"processing_class": vision.make_processor("qwen3_vl"), "save_strategy": "steps", "save_steps": 1}
+
+    def make():
+        model = vision.make_model("qwen3_vl")
+        return make_trainer(
+            model, rows=vision.rows(), peft_config=lora(target_modules=["q_proj", "qkv"]), optim="sgd", **options
+        )
+
+    (whole := make()).train()
+    if not stored.exists() and os.environ.get("WRITE_SAMPLES"):
+        shutil.copytree("run/checkpoint-1", stored)
+    (resumed := make()).train(stored)
+    assert_close(weights_of(resumed), weights_of(whole))
+    assert column(resumed, "loss") == pytest.approx(column(whole, "loss"), abs=1e-6)

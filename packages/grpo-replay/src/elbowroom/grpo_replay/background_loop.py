@@ -34,7 +34,8 @@ class BackgroundLoop:
             if self._loop is None:
                 self._loop = loop = asyncio.new_event_loop()
                 threading.Thread(target=_serve, args=(loop,), name="elbowroom-event-loop", daemon=True).start()
-                weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
+                # At exit it has to go on running, as environments are closed on it then.
+                weakref.finalize(self, loop.call_soon_threadsafe, loop.stop).atexit = False
             return asyncio.run_coroutine_threadsafe(result(), self._loop)
 
     def wait_for(self, awaitable: Awaitable[Any]) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 from peft import LoraConfig
 
 from ..config import GRPOConfig
-from ..data.prompts import excerpt
+from ..data.rows import excerpt
 from ..report.reporter import print_above_bar
 from ..trainer.strategy import GRPOStrategy
 from ..trainer.trainer import GRPOTrainer

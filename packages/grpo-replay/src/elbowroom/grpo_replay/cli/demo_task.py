@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..data.prompts import text_of
+from ..data.rows import text_of
 
 _WORDS = {
     "an animal": "tiger horse rabbit monkey wolf sheep lion goat fox bear dog cat cow elephant deer pig",

@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..types import Row
 from .mapped import without_resident_pages
 from .pictures import READING_ERRORS
-from .prompts import check_row
+from .rows import check_row
 
 _END: Any = object()
 

@@ -15,8 +15,8 @@ from .folders import SplitFiles, load_split, text_files_in
 from .formats import DataFile, is_data_file
 from .mapped import without_resident_pages
 from .pictures import image_blocks
-from .prompts import EMPTY_CHAT, check_row
 from .records import Record, RecordFile, write_records
+from .rows import EMPTY_CHAT, check_row
 
 _FEW_ROWS = 10_000  # Up to this many rows are held in a list, if they are small.
 _CHAT_OPENING = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")

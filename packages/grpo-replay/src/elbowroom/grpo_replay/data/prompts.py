@@ -1,101 +1,22 @@
-"""Validating prompts, encoding them as tokens, and decoding completions for reward functions."""
+"""Encoding prompts as tokens, and decoding completions for reward functions."""
 
-import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..config.limits import MAX_COLUMNS, check_columns, check_nesting
 from ..errors import InputError
 from ..types import Messages, Prompt, Row
 from .escaping import encode_escaped
 from .image_reader import ImageReader
 from .pictures import chat_with_images, image_blocks, open_picture, with_sources
+from .rows import excerpt, location_of, naming_row, text_of
 from .thinking import TextWithThinking, after_thinking, opened_thinking
-from .tokenizing import ChatTemplate, content_text, encode_text, ends_in_answer
+from .tokenizing import ChatTemplate, encode_text, ends_in_answer
 
 LONG_TEXT = 2**16  # A tokenizer is given at most this many characters at once.
-EMPTY_CHAT = [{"role": "user", "content": ""}]  # A row has this prompt if its environment gives all the text.
 _TOKENS_AT_A_CUT = 32  # Cutting a text, and the tokenizer's special tokens, change its count by at most this.
-_EXCERPT_LENGTH = 200
 _MARKER_TOKENS = 16  # Every thinking marker at a prompt's end fits in this many tokens.
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
-_ROLES = ("system", "user", "assistant", "tool")
-
-
-def _prompt_problem(prompt: Any) -> str | None:
-    """Return what is wrong with a prompt, or None if it is valid."""
-    if prompt is None or (isinstance(prompt, str | list) and not prompt):
-        return "the prompt is empty"
-    text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=lambda _: "")
-    if not text.isascii() and _LONE_SURROGATE.search(text):
-        return "the prompt has half of a character, as when an emoji is cut in two"
-    if isinstance(prompt, str):
-        return None if prompt.strip() else "the prompt is empty"
-    if not isinstance(prompt, list):
-        return f"the prompt must be text or a list of messages, not {type(prompt).__name__}"
-    for number, message in enumerate(prompt, 1):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            return f"message {number} needs a `role` and a `content`"
-        role, content = message["role"], message.get("content")
-        # Chat templates print such a role as it is, or drop the message.
-        if role not in _ROLES and role.strip().lower() in _ROLES:
-            return f"message {number} has the role {role!r}, which chat templates know as {role.strip().lower()!r}"
-        if isinstance(content, list):
-            if not all(map(_is_block, content)):
-                return f"message {number} has a block that is neither text nor an image, and only those are supported"
-        elif not isinstance(content, str) and not message.get("tool_calls"):
-            return f"message {number} needs text as its `content`"
-    return None
-
-
-def _is_block(part: Any) -> bool:
-    block_type = part.get("type") if isinstance(part, Mapping) else None
-    return block_type == "image" or (block_type == "text" and isinstance(part.get("text"), str))
-
-
-def check_row(row: Any, where: str) -> None:
-    """Raise an `InputError` that starts with `where` unless `row` is a valid row with a text or chat prompt."""
-    if not isinstance(row, Mapping):
-        raise InputError(f"{where}: a row must be a mapping with a `prompt`, not {type(row).__name__}.")
-    if "prompt" not in row:
-        raise InputError(f"{where}: there is no `prompt` among the columns {list(row)!s:.500}.")
-    if len(row) > MAX_COLUMNS:
-        # A row from a file has each column under two spellings.
-        check_columns(len({str(name).strip().lower() for name in row}), where)
-    check_nesting(row if isinstance(row, dict) else dict(row), where)
-    if problem := _prompt_problem(row["prompt"]):
-        raise InputError(f"{where}: {problem}.")
-
-
-def text_of(value: Any) -> str:
-    """Return the text of a prompt or a completion. For a chat, that is its last message's text."""
-    return value if isinstance(value, str) else content_text(value[-1].get("content"))
-
-
-def excerpt(value: Any) -> str:
-    """Return the text of a prompt or a completion, shortened and quoted, with control characters escaped."""
-    text = text_of(value)
-    half = _EXCERPT_LENGTH // 2
-    return repr(text if len(text) <= _EXCERPT_LENGTH else f"{text[:half]} ... {text[-half:]}")
-
-
-def _location(row: Row, where: str | None) -> str:
-    """Return the prefix that names a row in an error message. The row's own location takes precedence."""
-    where = getattr(row, "where", where)
-    return f"{where}: " if where else ""
-
-
-@contextmanager
-def naming_row(row: Row, where: str | None = None) -> Iterator[None]:
-    """Start the message of an `InputError` from inside with the row's location."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{_location(row, where)}{error}") from error.__cause__
 
 
 @dataclass(frozen=True)
@@ -202,7 +123,7 @@ class PromptCodec:
 
     def encode(self, row: Row, where: str | None = None) -> Prompt:
         """Tokenize a row's prompt. Raise an `InputError` naming `where` if it has no tokens or fills the context."""
-        text, location = self.render(row, where), _location(row, where)
+        text, location = self.render(row, where), location_of(row, where)
         if len(text) > LONG_TEXT:
             self.bound_tokens(text, row, where)
         ids = self._text_ids(text) if isinstance(row["prompt"], str) else self._bare_ids(text)
@@ -226,8 +147,8 @@ class PromptCodec:
     def _check_room(self, tokens: int, amount: str, row: Row, where: str | None) -> None:
         if self.context is not None and tokens >= self.context:
             raise InputError(
-                f"{_location(row, where)}The prompt {excerpt(row['prompt'])} has {amount} tokens, which leaves no room "
-                f"in the model's context of {self.context}."
+                f"{location_of(row, where)}The prompt {excerpt(row['prompt'])} has {amount} tokens, which leaves no "
+                f"room in the model's context of {self.context}."
             )
 
     def matches_tokens(self, row: Row, token_ids: list[int]) -> bool:

@@ -17,7 +17,8 @@ from .feed import checked_rows, is_indexable
 from .image_reader import ImageSize
 from .mapped import without_resident_pages
 from .pictures import image_blocks, names_a_picture, open_picture
-from .prompts import LONG_TEXT, PromptCodec, naming_row
+from .prompts import LONG_TEXT, PromptCodec
+from .rows import naming_row
 
 logger = logging.getLogger(__name__)
 

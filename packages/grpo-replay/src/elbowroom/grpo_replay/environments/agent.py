@@ -8,7 +8,8 @@ from typing import Any
 
 from ..background_loop import BackgroundLoop
 from ..config.settings import ToolSettings
-from ..data.prompts import EMPTY_CHAT, ToolSchemas, excerpt
+from ..data.prompts import ToolSchemas
+from ..data.rows import EMPTY_CHAT, excerpt
 from ..errors import InputError, RolloutError
 from ..types import Episode, Messages, Prompt, Row
 from .episode import ToolEpisode

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..data.feed import is_indexable
 from ..data.mapped import without_resident_pages
-from ..data.prompts import EMPTY_CHAT
+from ..data.rows import EMPTY_CHAT
 
 
 def with_empty_prompts(dataset: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ..config.settings import ReportSettings
-from ..data.prompts import excerpt
+from ..data.rows import excerpt
 from ..rollout.collector import GenerationBatch
 from ..types import Messages, Metrics
 from .averages import Averages

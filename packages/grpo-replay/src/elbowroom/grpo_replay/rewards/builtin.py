@@ -7,8 +7,8 @@ from fractions import Fraction
 from importlib.util import find_spec
 from typing import Any
 
-from ..data.prompts import text_of
 from ..data.records import TypedFloat
+from ..data.rows import text_of
 from ..data.thinking import after_thinking
 from .math_checker import check_answer
 from .numbers import expected_number, final_number

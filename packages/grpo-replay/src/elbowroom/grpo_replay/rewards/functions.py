@@ -12,7 +12,7 @@ from itertools import zip_longest
 from typing import Any
 
 from ..background_loop import BackgroundLoop, TimeIsUp
-from ..data.prompts import excerpt
+from ..data.rows import excerpt
 from ..errors import RewardError, SignalExit
 
 # Every reward gets these beside the data's columns. The first three are lists with one entry per completion.

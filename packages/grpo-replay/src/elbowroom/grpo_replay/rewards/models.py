@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from ..config.settings import RewardSettings
-from ..data.prompts import excerpt
+from ..data.rows import excerpt
 from ..data.tokenizing import ChatTemplate, content_text, encode_text, ends_in_answer
 from ..errors import InputError
 from ..model.architecture import context_length, is_quantized

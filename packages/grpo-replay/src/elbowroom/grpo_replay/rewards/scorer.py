@@ -8,7 +8,7 @@ from typing import Any
 
 from ..background_loop import BackgroundLoop, TimeIsUp
 from ..config.settings import RewardSettings
-from ..data.prompts import excerpt
+from ..data.rows import excerpt
 from ..errors import InputError
 from ..types import Row
 from .functions import COMPLETION_ARGUMENTS, RUN_ARGUMENTS, BatchRewards, Lists, RewardFunction

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..algorithms.advantages import compute_advantages, reward_table, weighted_rewards
 from ..config.settings import AdvantageSettings
-from ..data.prompts import excerpt
+from ..data.rows import excerpt
 from ..rewards.functions import BatchRewards
 from ..rewards.scorer import Scorer
 from ..types import Completion, Group, Messages, Prompt

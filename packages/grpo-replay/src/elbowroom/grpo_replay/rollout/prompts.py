@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..data.pictures import with_sources
-from ..data.prompts import PromptCodec, check_row, excerpt
+from ..data.prompts import PromptCodec
+from ..data.rows import check_row, excerpt
 from ..environments.agent import with_observation
 from ..model.policy import Policy
 from ..types import Prompt, Row

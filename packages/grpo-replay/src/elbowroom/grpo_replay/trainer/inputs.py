@@ -13,7 +13,8 @@ from ..background_loop import BackgroundLoop
 from ..config import GRPOConfig
 from ..config.settings import HardwareSettings, LoadingSettings, MemorySettings, RewardSettings, ToolSettings
 from ..data.image_reader import ImageSize
-from ..data.prompts import EMPTY_CHAT, PromptCodec
+from ..data.prompts import PromptCodec
+from ..data.rows import EMPTY_CHAT
 from ..data.scan import check_first_rows, scan_datasets
 from ..environments.agent import Agent
 from ..environments.pool import Factory
