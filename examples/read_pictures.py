@@ -1,4 +1,4 @@
-"""Teach SmolVLM to count the dots in generated pictures, from nothing but a reward for the right number.
+"""Teach SmolVLM to find the circle among squares in generated pictures, from a reward for naming its colour.
 
 python examples/read_pictures.py
 """
@@ -14,31 +14,32 @@ from transformers import AutoProcessor
 from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
 
 SIDE = 256
-NUMBERS = ("one", "two", "three", "four")
-COLOURS = ("red", "green", "blue", "orange", "purple", "black")
+COLOURS = ("red", "green", "blue", "yellow", "purple", "black")
+QUESTION = [{"role": "user", "content": "What color is the circle?"}]
 
 
 def make_row(rng):
-    """Draw some dots, each in its own cell of a grid."""
-    picture, count, cell = Image.new("RGB", (SIDE, SIDE), "white"), rng.randint(1, len(NUMBERS)), SIDE // 3
+    """Draw a circle and two squares in different colours, each in its own quarter of the picture."""
+    picture, colours = Image.new("RGB", (SIDE, SIDE), "white"), rng.sample(COLOURS, 3)
     draw = ImageDraw.Draw(picture)
-    for place in rng.sample(range(9), count):
-        left, top = (cell * index + rng.randint(6, 24) for index in divmod(place, 3))
-        size = rng.randint(36, 54)
-        draw.ellipse((left, top, left + size, top + size), rng.choice(COLOURS))
-    return {"prompt": [{"role": "user", "content": "How many dots are there?"}], "image": picture, "count": count}
+    shapes = draw.ellipse, draw.rectangle, draw.rectangle
+    for shape, colour, quarter in zip(shapes, colours, rng.sample(range(4), 3), strict=True):
+        left, top = (SIDE // 2 * index + rng.randint(8, 28) for index in divmod(quarter, 2))
+        size = rng.randint(70, 95)
+        shape((left, top, left + size, top + size), colour)
+    return {"prompt": QUESTION, "image": picture, "colour": colours[0]}
 
 
-def right_count(completions, count):
-    """Give 1 if the first number in the answer, as a digit or as a word, is the right one."""
-    found = [re.search(rf"\d+|{'|'.join(NUMBERS)}", messages[0]["content"].lower()) for messages in completions]
-    return [float(bool(said) and said[0] in (str(n), NUMBERS[n - 1])) for said, n in zip(found, count, strict=True)]
+def right_colour(completions, colour):
+    """Give 1 if the answer names the circle's colour, and no other."""
+    named = [set(re.findall("|".join(COLOURS), messages[0]["content"].lower())) for messages in completions]
+    return [float(names == {expected}) for names, expected in zip(named, colour, strict=True)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--held-out", type=int, default=100, help="pictures to measure success on")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output-dir", default="read-pictures-output")
@@ -58,7 +59,7 @@ def main():
         max_steps=options.steps,
         per_device_train_batch_size=32,
         num_generations=8,
-        max_completion_length=6,
+        max_completion_length=8,
         learning_rate=3e-4,
         per_device_eval_batch_size=40,
         num_generations_eval=4,
@@ -67,7 +68,7 @@ def main():
         seed=options.seed,
     )
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
-    trainer = GRPOTrainer(options.model, right_count, config, rows, held_out, processor, peft_config=lora)
+    trainer = GRPOTrainer(options.model, right_colour, config, rows, held_out, processor, peft_config=lora)
     before = trainer.evaluate()["eval_reward"]
     trainer.train()
     after = trainer.evaluate()["eval_reward"]

@@ -72,7 +72,7 @@ def test_a_call_is_read_and_its_result_continues_the_template(make_chat, family)
     written, stop, rest = whole.removeprefix(start).partition(FAMILIES[family][1])
     parsed = chat.parse(tokenizer.encode(written + stop), prompt, [schema_of(find)])
     assert (parsed["tool_calls"], parsed["content"]) == (message["tool_calls"], "")
-    assert chat.encode_results([result]) == tokenizer.encode(rest)
+    assert chat.encode_results([result]).token_ids == tokenizer.encode(rest)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_a_result_cannot_forge_a_control_token(make_chat, family):
     control = {t: n for t, n in tokenizer.get_added_vocab().items() if t not in NOT_SPECIAL or t in template}
 
     def controls_in(name, content):
-        token_ids = chat.encode_results([{"role": "tool", "name": name, "content": content}])
+        token_ids = chat.encode_results([{"role": "tool", "name": name, "content": content}]).token_ids
         return [token for token in token_ids if token in control.values()], tokenizer.decode(token_ids)
 
     for _ in range(20):

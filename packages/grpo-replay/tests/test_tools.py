@@ -161,6 +161,11 @@ def test_results_are_text_within_the_limit(converse, agents):
     assert (metrics["tools/truncation_frequency"], metrics["tools/failure_frequency"]) == (0.25, 0)
 
 
+def test_a_picture_for_a_model_that_reads_only_text_is_an_error(converse, agents):
+    with pytest.raises(InputError, match="A tool returned an image, but this phi model reads only text"):
+        converse([as_tool(lambda: [{"type": "image", "image": b"png"}])], [agents.call("act")])
+
+
 @pytest.mark.parametrize(
     ("options", "roles", "clipped"),
     [

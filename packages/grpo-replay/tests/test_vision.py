@@ -15,6 +15,7 @@ from transformers import AutoModelForImageTextToText, LlavaConfig, TrainerCallba
 from elbowroom.grpo_replay import InputError
 from elbowroom.grpo_replay.data.image_reader import ImageReader
 from elbowroom.grpo_replay.inference.capacity import PREFILL_TOKENS
+from elbowroom.grpo_replay.inference.requests import StopRule
 from elbowroom.grpo_replay.model.towers import tower_names
 from elbowroom.grpo_replay.model.vision.encoder import ImageEncoder
 
@@ -222,3 +223,51 @@ def test_the_stored_sample_with_pictures_and_a_loss_mask(
     (resumed := make()).train(stored)
     assert_close(weights_of(resumed), weights_of(whole))
     assert column(resumed, "loss") == pytest.approx(column(whole, "loss"), abs=1e-6)
+
+
+@pytest.mark.parametrize("share_prompts", [True, False])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_tool_may_return_pictures(make_trainer, vision, monkeypatch, tmp_path, device, family, share_prompts):
+    def look():
+        """Look."""
+        return [{"type": "image", "image": vision.picture(5)}, {"type": "text", "text": "ok"}]
+
+    # Half of this vocabulary is a whole call, with its own number of spaces.
+    calls = [f'<tool_call>{" " * n}{{"name": "look"}}</tool_call>' for n in range(40)]
+    vocabulary = [*vision.VOCABULARY, *'<>/_{}",', *calls]
+    processor, model = vision.make_processor(family, vocabulary), vision.make_model(family, vocabulary)
+    monkeypatch.setitem(PREFILL_TOKENS, device, 7)
+    monkeypatch.setattr(StopRule, "_completes_a_string", lambda _, request: request.turn_length == 1)
+    options = {"max_steps": 1, "max_grad_norm": 0, "max_completion_length": 110, "max_tool_calling_iterations": 2}
+    options |= {"use_cpu": device == "cpu", "bf16": False, "share_prompts": share_prompts, "log_completions": True}
+    options |= {"callbacks": [gradients := Gradients()], "processing_class": processor, "shuffle_dataset": False}
+    rows, batches = vision.rows(3, most_images=2)[::2], []
+    trainer = make_trainer(
+        model, lambda completion_ids: [ids[0] for ids in completion_ids], rows, tools=[look], **options
+    )
+    model, assemble = copy.deepcopy(trainer.model).eval(), trainer._collector.assemble
+    monkeypatch.setattr(trainer._collector, "assemble", lambda *given: batches.append(assemble(*given)) or batches[0])
+    trainer.train()
+
+    loss, groups = 0, batches[0].groups
+    assert {len(completion.images) for group in groups for completion in group.completions} >= {0, 1}
+    for row, group in zip(rows, groups, strict=True):
+        for completion in group.completions:
+            token_ids = torch.tensor([(completion.prompt or group.prompt).token_ids + completion.token_ids])
+            inputs, pictures = {"input_ids": token_ids}, row["images"] + [vision.picture(5)] * len(completion.images)
+            if pictures:
+                inputs |= processor.image_processor([pictures], return_tensors="pt")
+                name = {"gemma3": "token_type_ids", "idefics3": None}.get(family, "mm_token_type_ids")
+                inputs |= {name: (token_ids == vision.IMAGE).long()} if name else {}
+            inputs = {name: value.to(device) for name, value in inputs.items() if name != "num_crops"}
+            count = len(completion.token_ids)
+            logits = model(**inputs, use_cache=False).logits[0, -count - 1 : -1].cpu()
+            logps = logits.log_softmax(-1).gather(1, token_ids.T[-count:])[:, 0] * torch.tensor(
+                completion.loss_mask or 1
+            )
+            assert_close(torch.tensor(completion.sampling_logps), logps, atol=1e-4, rtol=1e-4)
+            loss -= completion.advantage * logps.sum() / sum(c.length for g in groups for c in g.completions)
+    loss.backward()
+    expected = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    assert_close(gradients.found, expected, atol=5e-5, rtol=1e-3)
+    assert '[{"type": "image"}, {"type": "text", "text": "ok"}]' in (tmp_path / "run/completions.jsonl").read_text()

@@ -23,12 +23,13 @@ def _template(image):
     return (
         "{% for m in messages %}{{ m.role[0] }}:{% if m.content is string %}{{ m.content }}{% else %}"
         "{% for b in m.content %}{{ '" + image + "' if 'image' in b or b.type == 'image' else b.text }}{% endfor %}"
-        "{% endif %}<end_of_utterance>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+        "{% endif %}{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+        "<end_of_utterance>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
     )
 
 
-def make_processor(family):
-    backend = Tokenizer(models.WordLevel({token: n for n, token in enumerate(VOCABULARY)}, unk_token="<unk>"))
+def make_processor(family, vocabulary=VOCABULARY):
+    backend = Tokenizer(models.WordLevel({token: n for n, token in enumerate(vocabulary)}, unk_token="<unk>"))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated"), decoders.Fuse()
     backend.add_special_tokens(SPECIAL)
     names = {
@@ -57,9 +58,9 @@ def make_processor(family):
     return without_video(getattr(transformers, name))(images, tokenizer, chat_template=template)
 
 
-def make_model(family):
+def make_model(family, vocabulary=VOCABULARY):
     ids = {"pad_token_id": 0, "bos_token_id": END, "eos_token_id": END}
-    text = {"vocab_size": len(VOCABULARY), "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2} | ids
+    text = {"vocab_size": len(vocabulary), "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2} | ids
     text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 256}
     vision, options = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}, {"image_token_id": IMAGE}
     if family.startswith("qwen"):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 Row = Mapping[str, Any]
 Messages = list[dict[str, Any]]
@@ -71,6 +71,7 @@ class Completion:
             completion. The PPO ratio is taken against these.
         loss_mask: Whether the model wrote each token. None means that it wrote them all.
         prompt: What it follows, if that is not its group's prompt, as after an environment's `reset`.
+        images: Those in the tools' results, with an entry for each reply that has any.
     """
 
     token_ids: tuple[int, ...]
@@ -83,6 +84,7 @@ class Completion:
     anchor_logps: tuple[float, ...] | None = None
     loss_mask: tuple[bool, ...] | None = None
     prompt: Prompt | None = None
+    images: tuple[Images, ...] = ()
 
     @property
     def length(self) -> int:
@@ -127,13 +129,20 @@ class Group:
         return len(self.prompt.token_ids) + max(len(c.token_ids) for c in self.completions)
 
 
+class Reply(NamedTuple):
+    """What the model reads between two of its turns: the tokens of the tools' results, and any images in those."""
+
+    token_ids: Sequence[int] = ()
+    images: Images | None = None
+
+
 class Episode:
     """One rollout as an engine sees it: a prompt, and a reply to each of the model's turns. This one has one turn."""
 
     def __init__(self, prompt: Prompt) -> None:
         self.prompt = prompt
 
-    def reply(self, turn: Sequence[int], room: int) -> Future[list[int]] | None:
+    def reply(self, turn: Sequence[int], room: int) -> Future[Reply] | None:
         """Take the tokens of a turn, and return a future of at most `room` tokens for the model to read next.
 
         None, or a future of no tokens, ends the episode.
@@ -175,6 +184,12 @@ def groups_in_order(prompts: Sequence[Prompt], completions: Sequence[Completion]
     """Return a group for each run of completions that have the same prompt. `prompts` has one for each."""
     runs = groupby(zip(prompts, completions, strict=True), lambda pair: pair[0])
     return [Group(prompt, tuple(completion for _, completion in run), 0) for prompt, run in runs]
+
+
+def images_of(groups: Sequence[Group]) -> list[Images]:
+    """Return the images in the groups' prompts and in their tools' results."""
+    prompts = [group.prompt for group in groups] + [c.prompt for c in completions_of(groups) if c.prompt]
+    return [p.images for p in prompts if p.images] + [images for c in completions_of(groups) for images in c.images]
 
 
 def completions_of(groups: Sequence[Group]) -> list[Completion]:

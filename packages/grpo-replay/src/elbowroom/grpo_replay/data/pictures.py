@@ -71,7 +71,7 @@ def with_sources(chat: Messages, sources: Sequence[Any]) -> Messages:
     def replaced(block: Any) -> Any:
         return {"type": "image"} | ({"image": next(unused)} if sources else {}) if _is_image(block) else block
 
-    return [message | {"content": list(map(replaced, _as_blocks(message.get("content"))))} for message in chat]
+    return [m | {"content": list(map(replaced, _as_blocks(m["content"])))} if image_blocks([m]) else m for m in chat]
 
 
 def open_picture(source: Any) -> Image.Image:

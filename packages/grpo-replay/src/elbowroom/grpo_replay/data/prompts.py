@@ -52,8 +52,9 @@ class PromptCodec:
         tools: ToolSchemas | None = None,
         images: ImageReader | str = "the model reads only text",
     ) -> None:
-        self._tokenizer, self._tools, self._images = tokenizer, tools, images
+        self._tokenizer, self._tools = tokenizer, tools
         self.image_reader = None if isinstance(images, str) else images
+        self.image_obstacle = images if isinstance(images, str) else None
         self._template_options = dict(template_options or {})
         self.template = ChatTemplate(tokenizer, template_options)
         self.context = context
@@ -82,7 +83,7 @@ class PromptCodec:
                 return prompt if isinstance(prompt, str) else self.template.prompt(prompt, tools)
             assert self.image_reader is not None
             text, placeholder = (
-                self._image_template.prompt(with_sources(chat, ()), tools),
+                self.image_template.prompt(with_sources(chat, ()), tools),
                 self.image_reader.placeholder,
             )
             if text.count(placeholder) != len(image_blocks(chat)):
@@ -97,7 +98,7 @@ class PromptCodec:
         # In the command line's data, only a flag makes a column of text into images.
         chat = chat_with_images(row, reads_file_names=self.image_reader is not None and not hasattr(row, "where"))
         if chat is not None and self.image_reader is None:
-            raise InputError(f"It has an image, but {self._images}.")
+            raise InputError(f"It has an image, but {self.image_obstacle}.")
         return chat
 
     def read_images(self, row: Row, where: str | None = None) -> Prompt | None:
@@ -111,7 +112,7 @@ class PromptCodec:
         return Prompt(row, tuple(ids), images=images)
 
     @cached_property
-    def _image_template(self) -> ChatTemplate:
+    def image_template(self) -> ChatTemplate:
         """The processor's chat template. The tokenizer's may know only text."""
         assert self.image_reader is not None
         own = {"chat_template": self.image_reader.processor.chat_template}

@@ -1,6 +1,8 @@
 """Where the user's tools and environments run."""
 
 import inspect
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, InvalidStateError, wait
 from contextlib import suppress
@@ -31,6 +33,7 @@ class Caller:
         self._loop, self.is_threaded, self.has_abandoned = loop, is_threaded, False
         self._thread: WorkerThread | None = None
         self._interrupted: Future[None] = Future()
+        self._starting = threading.Lock()
         self._running: dict[Future[Any], bool] = {}  # Each says whether it is on the thread.
 
     def start(self, function: Callable[..., Any], /, **arguments: Any) -> Future[Any]:
@@ -43,18 +46,20 @@ class Caller:
             result = function(**arguments)
             return self._loop.submit(result).result() if inspect.isawaitable(result) else result
 
-        if self._interrupted.done():
-            raise CancelledError
-        if is_async(function):
-            future = self._loop.submit(run_async())
-        elif self.is_threaded:
-            self._thread = self._thread or WorkerThread("grpo-tool")
-            future = self._thread.submit(run_plain)
-        else:
+        if not (self.is_threaded or is_async(function)):
             future = run_into(Future(), run_plain, (Exception, SystemExit))
-            if isinstance(future.exception(), SignalExit):
-                future.result()
-        self._running[future] = not is_async(function)
+            if isinstance(error := future.exception(), SignalExit):
+                raise error
+            return future
+        with self._starting:
+            if self._interrupted.done():
+                raise CancelledError
+            if is_async(function):
+                future = self._loop.submit(run_async())
+            else:
+                self._thread = self._thread or WorkerThread("grpo-tool")
+                future = self._thread.submit(run_plain)
+            self._running[future] = not is_async(function)
         return future
 
     def wait(self, future: Future[Any], seconds: float | None = None) -> None:
@@ -68,16 +73,16 @@ class Caller:
         self._running.pop(future, None)
 
     def interrupt(self) -> None:
-        """Give up on the calls that are running, and refuse later ones. Any thread may call this."""
+        """End the waits for calls, and refuse later ones. Any thread may call this."""
         self.has_abandoned = True
-        with suppress(InvalidStateError):  # It was interrupted before.
+        with self._starting, suppress(InvalidStateError):  # It may have been interrupted before.
             self._interrupted.set_result(None)
-        for future in [future for future in list(self._running) if not future.done()]:
-            self._abandon(future)
 
-    def successor(self) -> "Caller":
-        """Interrupt this caller, and return one that has its thread, to close the environment with."""
-        self.interrupt()
+    def successor(self, deadline: float) -> "Caller":
+        """Return a caller that has this interrupted one's thread, unless a call still runs on it at `deadline`."""
+        for future, is_on_thread in list(self._running.items()):
+            if wait([future], max(deadline - time.monotonic(), 0) if is_on_thread else 0).not_done:
+                self._abandon(future)
         caller = Caller(self._loop, self.is_threaded)
         caller._thread, self._thread = self._thread, None
         return caller

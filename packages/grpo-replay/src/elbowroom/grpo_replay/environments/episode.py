@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from ..types import Episode, Messages, Prompt
+from ..types import Episode, Messages, Prompt, Reply
 from ..worker_thread import WorkerThread
 from .tool_chat import ToolChat
 from .tools import ToolRunner
@@ -27,7 +27,7 @@ class ToolEpisode(Episode):
         self._last_reply: list[int] = []
         self.messages: Messages = []
 
-    def reply(self, turn: Sequence[int], room: int) -> Future[list[int]] | None:
+    def reply(self, turn: Sequence[int], room: int) -> Future[Reply] | None:
         self.messages.append(message := self._chat.parse(turn, self._last_reply or self.prompt, self._schemas))
         if not message.get("tool_calls") or self._replies_left <= 0:
             return None
@@ -39,11 +39,11 @@ class ToolEpisode(Episode):
         waiter.stop()
         return future
 
-    def _encode(self, get_results: Callable[[], Messages], room: int) -> list[int]:
+    def _encode(self, get_results: Callable[[], Messages], room: int) -> Reply:
         """Wait for the results and return their tokens. Results that do not fit are dropped, which ends the episode."""
-        token_ids = self._chat.encode_results(results := get_results())
-        if len(token_ids) > room:
-            return []
+        reply = self._chat.encode_results(results := get_results())
+        if len(reply.token_ids) > room:
+            return Reply()
         self.messages += results
-        self._last_reply = token_ids
-        return token_ids
+        self._last_reply = list(reply.token_ids)
+        return reply

@@ -15,6 +15,7 @@ from .caller import PATIENCE, Caller
 logger = logging.getLogger(__name__)
 
 _QUICK = 0.1  # Calls that take under this many seconds are made in order, so a seeded environment repeats itself.
+_GRACE = 1  # A call that is running gets this many seconds to end, before its environment is closed under it.
 
 Factory = Callable[[], Any]
 
@@ -94,7 +95,10 @@ def start_in_order(calls: Sequence[tuple[Slot, Callable[..., Any], Mapping[str, 
 def _close(slots: Sequence[Slot]) -> None:
     """Close the slots' environments, all at once. A failure only warns, so that the others are closed too."""
     for slot in slots:
-        slot.caller = slot.caller.successor()
+        slot.caller.interrupt()
+    deadline = time.monotonic() + _GRACE
+    for slot in slots:
+        slot.caller = slot.caller.successor(deadline)
     closing = [(slot, slot.caller.start(close)) for slot in slots if (close := slot.closer())]
     deadline = time.monotonic() + PATIENCE
     for slot, future in closing:

@@ -6,10 +6,12 @@ from itertools import takewhile
 from typing import Any
 
 from ..data.escaping import encode_escaped
+from ..data.pictures import image_blocks, open_picture, with_sources
 from ..data.prompts import PromptCodec
-from ..data.tokenizing import content_text
+from ..data.rows import naming_row
+from ..data.tokenizing import ChatTemplate, content_text
 from ..errors import InputError
-from ..types import Messages, Prompt
+from ..types import Images, Messages, Prompt, Reply
 from .call_formats import CALL_FORMATS
 
 logger = logging.getLogger(__name__)
@@ -23,14 +25,16 @@ class ToolChat:
 
     Attributes:
         stop_ids: The tokens that end a turn. The trainer adds the sampler's own.
+        expects_images: Whether the run was set up for images, so that results may have them.
     """
 
     def __init__(self, tokenizer: Any, codec: PromptCodec, response_template: dict[str, Any] | None) -> None:
         self._tokenizer, self._codec = tokenizer, codec
         self._template: Any = response_template or getattr(tokenizer, "response_template", None)
         self._is_ours, self.stop_ids = self._template is None, set[int]()
-        call = self._sample_call()
-        if _RESULT not in self._render_results([{"role": "tool", "name": "sample", "content": _RESULT}])[1]:
+        self.expects_images, call = False, self._sample_call()
+        result = {"role": "tool", "name": "sample", "content": _RESULT}
+        if _RESULT not in self._render_results([result], codec.template)[1]:
             raise InputError("The chat template does not show a tool's result. Use one that was made for tools.")
         self._choose_format(call)
 
@@ -52,26 +56,48 @@ class ToolChat:
             return {"role": "assistant", "content": codec.decode_text(start, turn)}
         return message
 
-    def encode_results(self, results: Messages) -> list[int]:
+    def encode_results(self, results: Messages) -> Reply:
         """Return the tokens between the end of a turn of calls and the start of the model's next turn."""
-        escape = self._codec.template.escape
-        escaped = [m | {"name": escape(m["name"]), "content": escape(content_text(m["content"]))} for m in results]
-        ending, text = self._render_results(escaped)
-        # Tokenized alone, the text could gain a space at its start.
-        before, token_ids = (encode_escaped(self._tokenizer, part) for part in (ending, ending + text))
-        if token_ids[: len(before)] == before:
-            token_ids = token_ids[len(before) :]
+        escape, images = self._codec.template.escape, None
+        if image_blocks(results):
+            _, text = self._render_results(self._escaped_with_images(results), self._codec.image_template)
+            token_ids, images = self._read_images(results, text)
         else:
-            token_ids = encode_escaped(self._tokenizer, text)
+            escaped = [m | {"name": escape(m["name"]), "content": escape(content_text(m["content"]))} for m in results]
+            ending, text = self._render_results(escaped, self._codec.template)
+            # Tokenized alone, the text could gain a space at its start.
+            before, whole = (encode_escaped(self._tokenizer, part) for part in (ending, ending + text))
+            is_prefix = whole[: len(before)] == before
+            token_ids = whole[len(before) :] if is_prefix else encode_escaped(self._tokenizer, text)
         # GLM's results open with the token at which the model has stopped.
-        return token_ids[1:] if token_ids[0] in self.stop_ids else token_ids
+        return Reply(token_ids[1:] if token_ids[0] in self.stop_ids else token_ids, images)
 
-    def _render_results(self, results: Messages) -> tuple[str, str]:
+    def _escaped_with_images(self, results: Messages) -> Messages:
+        """Return results as blocks, with placeholders for their pictures. Refuse them if the run cannot take those."""
+        if self._codec.image_reader is None or not self.expects_images:
+            reason = self._codec.image_obstacle or "the trainer expects none. Pass a processor as `processing_class`"
+            raise InputError(f"A tool returned an image, but {reason}.")
+        escape, escaped = self._codec.image_template.escape, list(map(dict, with_sources(results, ())))
+        for message in escaped:
+            message["name"] = escape(message["name"])
+            blocks = [{"type": "text", "text": c}] if isinstance(c := message["content"], str) else c
+            message["content"] = [b | {"text": escape(b["text"])} if "text" in b else b for b in blocks]
+        return escaped
+
+    def _read_images(self, results: Messages, text: str) -> tuple[list[int], Images]:
+        reader, blocks = self._codec.image_reader, image_blocks(results)
+        assert reader is not None
+        if text.count(reader.placeholder) != len(blocks):
+            raise InputError("A tool returned an image, but the chat template does not show one in a tool's result.")
+        with naming_row({}, "A tool's result"):
+            return reader.read(text, [open_picture(block["image"]) for block in blocks])
+
+    def _render_results(self, results: Messages, template: ChatTemplate) -> tuple[str, str]:
         """Render a sample chat without and with the results. Return the end of its call, and what they add to that.
 
         Only the text after the call's argument is compared, as Qwen3's template drops the thinking of earlier turns.
         """
-        chat, render = _sample_chat(results[0]["name"]), self._codec.template.render
+        chat, render = _sample_chat(results[0]["name"]), template.render
         ending = render(chat).partition(_ARGUMENT)[2].rstrip()
         _, found, text = render(chat + results, add_generation_prompt=True).partition(_ARGUMENT + ending)
         if not found:

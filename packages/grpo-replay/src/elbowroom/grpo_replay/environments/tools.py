@@ -15,6 +15,7 @@ from transformers.utils.chat_template_utils import (
 
 from ..background_loop import TimeIsUp
 from ..config.settings import ToolSettings
+from ..data.pictures import image_blocks
 from ..data.tokenizing import content_text
 from ..errors import InputError
 from ..types import Messages
@@ -105,8 +106,6 @@ class ToolRunner:
             hint = " If it cannot run on a thread, set `concurrent_tools=False`." if "thread" in str(error) else ""
             self._warn_once(name, error, f"raised {error!r:.300}", hint)
             return self._failure(name, str(error))
-        if is_blocks and any(block["type"] == "image" for block in content):
-            raise InputError(f"The tool `{name}` returned an image. Only prompts and `reset` may have images.")
         return self._within_limit(name, content)
 
     def _failure(self, name: str, text: str) -> dict[str, Any]:
@@ -117,7 +116,9 @@ class ToolRunner:
         text, limit = content_text(content), self._settings.max_tool_result_length
         if len(text) > limit:
             self.counts["truncation"] += 1
+            pictures = image_blocks([{"content": content}])
             content = f"{text[:limit]}\n[{len(text) - limit} more characters were cut]"
+            content = [*pictures, {"type": "text", "text": content}] if pictures else content
         return {"role": "tool", "name": name, "content": content}
 
     def _warn_once(self, name: str, error: BaseException, what: str, hint: str = "") -> None:

@@ -136,6 +136,8 @@ class LocalEngine(RolloutEngine):
         if not turns.sampling:
             return
         try:
+            for request in turns.sampling:
+                self._place_appended_images(request, turns)
             with self.session(list(turns.sampling), max_rows) as session:
                 while turns:
                     self._check_not_stopped()
@@ -143,11 +145,19 @@ class LocalEngine(RolloutEngine):
                         if not turns.end_turn(request):
                             session.release(request)
                     for request in turns.take_replies():
-                        (session.release if request.is_done else session.submit)(request)
+                        if request.is_done:
+                            session.release(request)
+                        else:
+                            self._place_appended_images(request, turns)
+                            session.submit(request)
         except Exception as error:
             if self._oom_retry.is_oom(error) and self._last_cache_bytes:  # The next try has half the rows too.
                 self._cache_bytes = self._last_cache_bytes // 2
             raise
+
+    def _place_appended_images(self, request: Request, turns: Turns) -> None:
+        if request.appended_images:
+            request.images = self._policy.place_images(turns.prompt_of(request), request.completion())
 
     def _check_not_stopped(self) -> None:
         if self._stop.is_set():

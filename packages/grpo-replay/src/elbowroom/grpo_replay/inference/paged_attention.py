@@ -29,13 +29,14 @@ class PrefillAttention:
         self._reread = len(chunks[0].reread)  # Such a chunk comes alone, and reads nothing from the cache.
         query_end, key_end = 0, sum(len(chunk.token_ids) for chunk in chunks)
         for chunk in chunks:
-            token_ids, span, prefix, reread, _ = chunk
+            token_ids, span, prefix, reread, images = chunk
+            two_way = images.two_way_in(chunk.positions) if images else ()
             queries, first_key = range(query_end, query_end := query_end + len(reread) + len(token_ids)), key_end
             new.append(_places(span, window, span.length, span.length + len(token_ids)))
             for part, part_reach in [*([(prefix, reach - span.length)] if prefix else []), (span, reach)]:
                 cached.append(_places(part, window, max(part.length - (0 if reread else part_reach), 0), part.length))
                 key_end += cached[-1].shape[1]
-            blocks += sequence_blocks(queries, [range(first_key, key_end)], chunk.two_way)
+            blocks += sequence_blocks(queries, [range(first_key, key_end)], two_way)
         self._new, self._cached = (upload(numpy.concatenate(places, 1), device) for places in (new, cached))
         self._attention = BlockAttention(blocks)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..model.vision.placement import PlacedImages
-from ..types import Completion
+from ..types import Completion, Images
 
 _CONTEXT_TOKENS = 4  # A token's text may depend on those before it.
 
@@ -25,7 +25,8 @@ class Request:
         stopped: Whether the last token is a stop token, or completes a stop string.
         turn_start: The place in `token_ids` at which sampling last began.
         appended: The places in `token_ids` of what was appended.
-        images: The prompt's images. Requests share a KV cache only if they have the same object.
+        images: The images in the prompt and in what was appended. Requests share a prompt only with the same object.
+        appended_images: Those that came with what was appended.
     """
 
     prompt: tuple[int, ...]
@@ -38,6 +39,7 @@ class Request:
     turn_start: int = 0
     appended: set[int] = field(default_factory=set)
     images: PlacedImages | None = None
+    appended_images: list[Images] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._rng, self._uniforms = random.Random(self.seed), list[float]()
@@ -81,7 +83,8 @@ class Request:
 
     def completion(self) -> Completion:
         mask = tuple(place not in self.appended for place in range(len(self.token_ids))) if self.appended else None
-        return Completion(tuple(self.token_ids), tuple(self.logps), self.entropy, not self.stopped, loss_mask=mask)
+        sampled = tuple(self.token_ids), tuple(self.logps), self.entropy, not self.stopped
+        return Completion(*sampled, loss_mask=mask, images=tuple(self.appended_images))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ that have that prompt. Its suffix is the rest, apart from the newest token, whic
 """
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,6 +32,7 @@ class Prefix:
     """A prompt, with the number of requests that have it and have not been released."""
 
     token_ids: tuple[int, ...]
+    key: Hashable
     span: Span | None = None
     users: int = 0
 
@@ -52,12 +53,6 @@ class Chunk(NamedTuple):
     def positions(self) -> range:
         start = self.span.length + (self.prefix.length if self.prefix else 0)
         return range(start - len(self.reread), start + len(self.token_ids))
-
-    @property
-    def two_way(self) -> list[range]:
-        """The runs of its tokens that see each other in both directions, counted from its first."""
-        places, runs = self.positions, self.images.two_way if self.images else ()
-        return [range(run.start - places.start, run.stop - places.start) for run in runs if run.start in places]
 
 
 class Row(NamedTuple):
@@ -88,7 +83,7 @@ class Scheduler:
         self._free_slots = list(range(capacity.slots, 0, -1))
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []  # The oldest is first.
-        self._prompts: dict[tuple[tuple[int, ...], PlacedImages | None], Prefix] = {}
+        self._prompts: dict[Hashable, Prefix] = {}
         self._prefixes: dict[Request, Prefix] = {}
         self._suffixes: dict[Request, Span] = {}
 
@@ -99,9 +94,8 @@ class Scheduler:
             return
         if len(request.prompt) > self._capacity.longest_prompt or request.room > self._capacity.longest_completion:
             raise ValueError("The request is longer than those that the KV cache was made for.")
-        self._prefixes[request] = self._prompts.setdefault(
-            (request.prompt, request.images), Prefix(request.prompt[:-1])
-        )
+        key = request.prompt, request.images
+        self._prefixes[request] = self._prompts.setdefault(key, Prefix(request.prompt[:-1], key))
         self._prefixes[request].users += 1
         self._waiting.append(request)
 
@@ -111,7 +105,7 @@ class Scheduler:
         prefix = self._prefixes.pop(request)
         prefix.users -= 1
         if not prefix.users:
-            self._free(self._prompts.pop((request.prompt, request.images)).span)
+            self._free(self._prompts.pop(prefix.key).span)
 
     def next_prefill(self) -> list[Chunk]:
         """Start the waiting requests that fit, and return tokens that running ones lack, with pages for them."""
@@ -163,14 +157,13 @@ class Scheduler:
         prefix, suffix, images = self._prefixes[request], self._suffixes[request], request.images
         assert prefix.span is not None
         if (start := prefix.span.length) < len(prefix.token_ids):
-            end = start + most if self._can_continue else len(prefix.token_ids)
-            # Tokens that see later ones must be read together with those.
-            end = next((run.stop for run in images.two_way if run.start < end < run.stop), end) if images else end
+            end = _chunk_end(start + most, images) if self._can_continue else None
             return Chunk(list(prefix.token_ids[start:end]), prefix.span, None, images=images)
         if (start := suffix.length) < len(request.token_ids):
             token_ids = [request.prompt[-1], *request.token_ids[:-1]]
             if self._can_continue:
-                return Chunk(token_ids[start : start + most], suffix, prefix.span, images=images)
+                end = _chunk_end(prefix.span.length + start + most, images) - prefix.span.length
+                return Chunk(token_ids[start:end], suffix, prefix.span, images=images)
             return Chunk(token_ids[start:], suffix, prefix.span, [*prefix.token_ids, *token_ids[:start]], images)
         return None
 
@@ -261,3 +254,8 @@ class Scheduler:
             self._free_slots.append(span.slot)
             for window, pages in span.pages.items():
                 self._free_pages[window] += filter(None, reversed(pages))
+
+
+def _chunk_end(place: int, images: PlacedImages | None) -> int:
+    """Return the first place from this one at which a chunk may end. Tokens that see each other are read together."""
+    return next((run.stop for run in images.two_way if run.start < place < run.stop), place) if images else place

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
-from ..types import Completion, Episode
+from ..types import Completion, Episode, Prompt, Reply
 from .lengths import CompletionLimit
 from .requests import Request
 
@@ -28,7 +28,7 @@ class Turns:
                 requests.append(Request(prompt, limit.room_after(len(prompt)), f"{seed}/{index}/{number}"))
                 self._episodes[requests[-1]] = episode
         self.sampling = dict.fromkeys(self._episodes)
-        self.replies: dict[Future[list[int]], Request] = {}
+        self.replies: dict[Future[Reply], Request] = {}
 
     def __bool__(self) -> bool:
         return bool(self.sampling or self.replies)
@@ -51,11 +51,16 @@ class Turns:
         answered = []
         for reply in [reply for reply in self.replies if reply.done()]:
             answered.append(request := self.replies.pop(reply))
-            if token_ids := reply.result():
+            token_ids, images = reply.result()
+            if token_ids:
                 request.append(token_ids)
+                request.appended_images += [images] if images else []
             if not request.is_done:
                 self.sampling[request] = None
         return answered
+
+    def prompt_of(self, request: Request) -> Prompt:
+        return self._episodes[request].prompt
 
     def completions(self) -> list[list[Completion]]:
         return [[request.completion() for request in group] for group in self.groups]

@@ -55,7 +55,7 @@ def memory_by_phase(workload: Workload, strategy: MemoryStrategy) -> dict[str, d
         "update": lasting | update | beside,
         "tower's update": lasting | {"gradients": profile.trainable_bytes} | tower_update | beside,
         "encoding": lasting | encoding,
-        "rollout": lasting | sampling,
+        "rollout": lasting | sampling | (encoding if workload.has_tool_images else {}),
         "rewards": lasting | scoring,
         "optimiser": lasting | stepping | beside,
         "probes": lasting | {"logits": _PROBE_ROWS * 4 * profile.vocabulary},

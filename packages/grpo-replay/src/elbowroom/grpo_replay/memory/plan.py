@@ -56,6 +56,7 @@ class Workload:
         scoring_bytes: The activations of one batch in a reward model.
         row_bytes: The size of the data set's rows that the run holds at once.
         has_own_prompts: Whether each rollout may have another prompt, as after an environment's `reset`.
+        has_tool_images: Whether tools may return images, which are then encoded beside the KV cache.
         images: The largest images in any prompt.
         held_prompts: The prompts that the run holds at once, with their images.
     """
@@ -73,6 +74,7 @@ class Workload:
     scoring_bytes: int = 0
     row_bytes: int = 0
     has_own_prompts: bool = False
+    has_tool_images: bool = False
     images: ImageSize = ImageSize()
     held_prompts: int = 0
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..config.settings import PolicySettings
 from ..distributed.sharding import ShardedModel
 from ..errors import InputError
-from ..types import Group, Prompt, completions_of
+from ..types import Completion, Group, Prompt, completions_of
 from .architecture import rotary_switch_length, unwrapped
 from .forward.attention import shared_attention
 from .forward.attention_kernels import gpu_attention_for_any_length
@@ -29,7 +29,7 @@ from .hardware import Hardware
 from .overrides import in_mode, overridden, training_without_dropout
 from .private_api import decoder_layer_classes
 from .vision.encoder import ImageEncoder
-from .vision.placement import PlacedImages, image_inputs, place_images
+from .vision.placement import PlacedImages, Run, image_inputs, place_images
 
 
 @dataclass(frozen=True)
@@ -82,12 +82,17 @@ class Policy:
         """Make the weights ready for a rollout, and return their version. The trained policy's always are."""
         return self.version
 
-    def place_images(self, prompt: Prompt, training: bool = False) -> PlacedImages | None:
-        """Return a prompt's images as the language model reads them. They are encoded only if they have not been."""
-        if prompt.images is None:
+    def place_images(
+        self, prompt: Prompt, completion: Completion | None = None, training: bool = False
+    ) -> PlacedImages | None:
+        """Return the images of a prompt, and of a completion after it. They are encoded only if they have not been."""
+        images = [*filter(None, [prompt.images]), *(completion.images if completion else ())]
+        if not images:
             return None
         assert self.vision is not None
-        return place_images(self.model, prompt, self.vision.features(prompt.images, self.version, training))
+        features = [self.vision.features(part, self.version, training) for part in images]
+        token_ids = prompt.token_ids + (completion.token_ids if completion else ())
+        return place_images(self.model, token_ids, images, torch.cat(features, 1) if features[1:] else features[0])
 
     def shard(self) -> None:
         """Shard the model over the ranks with FSDP2."""
@@ -133,14 +138,14 @@ class Policy:
             self.check_can_split(longest)
             shard = shard_sequence(token_groups, ranks, self.device)
         shared = self.sharing.allows(longest)
-        images = [self.place_images(group.prompt, training) for group in groups]
+        runs = self._image_runs(groups, training, None if shared else longest - 1)
         if shard:
             layout = shard.layout
         elif shared:
-            layout = packed_layout(token_groups, self.device, [placed.two_way if placed else () for placed in images])
+            two_way = [images.two_way_in(places) if images else () for images, places in runs[0]]
+            layout = packed_layout(token_groups, self.device, two_way)
         else:
             layout = padded_layout(token_groups, self.device)
-        runs = [[(images[index], places) for index, places in row] for row in layout.runs]
         completions, sources = completions_of(groups), layout.sources
         masks = [c.loss_mask or (True,) * len(c.token_ids) for c in completions]
         scored = mask = padded(masks, torch.bool, self.device)
@@ -174,6 +179,19 @@ class Policy:
             router_loss = output.get("aux_loss") if router else None
             del hidden, output
             yield Scores(logps, entropy, mask, router_loss if isinstance(router_loss, Tensor) else None)
+
+    def _image_runs(self, groups: Sequence[Group], training: bool, padded_width: int | None) -> list[list[Run]]:
+        """Return the images and the places of each prompt and completion, in one packed row or in padded rows."""
+        packed: list[Run] = []
+        rows: list[list[Run]] = []
+        for group in groups:
+            start, in_prompt = len(group.prompt.token_ids), self.place_images(group.prompt, training=training)
+            packed.append((in_prompt, range(start)))
+            for completion in group.completions:
+                images = self.place_images(group.prompt, completion, training) if completion.images else in_prompt
+                packed.append((images, range(start, start + len(completion.token_ids) - 1)))
+                rows.append([(images, range(padded_width or 0))])
+        return [packed] if padded_width is None else rows
 
     @property
     def has_dropout(self) -> bool:

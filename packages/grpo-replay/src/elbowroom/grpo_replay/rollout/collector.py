@@ -11,6 +11,7 @@ from typing import Any
 
 from ..algorithms.advantages import compute_advantages, reward_table, weighted_rewards
 from ..config.settings import AdvantageSettings
+from ..data.pictures import image_blocks, with_sources
 from ..data.rows import excerpt
 from ..rewards.functions import BatchRewards
 from ..rewards.scorer import Scorer
@@ -77,7 +78,9 @@ class Collector:
                 token_ids = [completion.token_ids for completion in rollouts.completions]
                 rewards = self._scorer.score(rows, rollouts.texts, token_ids, state, rollouts.for_rewards)
         seconds = generated - started, time.perf_counter() - generated
-        return RankShare(rollouts.completions, rollouts.texts, rewards, version, *seconds, rollouts.tool_counts)
+        # Logs and other ranks get the texts, and have no use for pictures.
+        texts = [with_sources(t, ()) if not isinstance(t, str) and image_blocks(t) else t for t in rollouts.texts]
+        return RankShare(rollouts.completions, texts, rewards, version, *seconds, rollouts.tool_counts)
 
     def assemble(self, prompts: Sequence[Prompt], count: int, get_share: Callable[[], RankShare]) -> GenerationBatch:
         """Gather all ranks' shares and add advantages. Every rank gets the whole batch, as replay looks across it."""

@@ -10,7 +10,7 @@ from typing import Any
 from ..config.settings import SourceSettings
 from ..data.feed import RowFeed
 from ..errors import InputError
-from ..types import Group, Images, Metrics, Prompt, completions_of
+from ..types import Group, Images, Metrics, Prompt, images_of
 from .collector import Collector, GenerationBatch, RankShare
 from .producer import Producer
 from .replay import ReplayBuffer, RerollQueue, replay_groups
@@ -52,7 +52,7 @@ class GroupSource:
         settings, step, (sampled, metrics) = self._settings, state.global_step, self._next_batch(state)
         for images in self._last_images:  # Replay would keep their pixels, which are far larger than the pictures.
             images.pixels = None
-        self._last_images = [c.prompt.images for c in completions_of(sampled.groups) if c.prompt and c.prompt.images]
+        self._last_images = images_of(sampled.groups)
         self._rerolls.add_unsolved(sampled.groups)
         groups = replay_groups(sampled.groups, self._buffer, step, settings.replay)
         if settings.vllm_importance_sampling_correction:

@@ -37,7 +37,7 @@ from ..rollout.custom import RolloutFunc
 from ..types import Row
 
 Reward = Callable[..., Any] | nn.Module | str
-_USUAL_PICTURE = 1024, 1024  # The planner allows for one of this size from an environment.
+_USUAL_PICTURE = 1024, 1024  # The planner allows for one of this size from a tool or an environment.
 
 
 class Inputs:
@@ -99,9 +99,11 @@ class Inputs:
         self.data = scan_datasets(datasets, self.codec, exact=to_plan or args.sequence_parallel)
         self._check_columns(self.data.columns)
         size, reader = ImageSize(*self.data.images), self.codec.image_reader
-        if reader and self._has_environments and not size.tokens and hasattr(processing_class, "image_processor"):
-            size = reader.size_of([Image.new("RGB", _USUAL_PICTURE)])  # Its `reset` may return some.
+        if reader and agent and not size.tokens and hasattr(processing_class, "image_processor"):
+            size = reader.size_of([Image.new("RGB", _USUAL_PICTURE)])  # A tool or a `reset` may return some.
             self.data.longest_prompt += size.tokens
+        if agent and agent.chat:
+            agent.chat.expects_images = size.tokens > 0
         self.loading = replace(loading, has_images=size.tokens > 0)
         self.memory = replace(MemorySettings.of(args), loading=self.loading)
 
@@ -119,6 +121,9 @@ class Inputs:
             batches = 2 + (args.prefetch_depth or args.max_staleness if args.async_grpo else 0)
             rows = batches * workload.prompts * hardware.ranks.count + args.replay_buffer_size
             prompts = rows * (args.num_generations if self._has_environments else 1)
+            if agent and agent.has_tools and size.tokens:  # Each result may have a picture.
+                prompts += rows * args.num_generations * (workload.completion_tokens // size.tokens)
+                workload = replace(workload, has_tool_images=True)
             self.plan = make_plan(
                 replace(workload, row_bytes=self.data.row_bytes(rows), images=size, held_prompts=prompts)
             )

@@ -15,7 +15,7 @@ from ..model.micro_batches import FILLER, assign_micro_batches
 from ..model.policy import Policy, Scores
 from ..model.reference import Reference
 from ..model.rescoring import Rescorer
-from ..types import Completion, Group, Metrics, completions_of
+from ..types import Completion, Group, Metrics, completions_of, images_of
 from .optimizer import OptimizerRunner
 from .step_metrics import StepMetrics
 
@@ -116,9 +116,7 @@ class Learner:
             # micro-batch would reuse: 220 MB more for SmolLM2-135M.
             del scores, loss
             if training and vision:
-                vision.backward(
-                    [g.prompt.images for b in batches[index + 1 : index + 2] for g in b], self._memory.offloader
-                )
+                vision.backward(images_of(batches[index + 1] if batches[index + 1 :] else []), self._memory.offloader)
         self._memory.budget.defragment()  # The optimiser's state, and then a rollout, come next.
         return sums
 
@@ -128,11 +126,11 @@ class Learner:
         if policy.vision is None:
             return
         policy.vision.clear_gradients()
-        lacking = [g.prompt for g in groups if g.prompt.images and g.prompt.images.features is None]
+        lacking = [images for images in images_of(groups) if images.features is None]
         if lacking and self.ranks.is_sharded:
             with policy.unsharded():
-                for prompt in lacking:
-                    policy.place_images(prompt)
+                for images in lacking:
+                    policy.vision.features(images, policy.version)
 
     def _is_masked(self, completion: Completion) -> bool:
         return (self.settings.mask_truncated_completions and completion.truncated) or not completion.length

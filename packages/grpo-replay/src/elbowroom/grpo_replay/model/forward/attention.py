@@ -59,7 +59,8 @@ def shared_attention(model: Any) -> Iterator[None]:
     With activation checkpointing, backward must run inside the context too.
     """
     AttentionInterface.register(_NAME, _dispatch)
-    configs = module_configs(model)
+    # A vision tower keeps its own attention, as it may encode a tool's image in the middle of a rollout.
+    configs = [config for config in module_configs(model) if config is not getattr(model.config, "vision_config", None)]
     # Where sdpa accepts a soft cap it drops it, and then so must we.
     drops_cap = [(config, attention_implementation(config) == "sdpa") for config in configs]
     with overridden("_elbowroom_drops_soft_cap", drops_cap), using_attention(_NAME, configs):

@@ -1,6 +1,6 @@
 """Which keys each query of a packed row sees, as a list of rectangles. There are no tensors here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -26,18 +26,18 @@ class Block(NamedTuple):
         return self.queries == self.keys and self.shift > 0
 
 
-def group_blocks(groups: Sequence[TokenGroup], two_way: Sequence[Sequence[range]] = ()) -> Iterator[Block]:
+def group_blocks(groups: Sequence[TokenGroup], two_way: Iterable[Sequence[range]] = ()) -> Iterator[Block]:
     """Yield the blocks of a row that has each prompt, and then its completions without their last tokens.
 
-    `two_way` has, for each prompt, the runs of its tokens that see each other in both directions.
+    `two_way` has, for each of those in turn, the runs of its tokens that see each other in both directions.
     """
-    end = 0
-    for (prompt, completions), runs in zip(groups, two_way or [()] * len(groups), strict=True):
-        blocks = list(sequence_blocks(range(end, end := end + len(prompt)), [], runs))
+    end, runs = 0, iter(two_way)
+    for prompt, completions in groups:
+        blocks = list(sequence_blocks(range(end, end := end + len(prompt)), [], next(runs, ())))
         yield from blocks
         parts = list(dict.fromkeys(block.queries for block in blocks))
         for completion in completions:
-            yield from sequence_blocks(range(end, end := end + len(completion) - 1), parts)
+            yield from sequence_blocks(range(end, end := end + len(completion) - 1), parts, next(runs, ()))
 
 
 def sequence_blocks(tokens: range, before: Sequence[range], two_way: Sequence[range] = ()) -> Iterator[Block]:

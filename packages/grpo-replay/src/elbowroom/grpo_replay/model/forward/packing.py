@@ -22,13 +22,11 @@ class Layout:
         inputs: The keywords for the model's forward.
         sources: For each completion token in turn, the flat index of the position that predicts it.
         is_token: A mask of [rows, longest] that is false for padding, or None for a packed row.
-        runs: For each row, the group and the places in its sequence of each run of tokens. Images need this.
     """
 
     inputs: dict[str, Any]
     sources: Tensor
     is_token: Tensor | None = None
-    runs: Sequence[Sequence[tuple[int, range]]] = ()
 
 
 def padded_layout(groups: Sequence[TokenGroup], device: torch.device) -> Layout:
@@ -44,8 +42,7 @@ def padded_layout(groups: Sequence[TokenGroup], device: torch.device) -> Layout:
         for offset in range(len(completion))
     ]
     is_token = torch.arange(width, device=device) < torch.tensor([[len(row)] for row in rows], device=device)
-    runs = [[(index, range(width))] for index, (_, completions) in enumerate(groups) for _ in completions]
-    return Layout({"input_ids": padded(rows, torch.long, device)}, torch.tensor(sources, device=device), is_token, runs)
+    return Layout({"input_ids": padded(rows, torch.long, device)}, torch.tensor(sources, device=device), is_token)
 
 
 def packed_layout(
@@ -56,22 +53,22 @@ def packed_layout(
     `two_way` is as for `group_blocks`.
     """
     tokens: list[int] = []
-    runs: list[tuple[int, range]] = []
+    positions: list[int] = []
     sources: list[int] = []
-    for index, (prompt, completions) in enumerate(groups):
+    for prompt, completions in groups:
         tokens += prompt
-        runs.append((index, range(len(prompt))))
+        positions += range(len(prompt))
         prompt_end = len(tokens) - 1
         for completion in completions:
             sources += [prompt_end, *range(len(tokens), len(tokens) + len(completion) - 1)]
             tokens += completion[:-1]
-            runs.append((index, range(len(prompt), len(prompt) + len(completion) - 1)))
+            positions += range(len(prompt), len(prompt) + len(completion) - 1)
     inputs = {
         "input_ids": torch.tensor([tokens], device=device),
-        "position_ids": torch.tensor([[place for _, places in runs for place in places]], device=device),
+        "position_ids": torch.tensor([positions], device=device),
         "elbowroom_attention": BlockAttention(group_blocks(groups, two_way)),
     }
-    return Layout(inputs, torch.tensor(sources, device=device), runs=[runs])
+    return Layout(inputs, torch.tensor(sources, device=device))
 
 
 def padded(rows: Sequence[Sequence[float]], dtype: torch.dtype, device: torch.device) -> Tensor:

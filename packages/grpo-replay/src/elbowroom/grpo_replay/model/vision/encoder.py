@@ -60,7 +60,7 @@ class ImageEncoder:
             features = self._leaves[images] = features.to(self._model.device, torch.float32, copy=True).requires_grad_()
         return features
 
-    def backward(self, unfinished: Collection[Images | None], context: AbstractContextManager[Any]) -> None:
+    def backward(self, unfinished: Collection[Images], context: AbstractContextManager[Any]) -> None:
         """Pass the features' gradients through the tower, apart from `unfinished` ones. Pieces run in `context`."""
         for images in [images for images in self._leaves if images not in unfinished]:
             gradient, end = self._leaves.pop(images).grad, 0

@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
-from ...types import Prompt
+from ...types import Images
 from ..architecture import attention_window, unwrapped
 from ..towers import language_model
 
 
 @dataclass(frozen=True, eq=False)
 class PlacedImages:
-    """A prompt's images as its language model reads them.
+    """A sequence's images as its language model reads them.
 
     Attributes:
         features: [inputs, image tokens, width]. The first input replaces embeddings, and Qwen3-VL adds the others to
             the outputs of its first layers.
-        is_image: Whether each of the prompt's tokens is an image's, on the host.
-        positions: The prompt's positions on three axes, [3, tokens], or None where they are simply counted.
+        is_image: Whether each of its tokens is an image's, on the host.
+        positions: Their positions on three axes, [3, tokens], or None where they are simply counted.
         shift: A later token's position, less its place in the sequence.
         two_way: The runs of tokens that see each other in both directions.
     """
@@ -34,22 +34,25 @@ class PlacedImages:
     shift: int
     two_way: tuple[range, ...]
 
+    def two_way_in(self, places: range) -> list[range]:
+        """Return the two-way runs among some places, counted from the first of those."""
+        return [range(run.start - places.start, run.stop - places.start) for run in self.two_way if run.start in places]
+
 
 Run = tuple[PlacedImages | None, range]  # These are some consecutive places of a sequence that has these images.
 
 
-def place_images(model: Any, prompt: Prompt, features: Tensor) -> PlacedImages:
-    """Work out where a prompt's image features go, and the positions of its tokens."""
-    assert prompt.images is not None
-    base, ids = unwrapped(model), torch.tensor(prompt.token_ids)
+def place_images(model: Any, token_ids: Sequence[int], images: Sequence[Images], features: Tensor) -> PlacedImages:
+    """Work out where the features of a sequence's images go, and the positions of its tokens."""
+    base, ids = unwrapped(model), torch.tensor(token_ids)
     is_image, positions, shift, two_way = ids == base.config.image_token_id, None, 0, []
     if int(is_image.sum()) != features.shape[1] or is_image[-1]:
         raise InputError(
-            f"A prompt has {int(is_image.sum())} image tokens for {features.shape[1]} features, or ends with one. Its "
-            "processor must be the model's own."
+            f"A sequence has {int(is_image.sum())} image tokens for {features.shape[1]} features, or ends with one. "
+            "Its processor must be the model's own."
         )
-    if prompt.images.grids:
-        grids = torch.tensor(prompt.images.grids)
+    if images[0].grids:
+        grids = torch.tensor([grid for part in images for grid in part.grids])
         found, _ = base.model.get_rope_index(ids[None], mm_token_type_ids=is_image[None].int(), image_grid_thw=grids)
         positions, shift = found[:, 0], int(found.max()) + 1 - len(ids)
     if base.config.model_type == "gemma3":
@@ -101,8 +104,8 @@ def image_inputs(model: Any, rows: Sequence[Sequence[Run]], makes_mask: bool) ->
 def _is_image(images: PlacedImages | None, places: range) -> Tensor:
     result = torch.zeros(len(places), dtype=torch.bool)
     if images is not None:
-        in_prompt = images.is_image[places.start : places.stop]
-        result[: len(in_prompt)] = in_prompt
+        known = images.is_image[places.start : places.stop]
+        result[: len(known)] = known
     return result
 
 
@@ -114,7 +117,7 @@ def _features(images: PlacedImages, places: range) -> Tensor:
 def _positions(images: PlacedImages | None, places: range) -> Tensor:
     result = torch.arange(places.start, places.stop).repeat(3, 1)
     if images is not None and images.positions is not None:
-        in_prompt = images.positions[:, places.start : places.stop]
+        known = images.positions[:, places.start : places.stop]
         result += images.shift
-        result[:, : in_prompt.shape[1]] = in_prompt
+        result[:, : known.shape[1]] = known
     return result
