@@ -39,7 +39,7 @@ def right_colour(completions, colour):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--held-out", type=int, default=100, help="pictures to measure success on")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output-dir", default="read-pictures-output")
