@@ -78,10 +78,10 @@ def assert_saved_memory(got, plain, names, device):
         assert got.rises.usual < 0.6 * plain.rises.usual
 
 
-def command(*arguments):
+def command(*arguments, shapes_only=True):
     full = [sys.executable, "-m", "elbowroom.grpo_replay", *arguments]
     # These runs are for their memory, so the simulated device need not compute them.
-    environment = simulated_cuda.environment(shapes_only=True) | {"OMP_NUM_THREADS": "1"}
+    environment = simulated_cuda.environment(shapes_only=shapes_only) | {"OMP_NUM_THREADS": "1"}
     done = subprocess.run(full, capture_output=True, text=True, env=environment)
     assert bool(done.returncode) == ("1MiB" in arguments), done.stderr[-3000:]  # that one is refused
     return done.stdout + done.stderr

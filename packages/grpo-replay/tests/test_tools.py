@@ -260,7 +260,7 @@ def test_a_resumed_run_equals_an_unbroken_one(make_agent, agents, weights_of, co
 
 
 def test_stopping_an_async_run_does_not_wait_for_its_tools(make_agent, agents, script):
-    in_tool, batches, cancelled = threading.Event(), [], []
+    in_tool, batches, cancelled = threading.Event(), [], threading.Event()
 
     async def act():
         try:
@@ -268,7 +268,7 @@ def test_stopping_an_async_run_does_not_wait_for_its_tools(make_agent, agents, s
                 in_tool.set()
                 await asyncio.sleep(600)
         except asyncio.CancelledError:
-            cancelled.append(True)
+            cancelled.set()
 
     class Stop(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
@@ -277,7 +277,7 @@ def test_stopping_an_async_run_does_not_wait_for_its_tools(make_agent, agents, s
     script(agents.make_tokenizer(), lambda _: [agents.call("act"), "end"])
     options = {"tools": [as_tool(act)], "async_grpo": True, "callbacks": [Stop()], "max_steps": 5}
     assert make_agent(reward=lambda **_: batches.append(1) or [0] * 4, **ONE_GROUP | options).train().global_step == 1
-    assert cancelled
+    assert cancelled.wait(60)
 
 
 def test_what_cannot_be_a_tool_is_refused_at_the_start(make_agent, agents, monkeypatch):

@@ -65,7 +65,9 @@ def prepare_model(
     source: ModelSpec | nn.Module, settings: LoadingSettings, hardware: Hardware, peft_config: Any, holder: WeightHolder
 ) -> Any:
     """Load a model if need be. Then place it, quantize it, add its adapter, and check that it can be trained."""
-    model: Any = _load(source, settings, holder) if isinstance(source, ModelSpec) else source
+    # Qwen3.5 draws random numbers where it is built. A new adapter must not depend on whether that is the host.
+    with torch.random.fork_rng(devices=[], enabled=hardware.device.type != "cpu"):
+        model: Any = _load(source, settings, holder) if isinstance(source, ModelSpec) else source
     if hardware.device.type == "cpu":
         _place(model, hardware)
     holder.quantize(model)  # This comes before the move to a GPU, where it may not fit unquantized.
