@@ -6,9 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import transformers
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 PACKAGE = Path(__file__).parents[1]
+needs_auto_processor = pytest.mark.skipif(
+    getattr(transformers.Idefics3ImageProcessorPil, "is_dummy", False), reason="this transformers needs torchvision"
+)
 
 
 @pytest.mark.hub
@@ -37,6 +41,7 @@ def test_benchmarks_run_on_a_tiny_model(make_model, tmp_path, monkeypatch, capsy
     assert expected in capsys.readouterr().out
 
 
+@needs_auto_processor
 def test_the_image_benchmark_runs_on_a_tiny_model(vision, tmp_path, monkeypatch, capsys):
     pytest.importorskip("datasets")
     options = ["--model", vision.save("idefics3", tmp_path), "--only", "elbowroom", "--completion-tokens", "3"]
@@ -45,6 +50,7 @@ def test_the_image_benchmark_runs_on_a_tiny_model(vision, tmp_path, monkeypatch,
     assert '"peak_bytes"' in capsys.readouterr().out
 
 
+@needs_auto_processor
 def test_the_picture_example_runs_on_a_tiny_model(vision, tmp_path, monkeypatch, capsys):
     if not (script := PACKAGE.parents[1] / "examples/read_pictures.py").exists():
         pytest.skip("needs the repository")

@@ -8,6 +8,7 @@ import torch
 import transformers
 from PIL import Image
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from elbowroom.grpo_replay.data.image_reader import without_video
 
@@ -50,7 +51,7 @@ def make_processor(family, vocabulary=VOCABULARY):
         images = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
         return transformers.Gemma3Processor(images, tokenizer, _template(SPECIAL[START]), image_seq_length=4)
     if family in ("idefics3", "smolvlm"):
-        images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+        images = Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
         return transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=_template("<image>"))
     images = transformers.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024})
     name = {"qwen2_vl": "Qwen2VLProcessor", "qwen2_5_vl": "Qwen2_5_VLProcessor"}.get(family, "Qwen3VLProcessor")

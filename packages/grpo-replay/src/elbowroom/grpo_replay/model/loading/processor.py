@@ -2,6 +2,8 @@
 
 import json
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from torch import nn
@@ -12,6 +14,8 @@ from ...errors import InputError
 from ..architecture import unwrapped
 from ..private_api import optional_file
 from .spec import ModelSpec, hub_options
+
+_PILLOW_CLASSES = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}
 
 
 def image_reader_for(
@@ -27,18 +31,20 @@ def image_reader_for(
     if config.model_type not in PROCESSORS:
         return f"images are not supported for {config.model_type} models. They are for {', '.join(PROCESSORS)}"
     given = processing_class if hasattr(processing_class, "image_processor") else None
-    return ImageReader(config, tokenizer, given, partial(_load, name, hub, processing_class is None))
+    return ImageReader(config, tokenizer, given, partial(_load, config.model_type, name, hub, processing_class is None))
 
 
-def _load(name: str, hub: dict[str, Any], with_template: bool) -> tuple[Any, Any]:
+def _load(model_type: str, name: str, hub: dict[str, Any], with_template: bool) -> tuple[Any, Any]:
     """Return a checkpoint's image processor, and the chat template in the file that only processors read."""
-    # The class at the top of transformers asks for torchvision in some versions, and this one does not.
-    from transformers.models.auto.image_processing_auto import AutoImageProcessor
-
+    # In transformers 5.17, the names at its top level ask for torchvision where the classes themselves do not.
+    loader = import_module("transformers.models.auto.image_processing_auto").AutoImageProcessor
+    if model_type in _PILLOW_CLASSES and find_spec("torchvision") is None:
+        module = import_module(f"transformers.models.{model_type}.image_processing_pil_{model_type}")
+        loader = getattr(module, _PILLOW_CLASSES[model_type])
     try:
         is_older = with_template and not optional_file(name, "chat_template.jinja", hub)
         path = optional_file(name, "chat_template.json", hub) if is_older else None
-        return AutoImageProcessor.from_pretrained(name, **hub), path and json.loads(path.read_bytes())["chat_template"]
+        return loader.from_pretrained(name, **hub), path and json.loads(path.read_bytes())["chat_template"]
     except (OSError, ValueError, KeyError) as error:
         raise InputError(
             f"No image processor loads from {name!r}, so pass a processor as `processing_class`: {error}"
