@@ -88,7 +88,7 @@ def _held_images(workload: Workload) -> int:
     if workload.is_gpu:
         return in_use
     pixels = 2 * workload.prompts * tower.pixel_bytes(size) if tower.trains else 0
-    return in_use + pixels + workload.held_prompts * (tower.feature_bytes(size) + 8 * size.pixels)
+    return in_use + pixels + workload.held_images * (tower.feature_bytes(size) + 8 * size.pixels)
 
 
 def _tower(workload: Workload, strategy: MemoryStrategy) -> tuple[dict[str, int], dict[str, int]]:

@@ -58,7 +58,7 @@ class Workload:
         has_own_prompts: Whether each rollout may have another prompt, as after an environment's `reset`.
         has_tool_images: Whether tools may return images, which are then encoded beside the KV cache.
         images: The largest images in any prompt.
-        held_prompts: The prompts that the run holds at once, with their images.
+        held_images: How many times that much the run holds at once.
     """
 
     settings: MemorySettings
@@ -76,7 +76,7 @@ class Workload:
     has_own_prompts: bool = False
     has_tool_images: bool = False
     images: ImageSize = ImageSize()
-    held_prompts: int = 0
+    held_images: int = 0
 
     @property
     def rows(self) -> int:

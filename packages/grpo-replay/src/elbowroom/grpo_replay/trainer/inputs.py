@@ -23,6 +23,7 @@ from ..environments.tool_chat import ToolChat
 from ..environments.tools import Tool
 from ..errors import InputError
 from ..memory.budget import free_unused_memory
+from ..memory.plan import Workload
 from ..memory.planner import make_plan
 from ..memory.workload import describe_workload
 from ..model.architecture import context_length
@@ -98,35 +99,46 @@ class Inputs:
         to_plan = to_plan or args.memory_budget is not None
         self.data = scan_datasets(datasets, self.codec, exact=to_plan or args.sequence_parallel)
         self._check_columns(self.data.columns)
-        size, reader = ImageSize(*self.data.images), self.codec.image_reader
-        if reader and agent and not size.tokens and hasattr(processing_class, "image_processor"):
-            size = reader.size_of([Image.new("RGB", _USUAL_PICTURE)])  # A tool or a `reset` may return some.
-            self.data.longest_prompt += size.tokens
+        size = self._largest_images(processing_class)
         if agent and agent.chat:
             agent.chat.expects_images = size.tokens > 0
         self.loading = replace(loading, has_images=size.tokens > 0)
         self.memory = replace(MemorySettings.of(args), loading=self.loading)
 
-        self.plan = None
         if args.memory_budget is not None:
             free_unused_memory()
-        if to_plan:
-            settings, longest = self.memory, self.data.longest_prompt
-            if self._has_environments:
-                room = (self.codec.context or math.inf) - (args.max_completion_length or 1)
-                longest = int(max(min(longest + args.expected_reset_length, room), longest))
-            workload = describe_workload(source, self.rewards, longest, settings, hardware, peft_config)
-            workload = replace(workload, has_own_prompts=self._has_environments or rollout_func is not None)
-            # The run holds this batch's rows, the last one's, those sampled ahead, and those in the replay buffer.
-            batches = 2 + (args.prefetch_depth or args.max_staleness if args.async_grpo else 0)
-            rows = batches * workload.prompts * hardware.ranks.count + args.replay_buffer_size
-            prompts = rows * (args.num_generations if self._has_environments else 1)
-            if agent and agent.has_tools and size.tokens:  # Each result may have a picture.
-                prompts += rows * args.num_generations * (workload.completion_tokens // size.tokens)
-                workload = replace(workload, has_tool_images=True)
-            self.plan = make_plan(
-                replace(workload, row_bytes=self.data.row_bytes(rows), images=size, held_prompts=prompts)
-            )
+        self.plan = make_plan(self._workload(args, peft_config, size)) if to_plan else None
+
+    def _largest_images(self, processing_class: Any) -> ImageSize:
+        """Return the size of the data's largest images. With none, a processor says that tools or `reset` give some."""
+        reader = self.codec.image_reader
+        if self.data.images or not (reader and self.agent and hasattr(processing_class, "image_processor")):
+            return ImageSize(*self.data.images)
+        return reader.size_of([Image.new("RGB", _USUAL_PICTURE)])
+
+    def _workload(self, args: GRPOConfig, peft_config: Any, images: ImageSize) -> Workload:
+        """Describe the run at its largest, with what environments and tools may add to the data."""
+        longest = self.data.longest_prompt
+        if self._has_environments:
+            added = args.expected_reset_length + (0 if self.data.images else images.tokens)
+            room = (self.codec.context or math.inf) - (args.max_completion_length or 1)
+            longest = int(max(min(longest + added, room), longest))
+        workload = describe_workload(self.source, self.rewards, longest, self.memory, self.hardware, peft_config)
+        # The run holds this batch's rows, the last one's, those sampled ahead, and those in the replay buffer.
+        batches = 2 + (args.prefetch_depth or args.max_staleness if args.async_grpo else 0)
+        rows = batches * workload.prompts * self.hardware.ranks.count + args.replay_buffer_size
+        has_tool_images = bool(self.agent and self.agent.has_tools and images.tokens)
+        per_row = args.num_generations if self._has_environments else 1
+        if has_tool_images:
+            per_row += args.num_generations * (workload.completion_tokens // images.tokens)
+        return replace(
+            workload,
+            row_bytes=self.data.row_bytes(rows),
+            has_own_prompts=self._has_environments or self.rollout_func is not None,
+            has_tool_images=has_tool_images,
+            images=images,
+            held_images=rows * per_row,
+        )
 
     def _check_columns(self, columns: Collection[str]) -> None:
         if self.rollout_func is None:  # Its results may have any keyword that a reward needs.
