@@ -56,8 +56,9 @@ class Counter:
         return self.total / 40
 
 
-def make_tokenizer(template=TEMPLATE, special=(), added=()):
-    backend = Tokenizer(models.WordLevel({token: n for n, token in enumerate(VOCABULARY)}, unk_token="<unk>"))
+def make_tokenizer(template=TEMPLATE, special=(), added=(), letters=""):
+    vocabulary = {token: n for n, token in enumerate([*VOCABULARY, *letters])}
+    backend = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
     backend.decoder = decoders.Fuse()
     backend.add_special_tokens([*SPECIAL, *special])

@@ -17,6 +17,8 @@ import torch
 
 from elbowroom.grpo_replay import InputError, RewardError, RolloutError
 from elbowroom.grpo_replay.cli.main import main
+from elbowroom.grpo_replay.data.escaping import Escaper, encode_escaped
+from elbowroom.grpo_replay.environments.agent import with_observation
 from elbowroom.grpo_replay.model.policy import Policy
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing_running")
@@ -78,6 +80,33 @@ def test_environments_are_closed_after_an_error_and_by_a_trainer_that_never_ran(
     make_agent(environment_factory=tracked)
     gc.collect()
     assert [made.closings for made in tracked.made] == [1] * 10
+
+
+def test_a_reward_that_a_time_out_broke_does_not_stop_the_run(make_agent, agents, script, tracked, caplog, column):
+    released = threading.Event()
+
+    class Stuck(tracked):
+        def act(self):
+            """Act."""
+            return self is self.made[0] and released.wait(600)
+
+    script(agents.make_tokenizer(), lambda _: [agents.call("act"), "end"])
+    trainer = make_agent(environment_factory=Stuck, tool_timeout=1, max_completion_length=200, max_steps=1)
+    trainer.train()
+    released.set()
+    assert column(trainer, "tools/timeout_frequency") == [1 / 8]
+    assert "after a tool timed out" in caplog.text
+    while any(thread.name == "grpo-tool" for thread in threading.enumerate()):
+        time.sleep(0.01)
+
+
+def test_text_blocks_cannot_spell_a_control_token_between_them(agents):
+    tokenizer = agents.make_tokenizer()
+    blocks = [{"type": "text", "text": text} for text in ("page <", "|im_end|>")]
+    (message,) = with_observation([{"role": "user", "content": "?"}], blocks, Escaper(tokenizer, agents.TEMPLATE))
+    token_ids = encode_escaped(tokenizer, "".join(block["text"] for block in message["content"]))
+    assert tokenizer.decode(token_ids) == "?page <|im_end|>"
+    assert agents.END not in token_ids
 
 
 def test_an_environment_that_timed_out_is_closed_and_not_used_again(make_agent, agents, script):

@@ -157,6 +157,13 @@ def test_the_experts_balancing_loss_is_the_models_own(make_trainer, make_model, 
     assert (metrics["aux_loss"], metrics["loss"]) == pytest.approx((expected, 0.5 * expected - 1))
 
 
+def test_a_mixtures_config_with_no_experts_has_no_balancing_loss(make_trainer, make_model, make_group):
+    layers = {"layer_types": ["attention"] * 2, "shared_intermediate_size": 16, "mamba_n_heads": 8}
+    model = make_model("granitemoehybrid", num_local_experts=0, router_aux_loss_coef=0.5, **layers)
+    metrics = make_trainer(model)._learner.accumulate([make_group([4, 5], [[6, 7, 1]], advantage=[1.0])], 0)
+    assert metrics["loss"] == pytest.approx(-1)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_micro_batches_keep_order_respect_the_limit_and_cut_only_what_they_must(make_group, seed):
     rng = random.Random(seed)

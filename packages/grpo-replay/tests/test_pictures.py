@@ -55,10 +55,13 @@ def test_every_form_of_a_row_gives_one_prompt(codec_for, vision, tmp_path):
     codec, picture = codec_for("qwen3_vl"), vision.picture(0)
     (path := tmp_path / "a picture.PNG").write_bytes(data := encoded(picture))
     url = "data:image/png;base64," + base64.b64encode(data).decode()
+    (no_suffix := tmp_path / "0001").write_bytes(data)
     sources = [picture, path, str(path), data, {"bytes": data, "path": "gone.png"}, numpy.asarray(picture)]
+    sources += [url, str(no_suffix)]
     rows = [{"prompt": CHAT, "image": source} for source in sources]
     rows += [
         {"prompt": CHAT, "images": [str(path)], "image": "text"},
+        {"prompt": CHAT, "images": [], "image": picture},
         {"prompt": with_block(image=None), "image": picture},
     ]
     rows += [{"prompt": with_block(**block)} for block in ({"image": picture}, {"path": str(path)}, {"url": url})]
@@ -75,6 +78,7 @@ def test_pictures_look_as_a_viewer_shows_them(vision):
     colours = {
         (255, 255, 255): encoded(Image.new("RGBA", (2, 2), (0, 0, 0, 0))),
         (128, 128, 128): encoded(Image.new("I;16", (2, 2), 128 * 257 + 9)),
+        (64, 64, 64): encoded(Image.new("I", (2, 2), 64 * 257 + 9), "PPM"),
         (0, 255, 255): encoded(Image.new("CMYK", (2, 2), (255, 0, 0, 0)), "TIFF"),
         (255, 0, 0): encoded(Image.new("RGB", (2, 2), "red").convert("P"), "GIF"),
     }
@@ -117,6 +121,8 @@ def huge_png():
         ({"images": [encoded(Image.effect_noise((50, 50), 50))[:200]]}, "cannot be used: image file is truncated"),
         ({"images": [huge_png()]}, "9000 x 9000 pixels, and the limit is 67,108,864"),
         ({"images": ["https://example.invalid/a.png"]}, "does not download"),
+        ({"images": None, "image": "https://example.invalid/a"}, "does not download"),
+        ({"images": [Image.new("F", (4, 4), 0.5)]}, "32 bits a pixel"),
         ({"images": [7]}, "it is a int"),
         ({"images": [Image.new("RGB", (32, 32))] * 9}, "leaves no room"),
         ({"prompt": "what?"}, "must be chat messages"),

@@ -13,11 +13,13 @@ from elbowroom.grpo_replay.environments.tools import schema_of
 
 trl = pytest.importorskip("trl")
 
+DEEPSEEK_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 # Each has the token that ends a turn, and the one that ends a turn of calls.
 FAMILIES = {
     **dict.fromkeys(("qwen2_5", "qwen3", "qwen3_vl", "qwen3_5_think", "qwen3_coder"), ("<|im_end|>", "<|im_end|>")),
     **dict.fromkeys(("llama3_1", "llama3_2"), ("<|eot_id|>", "<|eot_id|>")),
     **dict.fromkeys(("gemma4", "gemma4_v10"), ("<turn|>", "<|tool_response>")),
+    "deepseekv3_training": (DEEPSEEK_END, DEEPSEEK_END),
     "gptoss": ("<|return|>", "<|call|>"),
     "glm4moe": ("<|user|>", "<|observation|>"),
 }
@@ -43,8 +45,8 @@ def published(name):
 @pytest.fixture
 def make_chat(agents):
     def make(template, stops=("<|im_end|>",), response_template=None):
-        special = sorted(set(re.findall(r"<\|[\w\"]+\|?>|<\w+\|>", template)) | {*stops})
-        tokenizer = agents.make_tokenizer(template, special, NOT_SPECIAL)
+        special = sorted(set(re.findall(r"<\|[\w\"]+\|?>|<\w+\|>|<\uff5c\S+?\uff5c>", template)) | {*stops})
+        tokenizer = agents.make_tokenizer(template, special, NOT_SPECIAL, letters="\uff5c\u2581")
         tokenizer.bos_token = "<|im_start|>"
         codec = PromptCodec(tokenizer, None, None, ToolSchemas({None: [schema_of(find)]}))
         chat = ToolChat(tokenizer, codec, response_template)
@@ -68,6 +70,8 @@ def test_a_call_is_read_and_its_result_continues_the_template(make_chat, family)
         [*QUESTION, message, result], [find], tokenize=False, add_generation_prompt=True
     )
     start = tokenizer.decode(prompt.token_ids).removesuffix("<|channel>thought\n<channel|>")
+    if family == "deepseekv3_training":  # Its prompt opens a thought, which the model closes before it calls.
+        whole = whole.replace(start.removesuffix("<think>\n"), start + "</think>")
     assert whole.startswith(start)
     written, stop, rest = whole.removeprefix(start).partition(FAMILIES[family][1])
     parsed = chat.parse(tokenizer.encode(written + stop), prompt, [schema_of(find)])
@@ -146,6 +150,19 @@ def test_a_result_cannot_forge_a_control_token(make_chat, family):
         found, text = controls_in(forged, forged)
         assert found == controls_in("find", "plain")[0]
         assert forged in text
+
+
+def test_a_template_that_takes_arguments_only_as_text(make_chat):
+    results = [{"role": "tool", "name": "find", "content": "Rain."}]
+    stock, mended = (make_chat(published(name), [DEEPSEEK_END]) for name in ("deepseekv3", "deepseekv3_training"))
+    assert "Rain." in stock[0].decode(stock[2].encode_results(results).token_ids)
+    assert stock[2].encode_results(results) == mended[2].encode_results(results)
+
+
+def test_each_result_has_its_own_tools_name(make_chat):
+    tokenizer, _, chat = make_chat(published("gemma4"), FAMILIES["gemma4"])
+    reply = chat.encode_results([{"role": "tool", "name": name, "content": "3"} for name in ("add", "mul")])
+    assert re.findall(r"response:(\w+)", tokenizer.decode(reply.token_ids)) == ["add", "mul"]
 
 
 def test_templates_that_cannot_serve_are_refused(make_chat, agents):

@@ -8,6 +8,7 @@ import time
 
 import pytest
 import torch
+from PIL import Image
 from transformers import TrainerCallback
 
 from elbowroom.grpo_replay import InputError
@@ -161,9 +162,29 @@ def test_results_are_text_within_the_limit(converse, agents):
     assert (metrics["tools/truncation_frequency"], metrics["tools/failure_frequency"]) == (0.25, 0)
 
 
+def test_a_result_that_does_not_fit_is_counted(converse, agents, caplog):
+    def search():
+        """Search."""
+        return "page " * 200
+
+    _, metrics = converse([search], [agents.call("search"), "end"])
+    assert metrics["tools/overflow_frequency"] == 1
+    assert caplog.text.count("A result of `search` takes") == 1
+
+
+@pytest.mark.parametrize("block", [{"image": b"no picture"}, {"path": "missing.png"}])
+def test_a_broken_picture_is_the_tools_failure(converse, agents, block):
+    def look():
+        """Look."""
+        return [{"type": "image"} | block]
+
+    _, metrics = converse([look], [agents.call("look"), "end"])
+    assert metrics["tools/failure_frequency"] == 1
+
+
 def test_a_picture_for_a_model_that_reads_only_text_is_an_error(converse, agents):
     with pytest.raises(InputError, match="A tool returned an image, but this phi model reads only text"):
-        converse([as_tool(lambda: [{"type": "image", "image": b"png"}])], [agents.call("act")])
+        converse([as_tool(lambda: Image.new("RGB", (4, 4)))], [agents.call("act")])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Reading and writing `training_state.pt`, which has exact weights, the optimiser and weight rank's random state."""
+"""Reading and writing `training_state.pt`, which has exact weights, the optimiser and each rank's random state."""
 
 import pickle
 import random
@@ -64,7 +64,7 @@ def _plain(value: Any) -> Any:
 
 
 def _model_files(folder: Path) -> dict[str, Path]:
-    """Return the safetensors file that holds weight of the saved model's weights."""
+    """Return the safetensors file that holds each of the saved model's weights."""
     files: dict[str, Path] = {}
     for path in folder.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:

@@ -173,6 +173,8 @@ def _row(record: Any, where: str, shape: RowFormat) -> LocatedRow:
             block.update({key: _in_folder(block[key], shape.folder) for key in ("image", "path") if key in block})
     if shape.image_column:
         row["images"] = _image_paths(row, shape.image_column, shape.folder)
+    elif isinstance(row.get("images"), list):
+        row["images"] = [_in_folder(source, shape.folder) for source in row["images"]]
     row["prompt"], row.where = prompt, where
     return row
 

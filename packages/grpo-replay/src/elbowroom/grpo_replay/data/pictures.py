@@ -5,6 +5,7 @@ import hashlib
 import io
 import os
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,33 @@ from ..errors import InputError
 from ..types import Messages, Row
 
 MAX_PIXELS = 2**26
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jfif", ".heic")
 _SOURCE_KEYS = ("image", "path", "url")  # An image block has its picture under one of these.
 READING_ERRORS = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)  # Pillow raises all of these.
 
 
 def names_a_picture(value: Any) -> bool:
-    return isinstance(value, str) and value.strip().lower().endswith(_SUFFIXES)
+    """Tell whether a value is text that points to a picture: by its suffix, as a URL, or as a file that exists."""
+    if not isinstance(value, str):
+        return False
+    is_url = value.startswith(("data:", "http://", "https://"))
+    # Unlike `Path.is_file`, this does not raise for text that is too long to be a path.
+    return is_url or value.strip().lower().endswith(_SUFFIXES) or os.path.isfile(value)  # noqa: PTH113
+
+
+def with_text_joined(blocks: Sequence[Any]) -> list[Any]:
+    """Join text blocks that are neighbours. Escaped one by one, their ends could together spell a control token."""
+    joined: list[Any] = []
+    for is_text, run in groupby(blocks, has_text):
+        if is_text:
+            joined.append({"type": "text", "text": "".join(block["text"] for block in run)})
+        else:
+            joined += run
+    return joined
+
+
+def has_text(block: Any) -> bool:
+    return isinstance(block, Mapping) and isinstance(block.get("text"), str) and not _is_image(block)
 
 
 def image_blocks(chat: Any) -> list[Mapping[str, Any]]:
@@ -39,7 +60,10 @@ def chat_with_images(row: Row, reads_file_names: bool) -> Messages | None:
     A column's images fill the chat's placeholders, or else go at the start of the first user message. A column of text
     is data for rewards, unless there are placeholders, or it is a picture's file name and `reads_file_names` is set.
     """
-    chat, value = row["prompt"], row["images"] if row.get("images") is not None else row.get("image")
+    chat, value = row["prompt"], row.get("images")
+    # With the command line's flag, an empty list stands for an empty cell, whatever the column `image` has.
+    if value is None or (isinstance(value, list | tuple) and not value and not hasattr(row, "where")):
+        value = row.get("image")
     blocks = image_blocks(chat)
     empty = sum(source_of(block) is None for block in blocks)
     is_file_name = reads_file_names and names_a_picture(value) and not isinstance(chat, str)
@@ -81,7 +105,10 @@ def open_picture(source: Any) -> Image.Image:
         if picture.width * picture.height > MAX_PIXELS:  # A file's header tells this, so nothing is decoded yet.
             raise InputError(f"it has {picture.width} x {picture.height} pixels, and the limit is {MAX_PIXELS:,}")
         picture = ImageOps.exif_transpose(picture)
-        if picture.mode.startswith("I;16"):  # Pillow would clip 16 bits to 8, and not scale them.
+        if picture.mode == "F" or (picture.mode == "I" and picture.getextrema()[1] >= 2**16):  # type: ignore[operator]
+            raise InputError("it has 32 bits a pixel, whose range is not known. Convert it to 8 bits first")
+        # Pillow would clip 16 bits to 8, and not scale them. It opens some files of 16 bits in the mode "I".
+        if picture.mode.startswith("I;16") or (picture.mode == "I" and picture.getextrema()[1] >= 2**8):  # type: ignore[operator]
             picture = picture.convert("I").point(lambda value: value * (1 / 257))
         if picture.has_transparency_data:
             picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))

@@ -1,13 +1,16 @@
 """A run's tools and environments, from the trainer's arguments to the episodes of a batch."""
 
 import copy
+import logging
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from ..background_loop import BackgroundLoop
 from ..config.settings import ToolSettings
+from ..data.pictures import has_text, with_text_joined
 from ..data.prompts import ToolSchemas
 from ..data.rows import EMPTY_CHAT, excerpt
 from ..errors import InputError, RolloutError
@@ -16,6 +19,8 @@ from .episode import ToolEpisode
 from .pool import EnvironmentPool, Factory, Slot, start_in_order
 from .tool_chat import ToolChat
 from .tools import Tool, ToolRunner, by_name, schema_of
+
+logger = logging.getLogger(__name__)
 
 
 class Agent:
@@ -115,7 +120,15 @@ class _EnvironmentReward:
         futures = dict(zip(scored, start_in_order([(s, s.environment.get_reward, {}) for s in scored]), strict=True))
         for slot, future in futures.items():
             slot.caller.wait(future)
-        return [futures[slots[id(e)]].result() if id(e) in slots else None for e in environments]
+        return [self._reward(slots[id(e)], futures[slots[id(e)]]) if id(e) in slots else None for e in environments]
+
+    def _reward(self, slot: Slot, future: Future[Any]) -> Any:
+        """Return a rollout's reward. A call that timed out may have broken its environment, which then gives none."""
+        if slot.caller.has_abandoned and isinstance(error := future.exception(), Exception):
+            message = "`%s.get_reward` raised %r after a tool timed out, so that rollout gets no reward from it."
+            logger.warning(message, self.__name__, error)
+            return None
+        return future.result()
 
 
 def _keywords(row: Row, slot: Slot) -> dict[str, Any]:
@@ -131,9 +144,5 @@ def with_observation(chat: Messages, observation: str | list[Any], escape: Calla
     if isinstance(content, str) and isinstance(observation, str):
         return [*chat[:-1], {**chat[-1], "content": content + escape(observation)}]
     before, added = ([{"type": "text", "text": v}] if isinstance(v, str) else v for v in (content, observation))
-    added = [block | {"text": escape(block["text"])} if _has_text(block) else block for block in added]
+    added = [block | {"text": escape(block["text"])} if has_text(block) else block for block in with_text_joined(added)]
     return [*chat[:-1], {**chat[-1], "content": [*before, *added]}]
-
-
-def _has_text(block: Any) -> bool:
-    return isinstance(block, dict) and isinstance(block.get("text"), str)

@@ -34,6 +34,12 @@ def _tags(pattern: str) -> dict[str, Any]:
     return {"content": "xml-inline", "content_args": {"tag_pattern": pattern}}
 
 
+def _deepseek(name: str) -> str:
+    """Spell one of DeepSeek's tokens for tools. They have full-width bars, and SentencePiece's mark for a space."""
+    return f"<\uff5ctool {name}\uff5c>".replace(" ", "\u2581")
+
+
+_DEEPSEEK_OPENING = f"(?:{_deepseek('calls begin')})?{_deepseek('call begin')}function{_deepseek('sep')}"
 _NAMED = {"name": "{name}", "arguments": "{content}"}
 _HARMONY_END = r"<\|end\|>(?:<\|start\|>assistant)?"
 
@@ -68,6 +74,15 @@ CALL_FORMATS = {
             content={"open_pattern": r"<\|channel\|>(?:final|commentary)<\|message\|>", "close_pattern": _HARMONY_END},
         ),
         stop="<|call|>",
+    ),
+    "DeepSeek V3": CallFormat(
+        _template(
+            {
+                "open_pattern": _DEEPSEEK_OPENING + r"(?P<name>[\w.-]+)\s*```json",
+                "close_pattern": rf"```{_deepseek('call end')}(?:\s*{_deepseek('calls end')})?",
+            },
+            _NAMED,
+        )
     ),
     "Gemma 4": CallFormat(
         _template(

@@ -34,7 +34,7 @@ class Caller:
         self._thread: WorkerThread | None = None
         self._interrupted: Future[None] = Future()
         self._starting = threading.Lock()
-        self._running: dict[Future[Any], bool] = {}  # Each says whether it is on the thread.
+        self._running: dict[Future[Any], bool] = {}  # The value is true for a plain call, and false for an async one.
 
     def start(self, function: Callable[..., Any], /, **arguments: Any) -> Future[Any]:
         """Start a call. Its future has the result, or whatever the function raised."""
@@ -79,7 +79,10 @@ class Caller:
             self._interrupted.set_result(None)
 
     def successor(self, deadline: float) -> "Caller":
-        """Return a caller that has this interrupted one's thread, unless a call still runs on it at `deadline`."""
+        """Return a new caller with which to close the environment, as an interrupted one refuses calls.
+
+        It takes over this one's thread, unless a call still runs there at `deadline`.
+        """
         for future, is_on_thread in list(self._running.items()):
             if wait([future], max(deadline - time.monotonic(), 0) if is_on_thread else 0).not_done:
                 self._abandon(future)

@@ -43,6 +43,7 @@ class ToolEpisode(Episode):
         """Wait for the results and return their tokens. Results that do not fit are dropped, which ends the episode."""
         reply = self._chat.encode_results(results := get_results())
         if len(reply.token_ids) > room:
+            self.runner.count_overflow(results, len(reply.token_ids), room)
             return Reply()
         self.messages += results
         self._last_reply = list(reply.token_ids)

@@ -1,12 +1,13 @@
 """Between tokens and messages in a chat with tools: reading the model's calls, and writing the tools' results."""
 
+import json
 import logging
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
 from ..data.escaping import encode_escaped
-from ..data.pictures import image_blocks, open_picture, with_sources
+from ..data.pictures import image_blocks, with_sources
 from ..data.prompts import PromptCodec
 from ..data.rows import naming_row
 from ..data.tokenizing import ChatTemplate, content_text
@@ -32,6 +33,7 @@ class ToolChat:
         self._tokenizer, self._codec = tokenizer, codec
         self._template: Any = response_template or getattr(tokenizer, "response_template", None)
         self._is_ours, self.stop_ids = self._template is None, set[int]()
+        self._has_text_arguments = _needs_text_arguments(codec.template)
         self.expects_images, call = False, self._sample_call()
         result = {"role": "tool", "name": "sample", "content": _RESULT}
         if _RESULT not in self._render_results([result], codec.template)[1]:
@@ -90,14 +92,16 @@ class ToolChat:
         if text.count(reader.placeholder) != len(blocks):
             raise InputError("A tool returned an image, but the chat template does not show one in a tool's result.")
         with naming_row({}, "A tool's result"):
-            return reader.read(text, [open_picture(block["image"]) for block in blocks])
+            return reader.read(text, [block["image"] for block in blocks])
 
     def _render_results(self, results: Messages, template: ChatTemplate) -> tuple[str, str]:
         """Render a sample chat without and with the results. Return the end of its call, and what they add to that.
 
         Only the text after the call's argument is compared, as Qwen3's template drops the thinking of earlier turns.
         """
-        chat, render = _sample_chat(results[0]["name"]), template.render
+        chat, render = _sample_chat(results[0]["name"], self._has_text_arguments), template.render
+        # Without an id, Gemma 4's template would match every result to this call, and give it the call's name.
+        chat[1]["tool_calls"][0]["id"] = "sample000"
         ending = render(chat).partition(_ARGUMENT)[2].rstrip()
         _, found, text = render(chat + results, add_generation_prompt=True).partition(_ARGUMENT + ending)
         if not found:
@@ -109,7 +113,7 @@ class ToolChat:
 
     def _sample_call(self) -> str:
         """Return the text of a turn in which the model calls a tool."""
-        chat, render = _sample_chat("sample"), self._codec.template.render
+        chat, render = _sample_chat("sample", self._has_text_arguments), self._codec.template.render
         text = render(chat)
         if _ARGUMENT not in text:
             raise InputError(
@@ -169,6 +173,16 @@ def _checked_call(call: Any) -> dict[str, Any]:
     return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _sample_chat(name: str) -> Messages:
-    call = {"type": "function", "function": {"name": name, "arguments": {"text": _ARGUMENT}}}
+def _needs_text_arguments(template: ChatTemplate) -> bool:
+    """Tell whether a template takes a call's arguments only as JSON text, as DeepSeek V3's does."""
+    try:
+        template.render(_sample_chat("sample"))
+    except TypeError:
+        return True
+    return False
+
+
+def _sample_chat(name: str, has_text_arguments: bool = False) -> Messages:
+    arguments = json.dumps({"text": _ARGUMENT}) if has_text_arguments else {"text": _ARGUMENT}
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]

@@ -3,10 +3,11 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from PIL import Image
 from transformers.utils.chat_template_utils import (
     DocstringParsingException,
     TypeHintParsingException,
@@ -15,7 +16,7 @@ from transformers.utils.chat_template_utils import (
 
 from ..background_loop import TimeIsUp
 from ..config.settings import ToolSettings
-from ..data.pictures import image_blocks
+from ..data.pictures import image_blocks, open_picture, source_of, with_text_joined
 from ..data.tokenizing import content_text
 from ..errors import InputError
 from ..types import Messages
@@ -24,7 +25,7 @@ from .caller import Caller, is_async
 logger = logging.getLogger(__name__)
 
 Tool = Callable[..., Any]
-EVENTS = ("call", "failure", "timeout", "truncation")  # These are counted for the `tools/*` metrics.
+EVENTS = ("call", "failure", "timeout", "truncation", "overflow")  # These are counted for the `tools/*` metrics.
 
 
 def by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
@@ -72,9 +73,23 @@ class ToolRunner:
 
         Plain tools run in order, and async ones run together. The messages are in the order of the calls.
         """
-        lazy = self._started([call["function"] for call in calls])
-        started = lazy if self._caller.is_threaded else iter(list(lazy))
+        # Whichever thread iterates over this starts the calls, and waits for the plain ones.
+        started: Iterable[_Call | dict[str, Any]] = self._started([call["function"] for call in calls])
+        if not self._caller.is_threaded:  # Plain tools must then run here, on the thread that samples.
+            started = list(started)
         return lambda: [call if isinstance(call, dict) else self._message(call) for call in list(started)]
+
+    def count_overflow(self, results: Messages, tokens: int, room: int) -> None:
+        """Record that a turn's results were dropped, as their `tokens` do not fit in `room`."""
+        self.counts["overflow"] += len(results)
+        if (key := ("", OverflowError)) not in self._warned:
+            self._warned.add(key)
+            logger.warning(
+                "A result of `%s` takes %d tokens, and its rollout had room for %d, so it ended there. If "
+                "`tools/overflow_frequency` stays high, raise `max_completion_length`, or lower "
+                "`max_tool_result_length`.",
+                *(results[0]["name"], tokens, room),
+            )
 
     def _started(self, functions: Sequence[Mapping[str, Any]]) -> Iterator[_Call | dict[str, Any]]:
         """Yield each async call as it starts, and the message of each plain one as it ends."""
@@ -99,13 +114,11 @@ class ToolRunner:
             self._warn_once(name, error, "passed `tool_timeout`")
             return self._failure(name, f"Tool {name} took more than {self._settings.tool_timeout:g} seconds.")
         try:
-            result = future.result()
-            is_blocks = isinstance(result, list) and bool(result) and all(map(_is_block, result))
-            content: Any = result if is_blocks else str(result)
+            content = _content(future.result())
         except BaseException as error:  # The model's code may make a tool raise anything, or exit.
             hint = " If it cannot run on a thread, set `concurrent_tools=False`." if "thread" in str(error) else ""
             self._warn_once(name, error, f"raised {error!r:.300}", hint)
-            return self._failure(name, str(error))
+            return self._failure(name, str(error) or type(error).__name__)
         return self._within_limit(name, content)
 
     def _failure(self, name: str, text: str) -> dict[str, Any]:
@@ -127,7 +140,22 @@ class ToolRunner:
             logger.warning("The tool `%s` %s. The model reads that as an error.%s", name, what, hint)
 
 
+def _content(result: Any) -> str | list[Any]:
+    """Return a result as a message's content. Its pictures are decoded here, so a broken one is the tool's failure."""
+    result = [{"type": "image", "image": result}] if isinstance(result, Image.Image) else result
+    if not (isinstance(result, list) and result and all(map(_is_block, result))):
+        return str(result)
+    return with_text_joined(
+        [
+            block if block["type"] == "text" else {"type": "image", "image": open_picture(source_of(block))}
+            for block in result
+        ]
+    )
+
+
 def _is_block(part: Any) -> bool:
     """Tell a block of a message's content from an item of any other list."""
     block_type = part.get("type") if isinstance(part, dict) else None
-    return (block_type == "text" and isinstance(part.get("text"), str)) or (block_type == "image" and "image" in part)
+    if block_type == "image":
+        return "image" in part or part.keys() == {"type", "path"}
+    return block_type == "text" and isinstance(part.get("text"), str)

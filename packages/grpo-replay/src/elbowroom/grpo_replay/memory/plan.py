@@ -165,8 +165,8 @@ class Plan:
             "weight_budget": "all resident" if strategy.weight_budget is None else size_text(strategy.weight_budget),
         }
         shown["kv_cache_bytes"] = size_text(strategy.kv_cache_bytes) if strategy.kv_cache_bytes else None
-        chosen = (f"  {name:26}{value}" for name, value in shown.items() if value is not None)
+        chosen = (f"  {name:28}{value}" for name, value in shown.items() if value is not None)
         lines = ["Strategy:", *chosen, "Predicted memory:"]
-        lines += [f"  {name:26}{size_text(size)}" for name, size in self.parts.items() if size]
+        lines += [f"  {name:28}{size_text(size)}" for name, size in self.parts.items() if size]
         of_budget = "" if self.budget is None else f", of a budget of {size_text(self.budget)}"
-        return "\n".join([*lines, f"  {'peak':26}{size_text(self.peak)}{of_budget}", *filter(None, [self.advice])])
+        return "\n".join([*lines, f"  {'peak':28}{size_text(self.peak)}{of_budget}", *filter(None, [self.advice])])

@@ -256,7 +256,8 @@ def _is_rate(attribute: str) -> bool:
 def _router_loss_weight(model: Any, settings: PolicySettings) -> float:
     """Return the weight of the experts' load-balancing loss: the user's, or else the model's own."""
     model_config = model.config.get_text_config()
-    if not hasattr(model_config, "output_router_logits"):
+    # Granite's dense hybrids have the config of a mixture, with no experts.
+    if not hasattr(model_config, "output_router_logits") or getattr(model_config, "num_local_experts", None) == 0:
         if settings.router_aux_loss_coef:
             raise InputError("`router_aux_loss_coef` is set, but the model is not a mixture of experts.")
         return 0.0

@@ -35,5 +35,5 @@ class Producer:
             if self._thread.join(0.1):
                 return
         logger.warning(
-            "A reward is still running, and its thread ends when it does. `reward_num_workers` can stop one."
+            "A reward or a tool is still running, and its thread ends with it. `reward_num_workers` can stop a reward."
         )

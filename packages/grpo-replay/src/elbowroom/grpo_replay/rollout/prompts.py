@@ -15,7 +15,7 @@ Observation = str | list[Any] | None
 
 
 class Opening(NamedTuple):
-    """A rollout's prompt as the model reads it, and as rewards get it. The first has no picture in its row."""
+    """A rollout's prompt as the model reads it, and as rewards get it. Only the latter's chat holds pictures."""
 
     prompt: Prompt
     for_rewards: Any

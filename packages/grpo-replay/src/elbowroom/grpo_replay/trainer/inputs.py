@@ -1,6 +1,5 @@
 """The first half of making a trainer: checking its arguments and planning its memory, before any weight loads."""
 
-import copy
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -157,7 +156,7 @@ def _rows_for_no_data(args: GRPOConfig, environment_factory: Any) -> list[Row]:
     if args.max_steps <= 0:
         raise InputError("With no `train_dataset`, `max_steps` must be set.")
     count = (args.generation_batch_size or 0) // args.num_generations
-    return [{"prompt": copy.deepcopy(EMPTY_CHAT)} for _ in range(count)]
+    return [{"prompt": EMPTY_CHAT} for _ in range(count)]
 
 
 def _image_obstacle(args: GRPOConfig) -> str | None:
