@@ -20,6 +20,7 @@ GENERATIONS = 8
 # The module, the batches that a step is cut into, and whether to checkpoint. TRL is leanest in pieces.
 SETTINGS = {
     "elbowroom": ("elbowroom.grpo_replay", 1, None),
+    "elbowroom-budget": ("elbowroom.grpo_replay", 1, None),
     "trl-1-batch": ("trl", 1, False),
     "trl-8-batches": ("trl", 8, False),
     "trl-8-batches-checkpointing": ("trl", 8, True),
@@ -65,6 +66,7 @@ def measure(setting, options):
             save_strategy="no",
             disable_tqdm=True,
             **{"activation_checkpointing" if is_renamed else "gradient_checkpointing": checkpoints},
+            **({"memory_budget": options.budget} if setting == "elbowroom-budget" else {}),
         )
         library.GRPOTrainer(
             options.model,
@@ -86,6 +88,7 @@ def main():
     parser.add_argument("--longest-edge", type=int, help="the processor's size, if not its own: 1024 gives 5 tiles")
     parser.add_argument("--steps", type=int, default=1, help="timed steps")
     parser.add_argument("--warm-up", type=int, default=1, help="steps before those")
+    parser.add_argument("--budget", default="2GiB", help="for the setting that has one")
     parser.add_argument("--completion-tokens", type=int, default=32)
     parser.add_argument("--skip", choices=SETTINGS, nargs="*", default=[], help="settings to leave out")
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
@@ -98,7 +101,7 @@ def main():
     seconds, peak = {}, {}
     for setting in (setting for setting in SETTINGS if setting not in options.skip):
         run = subprocess.run([sys.executable, *sys.argv, "--only", setting], capture_output=True, text=True)
-        if run.returncode == -9 and setting != "elbowroom":
+        if run.returncode == -9 and setting.startswith("trl"):
             print(f"{setting}: killed for running out of memory, so not compared", flush=True)
             continue
         if run.returncode:
@@ -106,9 +109,10 @@ def main():
         result = json.loads(run.stdout.splitlines()[-1])
         seconds[setting], peak[setting] = statistics.median(result["seconds"]), result["peak_bytes"]
         print(f"{setting:27} {seconds[setting]:7.2f} s a step, peak {peak[setting] / 1e9:.2f} GB", flush=True)
-    if peers := [setting for setting in seconds if setting != "elbowroom"]:
-        print(f"{min(map(seconds.get, peers)) / seconds['elbowroom']:.2f} times TRL {version('trl')}'s fastest setting")
-        print(f"{peak['elbowroom'] / min(map(peak.get, peers)):.1%} of the memory of its leanest one")
+    peers = [setting for setting in seconds if setting.startswith("trl")]
+    for ours in (setting for setting in seconds if peers and setting not in peers):
+        speed, memory = min(map(seconds.get, peers)) / seconds[ours], peak[ours] / min(map(peak.get, peers))
+        print(f"{ours}: {speed:.2f} times TRL {version('trl')}'s fastest setting, in {memory:.1%} of its least memory")
 
 
 if __name__ == "__main__":
