@@ -70,6 +70,19 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def rebind_hooks(tensor: Tensor) -> None:
+    """Register a tensor object's gradient hooks with its present contents, after `swap_tensor_impl`."""
+    if tensor.requires_grad:
+        for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if (hooks := getattr(tensor, name)) is not None:
+                setattr(tensor, name, hooks)
+
+
+def checkpoint_offset(meta: Tensor) -> int:
+    """Return where a storage's bytes start in the file, for a tensor that `torch.load` put on the meta device."""
+    return meta.untyped_storage()._checkpoint_offset  # type: ignore[return-value]
+
+
 def empty_pinned_cache() -> None:
     """Return the unused pinned memory in PyTorch's cache to the system."""
     torch._C._host_emptyCache()

@@ -11,7 +11,7 @@ import torch
 
 from ..files import StrPath, read_json
 from ..sizes import parse_bytes
-from ..stream.handle import Device, Handle, resolve_device
+from ..stream.handle import Device, Handle, resolve_device, training_store
 from ..stream.inventory import take_inventory
 from ..tiers.stores import DiskStore
 from .lazy import LazyTensor
@@ -37,6 +37,8 @@ def load_streamed(
     model_class: Any = None,
     subfolder: str = "",
     idle: Sequence[str] = (),
+    trainable: bool = False,
+    autocast_dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Any:
     """Load a transformers model that keeps at most `budget` on a device, and streams the rest from its shards.
@@ -51,10 +53,12 @@ def load_streamed(
         model_class: A transformers model class or Auto class. The default is the class that the config names.
         subfolder: The folder within `name_or_path` that holds the checkpoint.
         idle: The names of modules that are not expected to run. See `stream_weights`.
+        trainable: Whether all weights train. They are copied to the tier below, and the shards are never written to.
+        autocast_dtype: The dtype of the autocast block that a `trainable` model runs in. See `stream_weights`.
         **options: Other arguments of `from_pretrained`. Hub kernels are fetched only with `use_kernels=True`.
 
     Returns:
-        The model, frozen and in eval mode. `streaming_handle(model)` returns its handle.
+        The model in eval mode, frozen unless `trainable`. `streaming_handle(model)` returns its handle.
 
     Raises:
         ImportError: If transformers is not installed.
@@ -62,7 +66,7 @@ def load_streamed(
         ValueError: If an argument is invalid, the budget is too small, or the checkpoint is quantized, damaged or does
             not match its config.
         FileNotFoundError: If the folder, its config or its safetensors files are missing.
-        OSError: If the download from the Hub fails.
+        OSError: If the download from the Hub fails, or the disk has no room for a `trainable` model.
     """
     budget, device = parse_bytes("budget", budget), resolve_device(None, device)
     for name in ("device_map", "max_memory", "offload_folder", "quantization_config", "state_dict", "variant"):
@@ -92,7 +96,10 @@ def load_streamed(
         if isinstance(tensor, LazyTensor):
             sources[id(tensor)] = tensor.source
             del tensor.source, tensor.store  # The same object becomes a streamed or plain tensor next.
-    Handle(model, take_inventory(model, sources, freeze_all=True, idle=idle), budget, device, store)
+    inventory = take_inventory(model, sources, True, idle, trainable, autocast_dtype)
+    Handle(
+        model, inventory, budget, device, training_store(inventory, budget, device, offload_dir) if trainable else store
+    )
     if model.use_kernels:  # The kernels were chosen for the CPU, where the model was built, so choose again.
         model.set_use_kernels(True)
     return model

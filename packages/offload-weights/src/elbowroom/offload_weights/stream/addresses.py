@@ -66,6 +66,6 @@ class StorageStub:
         return 1 << 62 | self._cdata  # No real memory has this address.
 
     def nbytes(self) -> int:
-        return self._weight.source.numel * self._weight.dtype.itemsize
+        return self._weight.numel * self._weight.dtype.itemsize
 
     size = nbytes

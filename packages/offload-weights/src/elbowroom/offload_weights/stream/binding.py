@@ -22,7 +22,7 @@ class Binding:
         self.weight, self.dtype, self.shape, self.strides, self.offset = weight, dtype, shape, strides, offset
         # The view needs elements `first:stop`. The range is widened so that they keep their alignment when loaded.
         start, end = offset * dtype.itemsize, (offset + span_numel(shape, strides)) * dtype.itemsize
-        itemsize, numel = weight.dtype.itemsize, weight.source.numel
+        itemsize, numel = weight.dtype.itemsize, weight.numel
         self.first = min(start // SLOT_ALIGNMENT * SLOT_ALIGNMENT // itemsize, numel)
         self.stop = min(-(-end // SLOT_ALIGNMENT) * SLOT_ALIGNMENT // itemsize, numel)
 
@@ -48,6 +48,11 @@ class BoundTensor(Tensor):
         tensor = make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=weight.window.device, **guard)
         tensor._binding = Binding(weight, dtype, shape, strides, offset)
         return tensor
+
+    def is_whole(self) -> bool:
+        """Tell whether this tensor views each element of its weight once, in the weight's dtype."""
+        weight = self._binding.weight
+        return self.dtype == weight.dtype and self.numel() == weight.numel and is_dense(self)
 
     def read(self) -> Tensor:
         """Return the values as a plain tensor in new memory."""

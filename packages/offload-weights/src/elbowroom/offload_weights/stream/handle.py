@@ -4,7 +4,7 @@ import logging
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +13,17 @@ from torch.utils.hooks import RemovableHandle
 from ..files import StrPath
 from ..sizes import parse_bytes
 from ..tiers.backing import page_out, release_freed_memory
+from ..tiers.buffer import piece_memory, pieces
 from ..tiers.cpu import CpuTier
 from ..tiers.gpu import Gpu, GpuTier
 from ..tiers.interface import Tier
 from ..tiers.source import ALIGNMENT, Source
-from ..tiers.stores import DiskStore, MemoryStore, Store
+from ..tiers.stores import DiskStore, MemoryStore, Store, misalignment_of, store_below
 from .binding import flat
 from .inventory import Candidate, Inventory, take_inventory
-from .plan import CAST_DEPTH, DEPTH, Plan, make_plan, min_budget, min_prefetch_budget
+from .mutable import TrainableWeight, streamed_form
+from .plan import CAST_DEPTH, DEPTH, Plan, choose_resident, make_plan, min_budget, min_prefetch_budget
+from .spill import GradientSpill
 from .stats import Stats
 from .tensor import StreamedTensor, swap_in
 from .window import Weight, Window
@@ -40,11 +43,13 @@ def stream_weights(
     device: Device | None = None,
     offload_dir: StrPath | None = None,
     idle: Sequence[str] = (),
+    trainable: bool = False,
+    autocast_dtype: torch.dtype | None = None,
 ) -> "Handle":
     """Keep at most `budget` of a model on a device, and load its other weights there only while they are used.
 
-    The model is changed in place. Its outputs and gradients stay bit-equal. Trainable parameters and buffers stay
-    resident. If no parameter is frozen, all of them are frozen until the handle's `remove()` is called.
+    The model is changed in place. Its outputs and gradients stay bit-equal. Buffers stay resident. Unless `trainable`
+    is set, so do trainable parameters, and if no parameter is frozen, all are frozen until the handle's `remove()`.
 
     Args:
         model: Any module whose tensors have values.
@@ -55,6 +60,10 @@ def stream_weights(
             memory for a GPU, and in a temporary folder for a CPU.
         idle: The names of modules that are not expected to run, such as a vision tower in training on text. Their
             frozen weights take none of the budget. If they do run, they work but exceed the budget meanwhile.
+        trainable: Whether trainable parameters are streamed too. Their gradients then leave the device during
+            backward. For a GPU, all this goes to disk if host memory is short. Use it with `OffloadedOptimizer`.
+        autocast_dtype: The dtype of the `torch.autocast` block that a `trainable` float32 model runs in. The device
+            then gets its matrices only in that dtype, and their float32 values stay below.
 
     Returns:
         A handle with `stats` and `remove()`. As a context manager, it calls `remove()` at the end of the block.
@@ -66,10 +75,13 @@ def stream_weights(
         OSError: If the weights cannot be written, such as on a full disk. The model is then unchanged.
         MemoryError: If host memory cannot be pinned.
     """
-    inventory = take_inventory(model, {}, idle=idle)
-    device = resolve_device(model, device)
-    store = MemoryStore(pinned=True) if device.type == "cuda" and offload_dir is None else DiskStore(offload_dir)
-    return Handle(model, inventory, parse_bytes("budget", budget), device, store)
+    inventory = take_inventory(model, {}, idle=idle, trainable=trainable, autocast_dtype=autocast_dtype)
+    device, budget = resolve_device(model, device), parse_bytes("budget", budget)
+    if trainable:
+        store = training_store(inventory, budget, device, offload_dir)
+    else:
+        store = MemoryStore(pinned=True) if device.type == "cuda" and offload_dir is None else DiskStore(offload_dir)
+    return Handle(model, inventory, budget, device, store)
 
 
 def streaming_handle(model: nn.Module) -> "Handle | None":
@@ -116,6 +128,27 @@ def checked_plan(inventory: Inventory, budget: int | str | None, depth: int = DE
     return make_plan(items, budget - inventory.fixed_bytes, depth), budget
 
 
+def training_store(inventory: Inventory, budget: int, device: torch.device, offload_dir: StrPath | None) -> Store:
+    """Choose a store that has room for the weights that are streamed and for the gradients."""
+    plan, _ = checked_plan(inventory, budget)
+    size = sum(weight.stored_bytes for weight in _divide(inventory, plan)[1])
+    size += sum(parameter.numel() * parameter.itemsize for parameter in inventory.to_spill.values())
+    return store_below(device, offload_dir, size, "The streamed weights and the gradients")
+
+
+def _divide(inventory: Inventory, plan: Plan) -> tuple[list[Candidate], list[Candidate], list[Candidate]]:
+    """Return the weights that stay plain tensors, those that go to the store, and those of them that are cached.
+
+    A resident weight that has an autocast dtype is cached: it is in the store, and the device keeps its cast copy.
+    """
+    active = [weight for weight in inventory.candidates if not weight.is_idle]
+    resident = [weight for index, weight in enumerate(active) if index in plan.kept]
+    offloaded = [weight for index, weight in enumerate(active) if index not in plan.kept or weight.autocast_dtype]
+    offloaded += [weight for weight in inventory.candidates if weight.is_idle]
+    plain = [weight for weight in resident if not weight.autocast_dtype]
+    return plain, offloaded, [weight for weight in resident if weight.autocast_dtype]
+
+
 class Handle:
     """Controls the streaming of one model. Get it from `stream_weights` or `streaming_handle`.
 
@@ -128,14 +161,13 @@ class Handle:
     def __init__(
         self, model: nn.Module, inventory: Inventory, budget: int | str | None, device: torch.device, store: Store
     ) -> None:
-        active = [weight for weight in inventory.candidates if not weight.is_idle]
-        is_cast = device.type == "cpu" and any(weight.source and weight.source.is_cast for weight in active)
+        frozen = [weight for weight in inventory.candidates if not weight.is_idle and not weight.is_trainable]
+        is_cast = device.type == "cpu" and any(weight.source and weight.source.is_cast for weight in frozen)
         plan, budget = checked_plan(inventory, budget, CAST_DEPTH if is_cast else DEPTH)
-        kept = [weight for index, weight in enumerate(active) if index in plan.kept]
-        streamed = [weight for index, weight in enumerate(active) if index not in plan.kept]
-        offloaded = streamed + [weight for weight in inventory.candidates if weight.is_idle]
-        resident = inventory.fixed_bytes + sum(weight.item.size for weight in kept)
-        streamed_bytes = sum(weight.item.size for weight in offloaded)
+        kept, offloaded, cached = _divide(inventory, plan)
+        streamed = [weight for weight in offloaded if not weight.is_idle and weight not in cached]
+        resident = inventory.fixed_bytes + sum(weight.item.size for weight in kept + cached)
+        streamed_bytes = sum(weight.item.size for weight in offloaded if weight not in cached)
         self.stats = Stats(budget, resident, streamed_bytes, plan.window, peak_bytes=resident)
         # Every module maps to the handle, because a wrapper such as peft's may be dropped before the model inside it.
         self._modules = [weakref.ref(module) for module in model.modules()]
@@ -145,21 +177,30 @@ class Handle:
         self._frozen = inventory.to_freeze
         self._streamed = [parameter for weight in offloaded for parameter in weight.parameters]
         self._hooks: list[RemovableHandle] = []
+        self._first_budget = budget
 
         with torch.inference_mode(False), torch.no_grad():
             # Every weight is stored before the model changes, so that a full disk leaves the model as it was.
-            weights = [self._store(candidate) for candidate in offloaded]
+            weights = {candidate: self._store(candidate) for candidate in offloaded}
+            self._spill = GradientSpill(inventory.to_spill, device, store) if inventory.to_spill else None
             for parameter in self._frozen:
                 parameter.requires_grad_(False)
-            for candidate, weight in zip(offloaded, weights, strict=True):
+            for candidate, weight in weights.items():
                 for tensor in candidate.parameters:
-                    swap_in(tensor, StreamedTensor.of(weight, tensor.dtype, tensor.shape, tensor.stride(), 0))
+                    new = StreamedTensor.of(weight, tensor.dtype, tensor.shape, tensor.stride(), 0)
+                    swap_in(tensor, new.requires_grad_(candidate.is_trainable))
             for tensors in [[tensor] for tensor in inventory.fixed] + [candidate.parameters for candidate in kept]:
                 _make_resident(tensors, inventory.sources.get(id(tensors[0])), device)
             if offloaded:
                 for candidate in kept:
                     _copy_out_of_shared_storage(candidate.parameters)
-        in_order = [weight for weight, planned in zip(weights, streamed, strict=False) if not planned.item.is_embedding]
+            if self._spill is not None:
+                self._spill.start()
+        self._always_cached = [streamed_form(weights[candidate]) for candidate in cached]
+        self._cacheable = [(candidate.item, streamed_form(weights[candidate])) for candidate in streamed]
+        self._cached_bytes = 0
+        self._window.cache(self._always_cached)
+        in_order = [weight for item, weight in self._cacheable if not item.is_embedding]
         # Mapping some weights and copying others would need the window's space twice.
         in_place = all(weight.source.is_usable_in_place for weight in in_order)
         self._window.open(partial(_make_tier, device, plan.window, in_place), in_order)
@@ -169,12 +210,35 @@ class Handle:
         if self._frozen:
             message = "No parameter was frozen, so all are frozen while streaming. Adapters added later are trainable."
             logger.log(logging.WARNING if streamed else logging.INFO, message)
-        elif streamed and inventory.fixed_bytes > streamed_bytes:
+        elif streamed and self._spill is None and inventory.fixed_bytes > streamed_bytes:
             logger.warning(
                 "%d MiB of the model stay in memory, as they are trainable or buffers. To stream all weights, call "
                 "`model.requires_grad_(False)` first.",
                 inventory.fixed_bytes >> 20,
             )
+
+    def set_budget(self, budget: int | str) -> None:
+        """Change the budget, so that more or fewer weights stay on the device. Results do not change.
+
+        Args:
+            budget: The new budget, in bytes or as text such as "2GiB". It cannot be below the first budget.
+
+        Raises:
+            ValueError: If the budget is invalid, or below the first one.
+        """
+        if (budget := parse_bytes("budget", budget)) < self._first_budget:
+            raise ValueError(f"The budget cannot fall below the {self._first_budget} bytes that streaming began with.")
+        items = [item for item, _ in self._cacheable]
+        indices = [index for index, item in enumerate(items) if not item.is_embedding]  # Lookups read only some rows.
+        chosen = choose_resident(items, indices, budget - self._first_budget)
+        self._window.cache(self._always_cached + [self._cacheable[index][1] for index in chosen])
+        growth = sum(items[index].size for index in chosen) - self._cached_bytes
+        self._cached_bytes += growth
+        self.stats.budget_bytes = budget
+        self.stats.resident_bytes += growth
+        self.stats.streamed_bytes -= growth
+        self.stats.peak_bytes = max(self.stats.peak_bytes, self.stats.resident_bytes)
+        release_freed_memory()
 
     def remove(self) -> None:
         """Stop streaming, and load every weight back, with its edits, onto the device that the model was on.
@@ -190,16 +254,19 @@ class Handle:
         stay_frozen = has_adapters or any(parameter._binding.weight.is_frozen_by_user for parameter in streamed)
         values: dict[Weight, Tensor] = {}
         with torch.inference_mode(False), torch.no_grad():
+            if self._spill is not None:
+                self._spill.stop()
             for parameter in streamed:
                 weight = parameter._binding.weight
                 if weight not in values:
                     values[weight] = weight.source.read(self._original_device).to(weight.dtype)
-                swap_in(parameter, parameter._binding.view_of(values[weight], 0).data)
+                plain = parameter._binding.view_of(values[weight], 0).data
+                swap_in(parameter, plain.requires_grad_(parameter.requires_grad))
         self._window.close()
         if not stay_frozen:
             for frozen in self._frozen:
                 frozen.requires_grad_(frozen.is_floating_point() or frozen.is_complex())
-        self._frozen, self._streamed = [], []
+        self._frozen, self._streamed, self._always_cached, self._cacheable = [], [], [], []
         while self._hooks:
             self._hooks.pop().remove()
         for module in modules:
@@ -216,11 +283,31 @@ class Handle:
     def _store(self, candidate: Candidate) -> Weight:
         """Make the `Weight` for a candidate, and copy its values to the store unless a file already has them."""
         first, source = candidate.parameters[0], candidate.source
+        values = None
         if source is None or not first.is_contiguous():
-            source = self._window.store.put(flat(first if source is None else _read_as(first, source, "cpu")))
+            values = flat(first if source is None else _read_as(first, source, "cpu"))
+        if candidate.is_trainable:
+            weight: Weight = self._store_trainable(candidate, values)
+        else:
+            source = self._window.store.put(values) if values is not None else cast(Source, source)
+            weight = Weight(self._window, source, candidate.name)
         if type(first) is nn.Parameter and first.is_cpu and not first.untyped_storage().resizable():
             page_out(first)  # It may be in a memory-mapped checkpoint that other tensors keep alive.
-        return Weight(self._window, source, candidate.name)
+        return weight
+
+    def _store_trainable(self, candidate: Candidate, values: Tensor | None) -> TrainableWeight:
+        """Copy a trainable weight to the store, from `values` or else from its file, which is never written to."""
+        first, source = candidate.parameters[0], cast(Source, candidate.source)
+        misalignment = source.misalignment if values is None else misalignment_of(values)
+        weight = TrainableWeight(
+            self._window, candidate.name, first.numel(), first.dtype, misalignment, candidate.autocast_dtype
+        )
+        for start, stop in pieces(weight.numel):
+            if values is None:
+                weight.write_piece(start, source.copy_to(piece_memory(stop - start, source.dtype), start))
+            else:
+                weight.write_piece(start, values[start:stop])
+        return weight
 
 
 def _read_as(tensor: Tensor, source: Source, device: torch.device | str) -> Tensor:

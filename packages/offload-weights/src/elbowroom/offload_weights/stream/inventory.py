@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from ..tiers.source import Source
 from .binding import BoundTensor, is_dense, span_numel
-from .plan import PlanItem
+from .plan import SMALL, PlanItem
 
 
-@dataclass
+@dataclass(eq=False)
 class Candidate:
     """A weight that can be streamed."""
 
@@ -22,6 +22,15 @@ class Candidate:
     item: PlanItem
     source: Source | None  # This is set if the parameter does not hold the values itself.
     is_idle: bool  # An idle weight is always streamed, and no window space is planned for it.
+    is_trainable: bool
+    autocast_dtype: torch.dtype | None  # If this is set, the device gets only a copy in this dtype.
+
+    @property
+    def stored_bytes(self) -> int:
+        """The room that it takes in a store when it is streamed."""
+        if self.source is not None and not self.is_trainable:
+            return 0
+        return self.item.size + (self.parameters[0].numel() * self.parameters[0].itemsize if self.autocast_dtype else 0)
 
 
 class Inventory(NamedTuple):
@@ -31,6 +40,7 @@ class Inventory(NamedTuple):
     fixed: list[Tensor]  # These parameters and buffers must stay resident.
     to_freeze: list[Tensor]
     sources: Mapping[int, Source]
+    to_spill: dict[str, Tensor]  # The gradients of these parameters leave the device.
 
     @property
     def fixed_bytes(self) -> int:
@@ -38,18 +48,27 @@ class Inventory(NamedTuple):
 
 
 def take_inventory(
-    model: nn.Module, sources: Mapping[int, Source], freeze_all: bool = False, idle: Sequence[str] = ()
+    model: nn.Module,
+    sources: Mapping[int, Source],
+    freeze_all: bool = False,
+    idle: Sequence[str] = (),
+    trainable: bool = False,
+    autocast_dtype: torch.dtype | None = None,
 ) -> Inventory:
     """Sort a model's tensors without changing the model.
 
     Args:
         model: The model.
         sources: The stored values of tensors that hold none themselves, by the tensor's `id`.
-        freeze_all: Whether trainable parameters are streamed too. They also are if no parameter is frozen.
+        freeze_all: Whether trainable parameters are frozen and streamed. They also are if no parameter is frozen.
         idle: The names of modules that are not expected to run.
+        trainable: Whether trainable parameters are streamed as they are. Nothing is frozen then.
+        autocast_dtype: The dtype in which the matrices among those are used.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"Only a `torch.nn.Module` can be streamed, not a {type(model).__name__}.")
+    if autocast_dtype is not None and not (trainable and autocast_dtype in (torch.bfloat16, torch.float16)):
+        raise ValueError("`autocast_dtype` is `torch.bfloat16` or `torch.float16`, and needs `trainable=True`.")
     named = dict(model.named_parameters())
     for name, tensor in [*named.items(), *model.named_buffers()]:
         if isinstance(tensor, BoundTensor):
@@ -57,7 +76,8 @@ def take_inventory(
         if nn.parameter.is_lazy(tensor) or (tensor.is_meta and id(tensor) not in sources):
             raise ValueError(f"{name} has no values, as it is lazy or on the meta device. See `load_streamed`.")
     # Integer parameters can never be trained, so they do not show that the user froze anything.
-    freeze_all = freeze_all or all(weight.requires_grad for weight in named.values() if weight.is_floating_point())
+    has_frozen = any(not weight.requires_grad for weight in named.values() if weight.is_floating_point())
+    freeze_all = not trainable and (freeze_all or not has_frozen)
     owners = defaultdict(list)
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
@@ -66,7 +86,7 @@ def take_inventory(
     movable = {
         name: parameter
         for name, parameter in named.items()
-        if (freeze_all or not parameter.requires_grad)
+        if (freeze_all or trainable or not parameter.requires_grad)
         and (is_dense(parameter) if id(parameter) in sources else _is_plain(parameter))
         and parameter.numel()
         and not parameter.is_complex()
@@ -75,13 +95,29 @@ def take_inventory(
     others = [*(weight for name, weight in named.items() if name not in movable), *model.buffers()]
     candidates, idle_modules = [], _modules_under(model, idle)
     for names in _groups(movable, others, sources):
+        is_trainable = trainable and any(movable[name].requires_grad for name in names)
+        if is_trainable and len(names) > 1:  # Each of these has a gradient of its own, and updates the shared memory.
+            continue
         tied: list[Tensor] = [movable.pop(name) for name in names]
         users = [owner for parameter in tied for owner in owners[id(parameter)]]
         is_embedding = all(isinstance(user, nn.Embedding) and user.max_norm is None for user in users)
-        item = PlanItem(tied[0].numel() * tied[0].itemsize, id(users[-1]), is_embedding and tied[0].is_contiguous())
-        candidates.append(Candidate(names[0], tied, item, sources.get(id(tied[0])), idle_modules.issuperset(users)))
+        first, is_idle = tied[0], idle_modules.issuperset(users)
+        is_autocast = is_trainable and first.ndim > 1 and first.dtype == torch.float32 and not is_embedding
+        dtype = autocast_dtype if is_autocast else None
+        size = first.numel() * (dtype or first.dtype).itemsize
+        item = PlanItem(size, id(users[-1]), is_embedding and first.is_contiguous())
+        candidates.append(Candidate(names[0], tied, item, sources.get(id(first)), is_idle, is_trainable, dtype))
     to_freeze: list[Tensor] = [weight for weight in named.values() if weight.requires_grad] if freeze_all else []
-    return Inventory(candidates, [*others, *movable.values()], to_freeze, sources)
+    to_spill: dict[str, Tensor] = {
+        name: weight
+        for name, weight in named.items()
+        if trainable
+        and weight.requires_grad
+        and weight.is_floating_point()
+        and weight.numel() * weight.itemsize > SMALL
+        if id(weight) in sources or _is_plain(weight)
+    }
+    return Inventory(candidates, [*others, *movable.values()], to_freeze, sources, to_spill)
 
 
 def _modules_under(model: nn.Module, names: Sequence[str]) -> set[nn.Module]:

@@ -1,13 +1,14 @@
 """Handlers that run a PyTorch operator whose arguments include streamed tensors."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..private_api import TO_COPY, UNSAFE_VIEW, decompose, is_composite, schema_of, shares_storage
+from . import piecewise
 from .addresses import release_copies
 from .binding import BoundTensor, is_dense
 
@@ -23,6 +24,34 @@ _Handler = Callable[[Any, Any, _Options], Any]
 @cache
 def handler(func: Any) -> _Handler:
     """Choose the function that runs the operator `func` on streamed tensors."""
+    general = _general_handler(func)
+    if func in piecewise.HANDLERS:
+        return partial(_prefer, piecewise.HANDLERS[func], general)
+    is_foreach = func.overloadpacket.__name__.startswith(("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd"))
+    # A `scalars` tensor has an element for each list entry, so such a call cannot be split.
+    has_scalars = any(
+        argument.name == "scalars" and str(argument.type) == "Tensor" for argument in schema_of(func).arguments
+    )
+    return partial(_one_by_one, general) if is_foreach and not has_scalars else general
+
+
+def _prefer(special: _Handler, general: _Handler, func: Any, args: Any, kwargs: _Options) -> Any:
+    result = special(func, args, kwargs)
+    return general(func, args, kwargs) if result is NotImplemented else result
+
+
+def _one_by_one(general: _Handler, func: Any, args: Any, kwargs: _Options) -> Any:
+    """Run an operator on lists of tensors for one entry at a time, because all entries would not fit together."""
+    if len(args[0]) <= 1 or any(type(arg) is list and len(arg) not in (0, len(args[0])) for arg in args):
+        return general(func, args, kwargs)
+    results = [
+        func(*(arg[index : index + 1] if type(arg) is list else arg for arg in args), **kwargs)
+        for index in range(len(args[0]))
+    ]
+    return [result for (result,) in results] if schema_of(func).returns else None
+
+
+def _general_handler(func: Any) -> _Handler:
     name, arguments = func.overloadpacket.__name__, schema_of(func).arguments
     if func in _SPECIAL:
         return _SPECIAL[func]
@@ -115,7 +144,7 @@ def _view_of(base: BoundTensor, *geometry: Any) -> BoundTensor:
 def _on_meta(tensor: BoundTensor) -> Tensor:
     """Return a meta tensor with the same dtype, shape, strides and offset."""
     weight = tensor._binding.weight
-    return tensor._binding.view_of(torch.empty(weight.source.numel, dtype=weight.dtype, device="meta"), 0)
+    return tensor._binding.view_of(torch.empty(weight.numel, dtype=weight.dtype, device="meta"), 0)
 
 
 def _create(func: Any, args: Any, kwargs: _Options) -> Any:
@@ -127,12 +156,14 @@ def _create(func: Any, args: Any, kwargs: _Options) -> Any:
 
 def _cast(func: Any, args: Any, kwargs: _Options) -> Any:
     """Run `to`. A dtype cast that autograd may save, as under autocast, stays streamed and so holds no memory."""
-    tensor, binding, dtype = args[0], args[0]._binding, kwargs.get("dtype")
+    tensor, binding = args[0], args[0]._binding
+    dtype: Any = kwargs.get("dtype")
     unchanged = {"device": tensor.device, "layout": torch.strided, "memory_format": torch.preserve_format}
     is_only_cast = all(kwargs.get(name) in (None, value) for name, value in (unchanged | {"pin_memory": False}).items())
     is_as_stored = binding.dtype == binding.weight.dtype == binding.weight.source.dtype and is_dense(tensor)
-    if torch.is_grad_enabled() and is_only_cast and is_as_stored and dtype is not None and dtype.is_floating_point:
-        return tensor.of(binding.weight.cast(dtype), dtype, binding.shape, binding.strides, binding.offset)
+    may_be_lazy = is_only_cast and is_as_stored and dtype is not None and dtype.is_floating_point
+    if may_be_lazy and (lazy := binding.weight.cast(dtype, tensor.requires_grad)) is not None:
+        return tensor.of(lazy, dtype, binding.shape, binding.strides, binding.offset)
     fits = tensor.numel() * tensor.itemsize <= binding.weight.window.stats.window_bytes
     return _compute(func, args, kwargs) if fits else _call(func, args, kwargs)
 
@@ -216,7 +247,7 @@ def _is_lookup_table(tensor: Tensor) -> bool:
     if not isinstance(tensor, BoundTensor) or tensor.ndim < 2 or not tensor.is_contiguous():
         return False
     weight = tensor._binding.weight
-    return tensor.dtype == weight.dtype and tensor.numel() == weight.source.numel and len(weight.source.runs) == 1
+    return tensor.dtype == weight.dtype and tensor.numel() == weight.numel and len(weight.source.runs) == 1
 
 
 def _equal(func: Any, args: Any, kwargs: _Options) -> Any:

@@ -9,7 +9,7 @@ from ..tiers.arena import padded
 
 DEPTH = 4  # The window should hold this many modules: the running one, and those being prefetched.
 CAST_DEPTH = 2  # A CPU casts a weight only when it is needed, so a deeper window would be wasted.
-_SMALL = 2**16  # Streaming a tensor of this many bytes or fewer costs time and saves little.
+SMALL = 2**16  # Streaming a tensor of this many bytes or fewer costs time and saves little.
 
 
 class PlanItem(NamedTuple):
@@ -52,15 +52,22 @@ def make_plan(items: Sequence[PlanItem], budget: int, max_depth: int = DEPTH) ->
     window, count = next((choice for choice in fitting if choice[0] <= budget // 8), min(fitting))
     kept = {index for _, indices in _modules(items)[:count] for index in indices}
     free = budget - window - sum(items[index].size for index in kept)
-    rest = [index for index in range(len(items)) if index not in kept]
-    small = sorted((index for index in rest if items[index].size <= _SMALL), key=lambda index: items[index].size)
-    large = [index for index in rest if items[index].size > _SMALL and not items[index].is_embedding]
+    more = choose_resident(items, [index for index in range(len(items)) if index not in kept], free)
+    free -= sum(items[index].size for index in more)
+    return Plan(kept | more, window + free if window else 0)
+
+
+def choose_resident(items: Sequence[PlanItem], indices: list[int], free: int) -> set[int]:
+    """Choose among `indices` the items that get `free` bytes: small ones first, and embeddings last."""
+    small = sorted((index for index in indices if items[index].size <= SMALL), key=lambda index: items[index].size)
+    large = [index for index in indices if items[index].size > SMALL and not items[index].is_embedding]
     spread = _spread(items, large, free - sum(items[index].size for index in small))
-    for index in [*small, *spread, *large, *rest]:
-        if index not in kept and items[index].size <= free:
-            kept.add(index)
+    chosen = set()
+    for index in [*small, *spread, *large, *indices]:
+        if index not in chosen and items[index].size <= free:
+            chosen.add(index)
             free -= items[index].size
-    return Plan(kept, window + free if window else 0)
+    return chosen
 
 
 def _modules(items: Sequence[PlanItem]) -> list[tuple[int, list[int]]]:

@@ -12,11 +12,11 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from ..private_api import PARAMETER_FLAG, skip_compilation, swap_tensor_impl
+from ..private_api import PARAMETER_FLAG, rebind_hooks, skip_compilation, swap_tensor_impl
 from .addresses import StorageStub, addressable_copy
 from .binding import BoundTensor, flat, is_dense
+from .mutable import TrainableWeight
 from .operations import handler
-from .window import Weight
 
 _being_pickled: weakref.WeakValueDictionary[Any, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
@@ -48,13 +48,21 @@ class StreamedTensor(BoundTensor):
                 "streaming starts, or call the handle's `remove()` first."
             )
         with torch.inference_mode(self.is_inference()):
+            is_trainable = isinstance(old, TrainableWeight)
+            if (
+                is_trainable
+                and isinstance(values, BoundTensor)
+                and not isinstance(values._binding.weight, TrainableWeight)
+            ):
+                values = values.read()
             if isinstance(values, BoundTensor):
                 weight, offset = values._binding.weight, values._binding.offset
             else:
                 values = values if is_dense(values) else values.contiguous()
-                weight, offset = Weight(old.window, old.window.store.put(flat(values)), old.name), 0
+                weight, offset = old.replacement(flat(values)), 0
                 weight.is_frozen_by_user = old.is_frozen_by_user
-            swap_in(self, self.of(weight, values.dtype, values.shape, values.stride(), offset))
+            new = self.of(weight, values.dtype, values.shape, values.stride(), offset)
+            swap_in(self, new.requires_grad_() if is_trainable and self.requires_grad else new)
 
     @property
     def requires_grad(self) -> Any:
@@ -65,8 +73,8 @@ class StreamedTensor(BoundTensor):
         self.requires_grad_(requires_grad)
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
-        """Set `requires_grad`. A parameter that becomes trainable is made resident, with a warning."""
-        if isinstance(self, nn.Parameter):
+        """Set `requires_grad`. A weight that was streamed frozen becomes resident to train, with a warning."""
+        if isinstance(self, nn.Parameter) and not isinstance(self._binding.weight, TrainableWeight):
             self._binding.weight.is_frozen_by_user = not requires_grad
             if requires_grad and self.is_floating_point():
                 message = "Streamed weights that are made trainable become resident, on top of the budget."
@@ -152,5 +160,6 @@ def swap_in(tensor: Tensor, other: Tensor) -> None:
         vars(other).update(_binding=old_binding)
     if new_binding is not None:
         vars(tensor).update({"_binding": new_binding, PARAMETER_FLAG: is_parameter})
+    rebind_hooks(tensor)
     if grad is not None and (grad.shape, grad.dtype) == (tensor.shape, tensor.dtype):
         tensor.grad = grad.to(tensor.device)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..private_api import backward_pass_id
 from ..tiers.arena import padded
+from ..tiers.buffer import piece_memory
 from ..tiers.interface import Load, Tier
 from ..tiers.source import Source
 from ..tiers.stores import Store
@@ -27,23 +28,41 @@ class Weight:
     """The values of a streamed parameter, shared by all of its views. An edit replaces its `source`."""
 
     def __init__(self, window: "Window", source: Source, name: str) -> None:
-        self.window, self.source, self.name, self.dtype = window, source, name, source.dtype
+        self.window, self._source, self.name = window, source, name
+        self.dtype, self.numel = source.dtype, source.numel
         self.number = window.register(self)
         self.is_frozen_by_user = False
 
-    def cast(self, dtype: torch.dtype) -> "Weight":
-        """Return a clone that is cast to `dtype` on every use. The scheduler treats it as the same weight."""
+    @property
+    def source(self) -> Source:
+        return self._source
+
+    def cast(self, dtype: torch.dtype, requires_grad: bool) -> "Weight | None":
+        """Return a clone that is cast to `dtype` on every use, or None if the cast should be made now.
+
+        The scheduler treats the clone as the same weight. `requires_grad` is that of the tensor that is being cast.
+        """
+        if not torch.is_grad_enabled():  # Nothing will be saved for backward.
+            return None
         clone = object.__new__(Weight)
         vars(clone).update(vars(self), dtype=dtype)
         return clone
+
+    def replacement(self, values: Tensor) -> "Weight":
+        """Store the flat tensor `values` as a new weight of the same kind. This one does not change."""
+        return Weight(self.window, self.window.store.put(values), self.name)
 
     def read(self, first: int = 0, stop: int | None = None) -> Tensor:
         """Return elements `first:stop` in new device memory, outside the window."""
         return self.source.read(self.window.device, first, stop).to(self.dtype)
 
+    def read_piece(self, first: int, stop: int) -> Tensor:
+        """Return elements `first:stop`, at most a piece, on the CPU. They may be a view of the store."""
+        return self.source.copy_to(piece_memory(stop - first, self.source.dtype), first).to(self.dtype)
+
     def write(self, values: Tensor) -> None:
         """Replace the weight's values with a stored copy of the flat tensor `values`."""
-        self.source = self.window.store.put(values)
+        self._source = self.window.store.put(values)
 
 
 class Window:
@@ -56,9 +75,16 @@ class Window:
         self._numbers = count()
         self._loads: dict[_Key, Load] = {}
         self._used: set[_Key] = set()
+        # Weights that have a copy on the device, by number. A copy is read on first use, and again after an edit.
+        self._cache: dict[int, tuple[Source, Tensor] | None] = {}
         self._order = AccessOrder(())
         self._tier: Tier | None = None
         self._has_warned = False
+
+    @classmethod
+    def unscheduled(cls, device: torch.device, store: Store) -> "Window":
+        """Make a window that is never opened, for values that are read afresh on every use."""
+        return cls(device, store, Stats(0, 0, 0, 0))
 
     def register(self, weight: Weight) -> int:
         """Give a weight a number, by which the access order refers to it."""
@@ -67,8 +93,13 @@ class Window:
 
     def open(self, make_tier: Callable[[], Tier], expected: Sequence[Weight]) -> None:
         """Start scheduling, with `expected` as the first guess at the order of use."""
-        self._order = AccessOrder([(weight.number, 0, weight.source.numel) for weight in expected])
+        self._order = AccessOrder([(weight.number, 0, weight.numel) for weight in expected])
         self._make_tier, self._tier, self._process = make_tier, make_tier(), os.getpid()
+
+    def cache(self, weights: Sequence[Weight]) -> None:
+        """Keep a copy of these weights, and of no others, on the device. The copies are outside the window."""
+        with self.lock:
+            self._cache = {weight.number: self._cache.get(weight.number) for weight in weights}
 
     def close(self) -> None:
         """Free the tier. Anything that still uses a streamed weight, such as an old graph, then reads it every time."""
@@ -76,13 +107,17 @@ class Window:
             if self._tier is not None and self._process == os.getpid():
                 self._keep_only({})
                 self._tier.close()
-            self._tier = None
+            self._tier, self._cache = None, {}
 
     def fetch(self, needs: Sequence[tuple[Weight, int, int]]) -> list[Tensor]:
         """Load the (weight, first, stop) ranges that one operation needs, and return them as flat tensors.
 
         The caller must hold `lock`. The tensors are valid until the next call.
         """
+        if self._cache and any(weight.number in self._cache for weight, _, _ in needs):
+            streamed = [need for need in needs if need[0].number not in self._cache]
+            loads = iter(self.fetch(streamed) if streamed else ())
+            return [self._cached(*need) if need[0].number in self._cache else next(loads) for need in needs]
         if self._tier is None:
             return [weight.read(first, stop) for weight, first, stop in needs]
         started = time.perf_counter()
@@ -106,6 +141,15 @@ class Window:
             loaded = values[weight.source, first, stop]
             results.append(loaded if weight.dtype == weight.source.dtype else loaded.to(weight.dtype))
         return results
+
+    def _cached(self, weight: Weight, first: int, stop: int) -> Tensor:
+        """Return elements of a weight from its copy on the device, which is read first if it is missing or stale."""
+        source, entry = weight.source, self._cache[weight.number]
+        if entry is None or entry[0] is not source:
+            entry = self._cache[weight.number] = None  # The stale copy is freed before the new one is made.
+            with torch.inference_mode(False):
+                entry = self._cache[weight.number] = source, self._read((source, 0, source.numel))
+        return entry[1][first:stop].to(weight.dtype)
 
     def _schedule(self, tier: Tier, due: dict[_Key, int]) -> None:
         """Release the loads that are no longer wanted, start those that are `due`, and prefetch the next ones."""
@@ -136,7 +180,7 @@ class Window:
         """Return the predicted next loads that fit in `capacity` bytes, in order, with their sizes."""
         ahead: dict[_Key, int] = {}
         for number, first, stop in islice(self._order.upcoming(), _MAX_PREFETCHED):
-            weight = self._weights.get(number)
+            weight = None if number in self._cache else self._weights.get(number)
             if weight is not None and (key := (weight.source, first, stop)) not in due and key not in ahead:
                 if (capacity := capacity - _size(key)) < 0:
                     break

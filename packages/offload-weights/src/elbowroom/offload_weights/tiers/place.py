@@ -1,10 +1,14 @@
-"""The default folder for offloaded weights."""
+"""Where offloaded values go by default, and how much room is there."""
 
 import os
+import re
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
+# For cgroups v2 and v1: the folder, the file with the limit, and the statistic of memory that cannot be reclaimed.
+_CGROUPS = (("/sys/fs/cgroup", "memory.max", "anon"), ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"))
 
 
 def default_folder() -> Path:
@@ -27,3 +31,20 @@ def is_ram_backed(folder: Path) -> bool:
             file_system_type, source = [*file_system.split(" "), ""][:2]
             return file_system_type in _IN_MEMORY or source.startswith(("/dev/zram", "/dev/ram"))
     return False
+
+
+def available_host_memory() -> int | None:
+    """Return the bytes of host memory that are free for this process, within its container's limit. It needs Linux."""
+    amounts = []
+    with suppress(OSError):
+        amounts.append(_field("/proc/meminfo", "MemAvailable:") * 1024)
+    for folder, limit, used in _CGROUPS:
+        with suppress(OSError, ValueError):  # A limit of "max" is no limit.
+            amounts.append(int(Path(folder, limit).read_text()) - _field(f"{folder}/memory.stat", used))
+    return min(amounts, default=None)
+
+
+def _field(path: str, name: str) -> int:
+    if (match := re.search(rf"^{name}\s+(\d+)", Path(path).read_text(), re.MULTILINE)) is None:
+        raise OSError(f"{path} has no {name}")
+    return int(match[1])

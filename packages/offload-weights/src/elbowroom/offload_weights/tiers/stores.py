@@ -1,11 +1,16 @@
-"""Stores hold the weights that have no file to stream from: those that were in memory, and those that were edited."""
+"""Stores hold what has no file to stream from: weights that were in memory or change, gradients and optimizer state."""
 
+import errno
+import logging
 import os
+import shutil
 import tempfile
 import threading
 import warnings
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -15,11 +20,15 @@ from torch import Tensor
 from ..files import StrPath, write_all
 from ..layout import memory_of, to_host_contiguous
 from .backing import HUGE_PAGE, Backing, MappedFile, anonymous_memory
-from .place import default_folder, is_ram_backed
+from .buffer import Buffer, FileBuffer
+from .place import available_host_memory, default_folder, is_ram_backed
 from .source import ALIGNMENT, Run, Source
+
+logger = logging.getLogger("elbowroom.offload_weights")
 
 _WRITE_BYTES = 2**24  # This many bytes are copied to the host and written at a time.
 _SLAB = 2**28
+_HOST_SHARE = 0.85  # By default, a store takes at most this share of the free host memory.
 
 _Slot = tuple[MappedFile, int, int]  # A slot is a mapping, the mapping's file offset, and the slot's file offset.
 
@@ -61,28 +70,59 @@ class DiskStore:
 
     def put(self, values: Tensor) -> Source:
         """Copy a flat tensor to the file. Its slot is reused once nothing refers to the returned source."""
-        misalignment, owner = _misalignment(values), _SlotOwner()
-        size = -(-(misalignment + values.nbytes) // ALIGNMENT) * ALIGNMENT
+        with self._writing():
+            run, offset = self._take_slot(values.numel(), values.dtype, misalignment_of(values), is_streamed=True)
+            self._file.seek(offset)
+            for part in values.split(_WRITE_BYTES // values.itemsize):
+                on_host = to_host_contiguous(part)
+                write_all(self._file, memory_of(on_host))
+        return Source([run], values.dtype)
+
+    def allocate(self, numel: int, dtype: torch.dtype, misalignment: int = 0, is_streamed: bool = False) -> Buffer:
+        """Reserve disk space for an array. `is_streamed` says that it will be read through its mapping."""
+        with self._writing():
+            run, offset = self._take_slot(numel, dtype, misalignment, is_streamed)
+        return FileBuffer(run, self._file, offset, self)
+
+    def check_room(self, size: int, contents: str) -> None:
+        """Raise `OSError` unless the disk has `size` bytes free for `contents`."""
+        folder = self._made_folder()
+        if size > (free := shutil.disk_usage(folder).free):
+            raise OSError(
+                errno.ENOSPC,
+                f"{contents} need {size / 2**30:.2f} GiB of disk, but {folder} has {free / 2**30:.2f} GiB free. Free "
+                "some space, or set `offload_dir` to a larger disk",
+            )
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Lock and open the file, and name its folder in any error."""
         with self._lock:
             try:
                 if self._process != os.getpid():  # A forked child must not write to its parent's file.
                     self._open()
-                slab, slab_start, start = slot = self._free[size].pop() if self._free[size] else self._append(size)
-                weakref.finalize(owner, _free_slot, self._free[size], slot, _forks().count).atexit = False
-                self._file.seek(start + misalignment)
-                for part in values.split(_WRITE_BYTES // values.itemsize):
-                    on_host = to_host_contiguous(part)
-                    write_all(self._file, memory_of(on_host))
+                yield
             except OSError as error:
                 folder = self._folder and str(self._folder)
                 raise OSError(error.errno, f"Weights could not be stored: {error.strerror}", folder) from error
-        return Source([Run(slab, start - slab_start + misalignment, values.numel(), values.dtype, owner)], values.dtype)
 
-    def _append(self, size: int) -> _Slot:
+    def _take_slot(self, numel: int, dtype: torch.dtype, misalignment: int, is_streamed: bool) -> tuple[Run, int]:
+        """Return a run in a free or new slot, and the run's offset in the file."""
+        size, owner = -(-(misalignment + numel * dtype.itemsize) // ALIGNMENT) * ALIGNMENT, _SlotOwner()
+        free = self._free[size]
+        slab, slab_start, start = slot = free.pop() if free else self._append(size, is_streamed)
+        weakref.finalize(owner, _free_slot, free, slot, _forks().count).atexit = False
+        return Run(slab, start - slab_start + misalignment, numel, dtype, owner), start + misalignment
+
+    def _append(self, size: int, is_streamed: bool) -> _Slot:
         """Grow the file by a slot of `size` bytes."""
         if self._slab is None or self._end + size > self._slab_start + self._slab.data.numel():
             self._slab = MappedFile(self._file.fileno(), None, self._length, max(size, _SLAB))
             self._slab_start = self._end = self._length
+        missing = -(-(self._end + size - self._length) // HUGE_PAGE) * HUGE_PAGE
+        if missing > 0 and not is_streamed and hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(self._file.fileno(), self._length, missing)
+            self._length += missing
         # A file that grows by whole huge pages is cached in them. Those took a ninth of the time to map and drop.
         self._file.seek(self._length)
         while self._length < self._end + size:
@@ -91,10 +131,14 @@ class DiskStore:
         self._end += size
         return self._slab, self._slab_start, self._end - size
 
+    def _made_folder(self) -> Path:
+        self._folder = self._folder or default_folder()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return self._folder
+
     def _open(self) -> None:
         """Create this process's file, and warn if its folder is RAM-backed."""
-        folder = self._folder = self._folder or default_folder()
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = self._made_folder()
         if is_ram_backed(folder):
             message = f"{folder} is RAM-backed, so offloading to it saves no memory. Set `offload_dir` to a disk."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -113,22 +157,47 @@ class MemoryStore:
 
     def put(self, values: Tensor) -> Source:
         """Copy a flat tensor to host memory, which is freed once nothing refers to the returned source."""
-        misalignment = _misalignment(values)
-        data = anonymous_memory(max(misalignment + values.nbytes, 1))
-        data[misalignment:][: values.nbytes].copy_(values.detach().view(torch.uint8))
-        backing = Backing(data, self._pinned)
-        if self._pinned:
+        run = self._new_run(values.numel(), values.dtype, misalignment_of(values), self._pinned)
+        run.backing.data[run.start : run.end].copy_(values.detach().view(torch.uint8))
+        return Source([run], values.dtype)
+
+    def allocate(self, numel: int, dtype: torch.dtype, misalignment: int = 0, is_streamed: bool = False) -> Buffer:
+        """Reserve host memory for an array. It is pinned only if it `is_streamed` to the device."""
+        run = self._new_run(numel, dtype, misalignment, self._pinned and is_streamed)
+        run.backing.data.zero_()  # The system counts memory as taken only once it is written.
+        return Buffer(run)
+
+    def _new_run(self, numel: int, dtype: torch.dtype, misalignment: int, is_pinned: bool) -> Run:
+        data = anonymous_memory(max(misalignment + numel * dtype.itemsize, 1))
+        backing = Backing(data, is_pinned)
+        if is_pinned:
             # The flag 1 is `cudaHostRegisterPortable`, which pins the memory for every GPU.
             if code := int(torch.cuda.cudart().cudaHostRegister(data.data_ptr(), data.nbytes, 1)):
                 raise MemoryError(f"Host memory could not be pinned (CUDA error {code}). Set `offload_dir` to a disk.")
             weakref.finalize(backing, _unpin, data).atexit = False
-        return Source([Run(backing, misalignment, values.numel(), values.dtype)], values.dtype)
+        return Run(backing, misalignment, numel, dtype)
 
 
 Store = DiskStore | MemoryStore
 
 
-def _misalignment(values: Tensor) -> int:
+def store_below(device: torch.device, offload_dir: StrPath | None, size: int, contents: str) -> Store:
+    """Choose where `size` bytes of `contents` go: host memory for a GPU, and disk for a CPU or a host that is short.
+
+    An `offload_dir` always means that disk. Raises `OSError` if the disk has too little room.
+    """
+    if device.type == "cuda" and offload_dir is None:
+        available = available_host_memory()
+        if available is None or size <= available * _HOST_SHARE:
+            return MemoryStore(pinned=True)
+        logger.warning("%s need %.1f GiB, which host memory has no room for. They go to disk.", contents, size / 2**30)
+    store = DiskStore(offload_dir)
+    store.check_room(size, contents)
+    return store
+
+
+def misalignment_of(values: Tensor) -> int:
+    """Return how many bytes past an aligned address a CPU tensor starts. A stored copy keeps that offset."""
     return values.data_ptr() % ALIGNMENT if values.is_cpu else 0
 
 

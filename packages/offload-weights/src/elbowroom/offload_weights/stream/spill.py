@@ -1,0 +1,63 @@
+"""Hooks that move each gradient off the device as soon as backward completes it."""
+
+import weakref
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from ..tiers.download import Downloader
+from ..tiers.stores import Store
+from .binding import BoundTensor, flat, is_dense
+from .gradient import Gradient
+from .tensor import StreamedTensor
+from .window import Window
+
+
+class GradientSpill:
+    """Reserves room in `store` for the gradients of `parameters`, which are given by name."""
+
+    def __init__(self, parameters: Mapping[str, Tensor], device: torch.device, store: Store) -> None:
+        window, downloader = Window.unscheduled(device, store), Downloader(device)
+        self._hooks = [
+            (parameter, _Hook(name, parameter, window, downloader)) for name, parameter in parameters.items()
+        ]
+        self._handles: list[RemovableHandle] = []
+
+    def start(self) -> None:
+        """Install the hooks, and spill the gradients that exist already."""
+        for parameter, hook in self._hooks:
+            self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
+            hook(parameter)
+
+    def stop(self) -> None:
+        """Remove the hooks, and read the gradients back onto the device."""
+        while self._handles:
+            self._handles.pop().remove()
+        while self._hooks:
+            parameter, _ = self._hooks.pop()
+            if isinstance(parameter.grad, BoundTensor):
+                parameter.grad = parameter.grad.read()
+
+
+class _Hook:
+    """Replaces a parameter's new gradient with a streamed one. Autograd then adds to that with `add_`."""
+
+    def __init__(self, name: str, parameter: Tensor, window: Window, downloader: Downloader) -> None:
+        self._name, self._window, self._downloader = f"{name}.grad", window, downloader
+        self._buffer = window.store.allocate(parameter.numel(), parameter.dtype)
+        self._user: weakref.ref[Gradient] | None = None  # This is the gradient that the buffer was last given to.
+
+    def __call__(self, parameter: Tensor) -> None:
+        grad = parameter.grad
+        if type(grad) is not Tensor or grad.requires_grad or grad.layout != torch.strided or not is_dense(grad):
+            return
+        self._downloader.wait()  # A download keeps its gradient alive.
+        is_taken = self._user is not None and self._user() is not None  # The caller kept an earlier gradient.
+        if is_taken or (self._buffer.numel, self._buffer.dtype) != (grad.numel(), grad.dtype):
+            self._buffer = self._window.store.allocate(grad.numel(), grad.dtype)
+        gradient = Gradient(self._window, self._buffer, self._name, self._downloader)
+        gradient.add(flat(grad))
+        self._user = weakref.ref(gradient)
+        parameter.grad = StreamedTensor.of(gradient, grad.dtype, grad.shape, grad.stride(), 0)
