@@ -4,34 +4,50 @@ mixes     mixes of model, shape, options and budget, drawn at random from a seed
 curve     SmolLM2-360M at bench_step's shape, over budgets and beside TRL, with a plot
 rivals    the same, with the planner's choice beside others that are set by hand
 large     a model of 7B shape with random weights, in 3 GiB. With --device cuda: of 32B shape in FP8, in 24 GiB
+all       all weights of SmolLM2-360M in 1.5 GiB, beside no budget and with a cold page cache
+all-large all weights of a model of Qwen3-1.7B's shape with random weights, in 4 GiB
 """
 
 import argparse
 import json
+import os
 import random
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-from random_models import SEVEN_B, SMALL_SHAPES, THIRTY_TWO_B, write_random_model
+from random_models import QWEN3_1_7B, SEVEN_B, SMALL_SHAPES, THIRTY_TWO_B, write_random_model
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 MODELS = [SMALL, MEDIUM, "distilbert/distilgpt2", *SMALL_SHAPES]
 TRL_SHAPE = {"prompts": 2, "prompt": 128, "count": 8, "completion": 32}
 OPTIONS = [{}, {}, {}, {"fp8": True}, {"lora": None}, {"lora": {"lora_dropout": 0.05}}, {"beta": 0.1}]
-OPTIONS += [{"async_grpo": True}]
+OPTIONS += [{"async_grpo": True}, {"lora": None}, {"lora": None, "beta": 0.1}, {"lora": None, "async_grpo": True}]
 SLACKS = [1, 1.1, 1.3, 1.7, 2.5, 5]  # a budget, over the smallest that the planner takes
 CURVE = ["1.25GiB", "1.5GiB", "2GiB", "2.5GiB", "4GiB"]
 RIVALS = [
     {"activation_checkpointing": checkpoints, "offload_activations": offloads}
     for checkpoints, offloads in ((True, False), (False, True), (False, False))
 ]
+
+
+def keep_page_cache_cold():
+    """Write back and evict this process's offload files ten times a second, as a host with no spare memory would."""
+    while True:
+        time.sleep(0.1)
+        for link in Path("/proc/self/fd").iterdir():
+            with suppress(OSError):
+                if str(link.readlink()).endswith("(deleted)") and link.stat().st_size > 2**24:
+                    os.fdatasync(int(link.name))
+                    os.posix_fadvise(int(link.name), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def run_here(model, shape, budget, extra, steps):
@@ -44,6 +60,8 @@ def run_here(model, shape, budget, extra, steps):
     words, rng, ends = ["the", "river", "ran", "past", "a", "small", "house"], random.Random(0), []
     rows = [{"prompt": "".join(f" {word}" for word in rng.choices(words, k=shape["prompt"]))} for _ in range(16)]
     lora = extra.pop("lora", {})
+    if extra.pop("cold", False):
+        threading.Thread(target=keep_page_cache_cold, daemon=True).start()
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *_, **__):
@@ -74,7 +92,7 @@ def run_here(model, shape, budget, extra, steps):
         )
 
     with tempfile.TemporaryDirectory() as folder:
-        if not isinstance(budget, str):
+        if isinstance(budget, int | float):
             try:
                 make(folder, "1MiB")
             except ValueError as refusal:
@@ -82,6 +100,9 @@ def run_here(model, shape, budget, extra, steps):
                 budget = f"{float(number) * budget:.3f}{unit}"
         (trainer := make(folder, budget)).train()
     seconds, plan = [end - start for start, end in pairwise(ends)][steps > 1 :], trainer._memory.plan
+    if plan is None:
+        peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+        return {"seconds": statistics.median(seconds), "peak": peak}
     peak, predicted = trainer._memory.budget.peaks().values()  # to the very end, with the checkpoint and the plot
     found = {"seconds": statistics.median(seconds), "peak": peak, "predicted": predicted, "budget": plan.budget}
     return found | {"choices": list(vars(plan.strategy).values()), "parts": plan.parts}
@@ -95,6 +116,9 @@ def run(model, shape, budget, extra, steps):
         print(f"{title}: failed: {done.stderr.strip().splitlines()[-1:]}", flush=True)
         return None
     found = json.loads(done.stdout.splitlines()[-1])
+    if budget is None:
+        print(f"{title}: {found['seconds']:.1f} s a step, peak {found['peak'] / 2**20:.0f} MiB", flush=True)
+        return found
     print(
         f"{title}: {found['seconds']:.1f} s a step, peak {found['peak'] / 2**20:.0f} MiB, which is "
         f"{found['peak'] / found['budget']:.1%} of the budget and {found['peak'] / found['predicted']:.1%} of the "
@@ -173,8 +197,28 @@ def large(options):
             sys.exit(1)
 
 
+def all_weights(options):
+    (budget,) = options.budgets or ["1.5GiB"]
+    plain = run(MEDIUM, TRL_SHAPE, None, {"lora": None}, options.steps)
+    for extra in ({}, {"cold": True}):
+        if found := run(MEDIUM, TRL_SHAPE, budget, {"lora": None} | extra, options.steps):
+            print(f"    That is {found['seconds'] / plain['seconds']:.2f} times the time of no budget.")
+
+
+def all_weights_large(options):
+    (budget,) = options.budgets or ["4GiB"]
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        write_random_model(
+            Path(folder), "qwen3", QWEN3_1_7B | ({"num_hidden_layers": options.layers} if options.layers else {})
+        )
+        batch = {"prompts": 1, "prompt": 128, "count": 8, "completion": 32}
+        if run(folder, batch, budget, {"lora": None}, options.steps) is None:
+            sys.exit(1)
+
+
 def main():
     commands = {command.__name__: command for command in (mixes, curve, rivals, large)}
+    commands |= {"all": all_weights, "all-large": all_weights_large}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", nargs="?", choices=commands, default="mixes")
     parser.add_argument("--steps", type=int, default=2, help="of which the first is not timed")

@@ -5,6 +5,8 @@ import json
 SEVEN_B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
 THIRTY_TWO_B = {"hidden_size": 5120, "intermediate_size": 27648, "num_hidden_layers": 64, "num_attention_heads": 40}
 THIRTY_TWO_B |= {"num_key_value_heads": 8}
+QWEN3_1_7B = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_attention_heads": 16}
+QWEN3_1_7B |= {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": True}
 _SMALL = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 8, "num_attention_heads": 12}
 SMALL_SHAPES = {
     "qwen3": _SMALL | {"num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": True},

@@ -175,3 +175,19 @@ def test_emptying_the_pinned_cache_frees_unused_buffers():
     cached = torch.cuda.host_memory_stats()["allocated_bytes.current"]
     private_api.empty_pinned_cache()
     assert torch.cuda.host_memory_stats()["allocated_bytes.current"] <= cached - 2**22
+
+
+def test_gradient_hooks_follow_a_tensor_to_new_contents():
+    weight, seen = nn.Parameter(torch.ones(2)), []
+    weight.register_hook(lambda _: seen.append("before"))
+    weight.register_post_accumulate_grad_hook(lambda _: seen.append("after"))
+    private_api.swap_tensor_impl(weight, torch.zeros(3, requires_grad=True))
+    private_api.rebind_hooks(weight)
+    weight.sum().backward()
+    assert seen == ["before", "after"]
+
+
+def test_a_tensor_that_is_loaded_to_the_meta_device_says_where_its_bytes_are(tmp_path):
+    torch.save([torch.zeros(9), values := torch.arange(5, dtype=torch.uint8)], path := tmp_path / "state.pt")
+    start = private_api.checkpoint_offset(torch.load(path, map_location="meta", weights_only=True)[1])
+    assert list(path.read_bytes()[start : start + 5]) == values.tolist()

@@ -24,6 +24,7 @@ from elbowroom.offload_weights import (
     load_streamed,
     save_state,
     stream_weights,
+    streamed_copy,
     streaming_handle,
 )
 from elbowroom.offload_weights.tiers import buffer, download, stores
@@ -459,6 +460,19 @@ def test_training_saving_and_resuming_stay_small(tmp_path):
     """
     output = subprocess.check_output([sys.executable, "-c", textwrap.dedent(script), tmp_path / "state.pt"], text=True)
     assert float(output) < 120  # The weights have 160 MiB, and 640 MiB with their gradients and state.
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_streamed_copy_stays_as_the_model_was_and_holds_little(pair, same, is_streamed):
+    resident, streamed = pair()
+    model, expected = streamed if is_streamed else resident, loss_of(resident, 0).detach()
+    reference = streamed_copy(model)
+    loss_of(model, 1).backward()
+    OffloadedOptimizer(torch.optim.SGD(model.parameters(), lr=1)).step()
+    assert loss_of(model, 0) != expected
+    same(loss_of(reference, 0), expected)
+    assert not any(weight.requires_grad for weight in reference.parameters())
+    assert streaming_handle(reference).stats.resident_bytes < sum(weight.nbytes for weight in model.parameters()) / 2
 
 
 def test_a_kill_while_saving_leaves_a_whole_file(tmp_path):

@@ -5,12 +5,16 @@ from .budget.context import memory_budget
 from .microbatch.batcher import MicroBatcher
 from .oom import should_reduce_batch_size
 from .release import clear_device_cache, release_memory
+from .training.loop import TrainingBudget
+from .training.trainer import budgeted
 from .usage.available import available_memory
 from .usage.tracking import track_memory
 
 __all__ = [
     "MicroBatcher",
+    "TrainingBudget",
     "available_memory",
+    "budgeted",
     "clear_device_cache",
     "find_executable_batch_size",
     "find_max_batch_size",

@@ -1,12 +1,13 @@
-"""Every use of private or undocumented PyTorch API in this package.
+"""Every use of private or undocumented API of PyTorch, transformers or TRL in this package.
 
-`tests/test_private_api.py` has a contract test for each function here, and for two uses that cannot move here:
+`tests/test_private_api.py` has a contract test for each function here, and for three uses that cannot move here:
 
 - `budget/allocator_hook.c` relies on `libc10.so` allocating CPU tensors through `posix_memalign`.
 - `microbatch/ddp.py` reads the `process_group`, `device` and `static_graph` attributes of a DDP wrapper.
+- `training/trainer.py` overrides the four methods with which transformers' `Trainer` saves and loads its state.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -74,3 +75,19 @@ def ddp_without_collectives(ddp: Any) -> Iterator[None]:
             yield
     finally:
         ddp.require_forward_param_sync = ddp.require_backward_grad_sync
+
+
+def trl_metrics(trainer: Any) -> dict[str, dict[str, list[float]]]:
+    """Return the values that one of TRL's trainers will average into its next log, by mode and name."""
+    return getattr(trainer, "_metrics", {})
+
+
+def trl_token_count_restorer(trainer: Any) -> Callable[[], None]:
+    """Return a function that puts a TRL trainer's count of tokens back as it is now."""
+    count = {name: value for name, value in vars(trainer).items() if name == "_total_train_tokens"}
+    return lambda: vars(trainer).update(count)
+
+
+def attention_implementation(model: Any) -> str | None:
+    """Return the name of the attention that a transformers model was loaded with."""
+    return model.config._attn_implementation  # type: ignore[no-any-return]

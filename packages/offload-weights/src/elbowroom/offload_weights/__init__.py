@@ -6,6 +6,7 @@ from .folder.index import save_offload_index
 from .folder.mappings import OffloadedWeightsLoader, PrefixedDataset, extract_submodules_state_dict
 from .folder.reading import load_offloaded_weight
 from .folder.writing import offload_state_dict, offload_weight
+from .frozen_copy import streamed_copy
 from .optimizer import OffloadedOptimizer
 from .state_file import load_state, save_state
 from .stream.handle import stream_weights, streaming_handle
@@ -26,6 +27,7 @@ __all__ = [
     "save_offload_index",
     "save_state",
     "stream_weights",
+    "streamed_copy",
     "streaming_handle",
     "verify_offload_folder",
 ]

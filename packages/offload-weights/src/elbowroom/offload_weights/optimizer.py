@@ -136,9 +136,13 @@ class OffloadedOptimizer(optim.Optimizer):
                 if _is_array(name, value) and value.shape != parameter.shape:
                     shapes = f"{list(parameter.shape)}, but its saved {name} has {list(value.shape)}"
                     raise ValueError(f"Parameter {index} has the shape {shapes}.")
-        before = self.state
+        before, groups = self.state, self.param_groups
         # The base class would copy each tensor to its parameter's device, so it gets only the groups.
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
+        for group, loaded in zip(groups, self.param_groups, strict=True):  # The wrapped optimizer's schedule has these.
+            group.clear()
+            group.update(loaded)
+        self.param_groups = groups
         for parameter, state in states.items():
             if state:
                 self.state[parameter] = {name: value for name, value in before[parameter].items() if name in state}

@@ -52,6 +52,8 @@ class Snapshot:
 class CheckpointManager:
     """The checkpoints of one run, whose `GRPOConfig.to_dict()` is `options`. Every rank calls, and rank 0 writes.
 
+    `offloading` is as in `MemoryRuntime`.
+
     Attributes:
         first_step: The step that the run started or resumed at.
         last_folder: The last checkpoint that this run wrote, or else the one that it resumed.
@@ -66,9 +68,10 @@ class CheckpointManager:
         reference: Stateful | None,
         saver: ModelSaver,
         options: dict[str, Any],
+        offloading: Any = None,
     ) -> None:
         self._policy, self._identity, self._optimizer, self._reference = policy, identity, optimizer, reference
-        self._saver, self._options = saver, options
+        self._saver, self._options, self._offloading = saver, options, offloading
         self._ranks, self._output_dir = policy.hardware.ranks, Path(options["output_dir"])
         self._run_id = secrets.token_hex(8)
         self._folders: CheckpointFolders | None = None
@@ -154,7 +157,7 @@ class CheckpointManager:
 
         def fill(new: Path) -> None:
             self._saver.write(new, unsharded)
-            write_tensors(new, tensors)
+            write_tensors(new, tensors, self._offloading)
             (new / _STATE).write_text(json.dumps(asdict(state), indent=2, default=str) + "\n")
             (new / _PROGRESS).write_text(json.dumps(progress, default=lambda value: to_json(value, new)) + "\n")
 
@@ -176,7 +179,7 @@ class CheckpointManager:
 
     def _read_tensors(self, folder: Path, progress: dict[str, Any]) -> dict[str, Any]:
         """Read and check a checkpoint's tensors, and return them as each part's `load_state_dict` takes them."""
-        model, tensors = self._policy.model, read_tensors(folder)
+        model, tensors = self._policy.model, read_tensors(folder, self._offloading)
         # A multimodal model's checkpoint may come from its text-only class, such as Qwen3_5ForCausalLM.
         rename = TextOnlyNames(model)
         weights = {rename(name): tensor for name, tensor in tensors["weights"].items()}

@@ -3,6 +3,7 @@
 import pickle
 import random
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +17,32 @@ from ..errors import InputError
 _FILE = "training_state.pt"
 
 
-def write_tensors(folder: Path, state: dict[str, Any]) -> None:
-    """Write `training_state.pt`. A weight that the model's files hold bit for bit is stored as None."""
+def write_tensors(folder: Path, state: dict[str, Any], offloading: Any = None) -> None:
+    """Write `training_state.pt`. A weight that the model's files hold bit for bit is stored as None.
+
+    `offloading` is the offload-weights package, if some of the tensors are below the device.
+    """
     files = _model_files(folder)
     weights = {
         name: None if name in files and torch.equal(_read(files[name], name), weight.cpu()) else weight.detach()
         for name, weight in state["weights"].items()
     }
-    torch.save(_plain(state | {"weights": weights}), folder / _FILE)
+    save = offloading.save_state if offloading else torch.save
+    save(_plain(state | {"weights": weights}), folder / _FILE)
 
 
-def read_tensors(folder: Path) -> dict[str, Any]:
-    """Read `training_state.pt` without running code, and fill in the weights that the model's files hold."""
+def read_tensors(folder: Path, offloading: Any = None) -> dict[str, Any]:
+    """Read `training_state.pt` without running code, and fill in the weights that the model's files hold.
+
+    With `offloading`, the offload-weights package, large tensors are read only as they are used.
+    """
+    load = offloading.load_state if offloading else partial(torch.load, map_location="cpu", weights_only=True)
     try:
-        state: dict[str, Any] = torch.load(folder / _FILE, map_location="cpu", weights_only=True)
+        state: dict[str, Any] = load(folder / _FILE)
     except pickle.UnpicklingError:
         raise InputError(f"{folder / _FILE} holds more than tensors and numbers. Code in it is never run.") from None
+    except ValueError as error:
+        raise InputError(str(error)) from None
     files, weights = _model_files(folder), state["weights"]
     missing = {name: _read(files[name], name) for name, weight in weights.items() if weight is None}
     return state | {"weights": weights | missing}

@@ -4,9 +4,12 @@ import argparse
 import sys
 import traceback
 from collections.abc import Sequence
+from dataclasses import fields
 
+from ..config.cards import CARDS
 from ..errors import InputError, RewardError, RolloutError
 from .options import add_flags, refuse_flag, resolve_options, with_dashes
+from .plan import PlanFlags, plan
 from .train import train
 
 _PROGRAM = "elbowroom-grpo"
@@ -28,7 +31,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             for flag in unknown:
                 refuse_flag(flag)
-            train(*resolve_options(flags), only_plan=command == "plan")
+            if command == "plan":
+                own = PlanFlags(**{field.name: flags.pop(field.name) for field in fields(PlanFlags)})
+                return plan(*resolve_options(flags, to_plan=True), own)
+            train(*resolve_options(flags))
     except (RewardError, RolloutError) as error:
         if error.__cause__ is not None:  # The error is in the user's code, so they need its traceback.
             traceback.print_exception(error.__cause__)
@@ -50,11 +56,21 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=_PROGRAM, description="Post-train a language model with GRPO.")
     commands = parser.add_subparsers(dest="command", required=True)
     usage = "%(prog)s [FILE.yaml] --model NAME --dataset FILE --reward NAME [options]"
-    for name, text in (
-        ("train", "train a model on your prompts and rewards"),
-        ("plan", "print how `train` would fit into --memory-budget, and load no weights"),
-    ):
-        add_flags(commands.add_parser(name, help=text, usage=usage, allow_abbrev=False))
+    add_flags(
+        commands.add_parser("train", help="train a model on your prompts and rewards", usage=usage, allow_abbrev=False)
+    )
+    planning = commands.add_parser(
+        "plan",
+        help="print how `train` would fit into --memory-budget or a GPU, and load no weights",
+        usage="%(prog)s [FILE.yaml] --model NAME [--gpu CARD] [options]",
+        allow_abbrev=False,
+    )
+    cards = ", ".join(card.name for card in CARDS)
+    planning.add_argument("--gpu", metavar="CARD", help=f"Plan for this GPU: a size such as 24GiB, or one of {cards}.")
+    planning.add_argument("--host-memory", metavar="SIZE", help="Plan for a machine with this much RAM, such as 64GiB.")
+    planning.add_argument("--prompt-length", type=int, metavar="N", help="Default: the data's longest, or else 512.")
+    planning.add_argument("--json", action="store_true", help="Print the plan as JSON.")
+    add_flags(planning)
     demo = commands.add_parser("demo", help="train a small model on a small task, in a few minutes on a CPU")
     demo.add_argument("--output-dir", default="demo-output", metavar="DIR", help="default: %(default)s")
     demo.add_argument("--seed", type=int, default=0, help="default: %(default)s")

@@ -137,7 +137,7 @@ def refuse_flag(flag: str) -> None:
     refuse_unless_harmless(flag[2:].partition("=")[0].replace("-", "_"), None, _KNOWN_NAMES)
 
 
-def resolve_options(flags: dict[str, Any]) -> tuple[Job, GRPOConfig]:
+def resolve_options(flags: dict[str, Any], to_plan: bool = False) -> tuple[Job, GRPOConfig]:
     """Merge the parsed flags over the YAML file's options, and return the validated job and config."""
     files = [name for name in (flags.pop("config_file"), flags.pop("config")) if name]
     for items in flags.values():  # A flag that takes a list also swallows a file that follows it.
@@ -147,8 +147,8 @@ def resolve_options(flags: dict[str, Any]) -> tuple[Job, GRPOConfig]:
         raise InputError(f"Give one YAML file, not {' and '.join(files)}.")
     values = _options_in(Path(files[0]).expanduser()) if files else {}
     values |= {name: _from_text(name, value) for name, value in flags.items()}
-    # An environment may have its own tasks and its own reward.
-    for short in _REQUIRED[:1] if values.get("environment_factory") else _REQUIRED:
+    # A plan needs only the model. An environment may have its own tasks and its own reward.
+    for short in _REQUIRED[:1] if to_plan or values.get("environment_factory") else _REQUIRED:
         if not values.get(_SHORT_NAMES[short]):
             raise InputError(f"Give --{short}, or `{short}` in the YAML file.")
     if values.get("use_peft") is None:

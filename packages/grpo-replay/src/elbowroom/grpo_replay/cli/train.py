@@ -1,8 +1,9 @@
-"""The `train` and `plan` commands. They validate as much as they can before they import torch."""
+"""The `train` command. It validates as much as it can before it imports torch."""
 
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,45 +21,67 @@ from .reward_specs import load_reward
 from .specs import load_callable, load_environments
 
 
-def train(job: Job, config: GRPOConfig, only_plan: bool = False) -> None:
-    """Train and save a model. With `only_plan`, print the memory plan instead, and load no weights."""
-    assert job.model_name_or_path
-    train_rows, eval_rows = _load_data(job, config)
-    datasets = [rows for rows in (train_rows, eval_rows) if rows is not None]
-    rewards = [load_reward(spec, datasets) for spec in job.reward_funcs or []]
-    acting: dict[str, Any] = {
-        "tools": [load_callable(spec, "tool") for spec in job.tools or []],
-        "rollout_func": load_callable(job.rollout_func, "rollout function") if job.rollout_func else None,
-        "environment_factory": load_environments(job.environment_factory) if job.environment_factory else None,
-    }
-    model = Path(job.model_name_or_path).expanduser()
-    if job.model_name_or_path.startswith((".", "/", "~")) and not model.is_dir():
-        raise InputError(f"There is no model folder {model}.")
-    output_dir = Path(str(config.output_dir))
-    if not only_plan and world()[0] == 0:
+class TrainerArguments:
+    """A job's data, rewards and tools, loaded as the trainer takes them. Making it does not import torch."""
+
+    def __init__(self, job: Job, config: GRPOConfig) -> None:
+        assert job.model_name_or_path
+        self._job = job
+        self.train_rows, self.eval_rows = _load_data(job, config)
+        datasets = [rows for rows in (self.train_rows, self.eval_rows) if rows is not None]
+        self.rewards = [load_reward(spec, datasets) for spec in job.reward_funcs or []]
+        self.acting: dict[str, Any] = {
+            "tools": [load_callable(spec, "tool") for spec in job.tools or []],
+            "rollout_func": load_callable(job.rollout_func, "rollout function") if job.rollout_func else None,
+            "environment_factory": load_environments(job.environment_factory) if job.environment_factory else None,
+        }
+        model = Path(job.model_name_or_path).expanduser()
+        if job.model_name_or_path.startswith((".", "/", "~")) and not model.is_dir():
+            raise InputError(f"There is no model folder {model}.")
+        self.source = str(model) if model.is_dir() else job.model_name_or_path
+        loading = {"revision": job.model_revision, "dtype": job.dtype, "attn_implementation": job.attn_implementation}
+        config.model_init_kwargs = (config.model_init_kwargs or {}) | {k: v for k, v in loading.items() if v}
+
+    def adapter(self) -> Any:
+        return _lora_config(self._job) if self._job.use_peft else None
+
+    def quantization(self, hardware: Any) -> Any:
+        return _four_bit_config(hardware.mixed_dtype) if self._job.load_in_4bit else None
+
+
+@contextmanager
+def model_setup_errors() -> Iterator[None]:
+    """Turn the errors with which transformers and peft refuse options into an `InputError`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, TypeError, ImportError) as error:
+        raise InputError(f"The model could not be set up: {error}") from error
+
+
+def train(job: Job, config: GRPOConfig) -> None:
+    """Train and save a model."""
+    given, output_dir = TrainerArguments(job, config), Path(str(config.output_dir))
+    if world()[0] == 0:
         with lock_output_dir(output_dir):  # The trainer takes this lock too, but only after loading the model.
             pass
 
-    from ..trainer.inputs import Inputs
+    from ..model.hardware import choose_hardware
     from ..trainer.strategy import GRPOStrategy
 
-    loading = {"revision": job.model_revision, "dtype": job.dtype, "attn_implementation": job.attn_implementation}
-    config.model_init_kwargs = (config.model_init_kwargs or {}) | {k: v for k, v in loading.items() if v}
-    source = str(model) if model.is_dir() else job.model_name_or_path
-    arguments = source, rewards, config, train_rows, eval_rows
-    try:
-        adapter = _lora_config(job) if job.use_peft else None
-        quantization = _four_bit_config(config) if job.load_in_4bit else None
-        if only_plan:
-            inputs = Inputs(*arguments, None, None, quantization, adapter, **acting, to_plan=True)
-            print(inputs.plan)
-            return
-        trainer_class = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)
-        trainer = trainer_class(*arguments, peft_config=adapter, quantization_config=quantization, **acting)
-    except InputError:
-        raise
-    except (ValueError, TypeError, ImportError) as error:  # transformers and peft refuse options with these.
-        raise InputError(f"The model could not be set up: {error}") from error
+    with model_setup_errors():
+        quantization = given.quantization(choose_hardware(HardwareSettings.of(config))) if job.load_in_4bit else None
+        trainer = GRPOStrategy.get_trainer_class(config.sequence_parallel, config.async_grpo)(
+            given.source,
+            given.rewards,
+            config,
+            given.train_rows,
+            given.eval_rows,
+            peft_config=given.adapter(),
+            quantization_config=quantization,
+            **given.acting,
+        )
     try:
         trainer.train()
     except Exception:
@@ -114,14 +137,12 @@ def _lora_config(job: Job) -> Any:
     )
 
 
-def _four_bit_config(config: GRPOConfig) -> Any:
+def _four_bit_config(mixed_dtype: Any) -> Any:
     """Return the bitsandbytes config for NF4, with the compute dtype that suits the hardware."""
     if find_spec("bitsandbytes") is None:
         raise InputError("--load-in-4bit needs bitsandbytes: pip install bitsandbytes")
     import torch
     from transformers import BitsAndBytesConfig
 
-    from ..model.hardware import choose_hardware
-
-    dtype = choose_hardware(HardwareSettings.of(config)).mixed_dtype or torch.float32
+    dtype = mixed_dtype or torch.float32
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)

@@ -146,7 +146,10 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         micro_batch_size: The most completions in one forward and backward pass, if that is less than a batch.
         rollout_batch_size: The most completions decoded at once. If unset, all are.
         offload_activations: Move saved activations from a GPU to host memory, or from a CPU to disk.
-        weight_budget: Keep this many bytes of the frozen weights on the device, and stream the rest.
+        offload_optimizer: Keep the optimiser's state in host memory for a GPU, or on disk for a CPU. With no adapter,
+            the KL reference is streamed from there too.
+        weight_budget: Keep this many bytes of the base model on the device, and stream the rest. With no adapter, the
+            gradients and the optimiser's state leave the device too.
         offload_dir: A folder on disk for what is offloaded. If unset, a temporary one is used.
         async_grpo: Sample and score later batches on a thread while the policy trains.
         max_staleness: Drop groups that were sampled more than this many steps before their use.
@@ -295,6 +298,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     rollout_batch_size: int | None = option(None, at_least=1)
     offload_activations: bool | None = None
     weight_budget: _Size = None
+    offload_optimizer: bool | None = None
     offload_dir: str | None = None
 
     # Async

@@ -5,6 +5,7 @@ from fractions import Fraction
 from typing import Any, ClassVar, Self, dataclass_transform
 
 from .grpo_config import GRPOConfig
+from .validation import ELEMENTWISE_OPTIMIZERS
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
@@ -208,7 +209,13 @@ class OptimizerSettings(Settings):
 
 
 class MemorySettings(Settings):
-    """The memory budget, the ways to save memory that were set by hand, and the options that change the need."""
+    """The memory budget, the ways to save memory that were set by hand, and the options that change the need.
+
+    Attributes:
+        trains_base: Whether the model has no adapter, so that its own weights train.
+        has_own_optimizer: Whether the user has given the optimiser.
+        ranks: The number of processes.
+    """
 
     memory_budget: str | None
     fp8: bool
@@ -217,7 +224,10 @@ class MemorySettings(Settings):
     activation_checkpointing: bool | None
     offload_activations: bool | None
     weight_budget: str | None
+    offload_optimizer: bool | None
     offload_dir: str | None
+    output_dir: str
+    save_strategy: str
     batches: BatchSettings
     max_completion_length: int | None
     optim: str
@@ -230,6 +240,25 @@ class MemorySettings(Settings):
     share_prompts: bool
     ranks_per_sequence: int
     loading: LoadingSettings
+    trains_base: bool = False
+    has_own_optimizer: bool = False
+    ranks: int = 1
+
+    @property
+    def optimizer_obstacle(self) -> str | None:
+        """What keeps the optimiser's state on the device, if anything does."""
+        if self.has_own_optimizer:
+            return "your own `optimizers`"
+        if not self.optim.startswith(ELEMENTWISE_OPTIMIZERS):
+            return f"`optim={self.optim!r}`"
+        return "`offload_optimizer=False`" if self.offload_optimizer is False else None
+
+    @property
+    def streaming_obstacle(self) -> str | None:
+        """What keeps trainable weights from being streamed, if anything does."""
+        if self.async_grpo:
+            return "`async_grpo`"
+        return "several ranks" if self.ranks > 1 else self.optimizer_obstacle
 
 
 class LoopSettings(Settings):

@@ -13,6 +13,7 @@ from .sizes import byte_count
 
 ASYNC_AND_SEQUENCE = "`sequence_parallel` and `async_grpo` cannot be used together. Choose one."
 TRACKERS = ("tensorboard", "wandb")
+ELEMENTWISE_OPTIMIZERS = ("adamw_torch", "sgd")  # An `optim` that starts so can update a weight piece by piece.
 # Keys of `generation_kwargs` that override an option, and those that only exist there.
 _GENERATION_OVERRIDES = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
@@ -158,9 +159,11 @@ def _check_modes(config: Any) -> None:
         raise InputError("`vllm_mode` 'colocate' is not supported. Start a vLLM server, and use 'server'.")
     if (config.vllm_importance_sampling_clip_min or 0) > (config.vllm_importance_sampling_clip_max or math.inf):
         raise InputError("`vllm_importance_sampling_clip_min` is above `vllm_importance_sampling_clip_max`.")
-    unshardable = {
-        name: getattr(config, name) for name in ("async_grpo", "fp16", "fp8", "weight_budget", "memory_budget")
-    }
-    unshardable[f"optim={config.optim!r}"] = not config.optim.startswith(("adamw_torch", "sgd"))
+    is_elementwise = config.optim.startswith(ELEMENTWISE_OPTIMIZERS)
+    if config.offload_optimizer and not is_elementwise:
+        raise InputError(f"`offload_optimizer` is for torch's AdamW and SGD, and `optim` is {config.optim!r}.")
+    savings = "fp8", "weight_budget", "memory_budget", "offload_optimizer"
+    unshardable = {name: getattr(config, name) for name in ("async_grpo", "fp16", *savings)}
+    unshardable[f"optim={config.optim!r}"] = not is_elementwise
     for name in (name for name, is_set in unshardable.items() if is_set and config.fsdp):
         raise InputError(f"`fsdp` cannot be used with `{name}`.")

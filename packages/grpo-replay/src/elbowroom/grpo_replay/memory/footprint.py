@@ -2,6 +2,8 @@
 
 from ..inference.capacity import PREFILL_TOKENS
 from ..inference.paged_attention import GATHERED_TOKENS
+from ..model.saving import shard_bytes
+from .below import optimizer_states
 from .plan import MemoryStrategy, Workload
 from .update_footprint import MIB, UpdateFootprint, dequantized_bytes, score_bytes
 
@@ -14,6 +16,7 @@ _PROBE_ROWS = 72  # The probes of a model's attention hold this many rows of log
 # An optimiser holds this many copies of a weight while it updates it.
 _STEP_COPIES = {"adamw_torch_fused": 0, "sgd": 0, "adamw_torch": 3, "adafactor": 4}
 _BITSANDBYTES_CPU_COPIES = 8
+_PIECES_BYTES = 64 * MIB  # An offloaded optimiser updates one piece while it reads the next.
 # The holes that freed tensors leave take this share of a micro-batch's activations. LoRA adds in place only to a
 # plain layer's output, so quantized layers leave more. Both are fitted to `bench_budget.py mixes`, seeds below 200.
 _KEPT_SHARE, _KEPT_SHARE_IN_FP8 = 0.4, 0.65
@@ -21,12 +24,13 @@ _KEPT_SHARE, _KEPT_SHARE_IN_FP8 = 0.4, 0.65
 
 def memory_by_phase(workload: Workload, strategy: MemoryStrategy) -> dict[str, dict[str, int]]:
     """Return the bytes that each phase of a run holds at its peak, by part."""
+    reference, saving = _reference(workload, strategy), _saving(workload, strategy)
+    workload, spills = workload.on_device(strategy), workload.streams_trainable(strategy)
     profile, settings, frozen = workload.profile, workload.settings, workload.profile.frozen
-    states = {"sgd": 0, "adafactor": 0.1}.get(settings.optim, 0.5 if "8bit" in settings.optim else 2)
-    reference = profile.trainable_bytes if settings.beta and profile.copies_reference else 0
+    states = 0 if strategy.offload_optimizer else optimizer_states(workload)
     models = {
         "process": workload.held_bytes,
-        "frozen weights": min(frozen.total, strategy.weight_budget or frozen.total),
+        "weights" if spills else "frozen weights": min(frozen.total, strategy.weight_budget or frozen.total),
         "trainable weights": profile.trainable_bytes,
         "reward models": workload.reward_bytes,
     }
@@ -42,7 +46,7 @@ def memory_by_phase(workload: Workload, strategy: MemoryStrategy) -> dict[str, d
     update = footprint.gpu_parts() if workload.is_gpu else footprint.cpu_parts()
     sampling = {"KV cache": 0, "rollout": 0} if settings.use_vllm else _rollout(workload, strategy)
     scoring = {"reward models' activations": workload.scoring_bytes}
-    stepping = {"gradients": profile.trainable_bytes, "optimiser's step": _optimizer_step(workload)}
+    stepping = {"gradients": profile.trainable_bytes, "optimiser's step": _optimizer_step(workload, strategy)}
     encoding, tower_update = _tower(workload, strategy)
     beside = sampling | scoring | encoding if settings.async_grpo else {}
     loading = models | {"loading": frozen.loading}
@@ -53,17 +57,19 @@ def memory_by_phase(workload: Workload, strategy: MemoryStrategy) -> dict[str, d
         "loading rewards": before_policy | {"loading": workload.reward_loading_bytes},
         "loading": loading,
         "update": lasting | update | beside,
-        "tower's update": lasting | {"gradients": profile.trainable_bytes} | tower_update | beside,
+        "tower's update": lasting | {"gradients": footprint.lasting_gradients} | tower_update | beside,
         "encoding": lasting | encoding,
         "rollout": lasting | sampling | (encoding if workload.has_tool_images else {}),
         "rewards": lasting | scoring,
         "optimiser": lasting | stepping | beside,
+        "saving": lasting | {"saving": saving},
         "probes": lasting | {"logits": _PROBE_ROWS * 4 * profile.vocabulary},
     }
 
 
 def kept_by_allocator(workload: Workload, strategy: MemoryStrategy) -> int:
     """Return the freed bytes that glibc keeps, until a budget makes it give them back."""
+    workload = workload.on_device(strategy)
     frozen, activations = workload.profile.frozen, UpdateFootprint(workload, strategy).cpu_activations()
     if not strategy.activation_checkpointing:  # Tensors as large as weights are mapped apart, and leave no holes.
         activations -= workload.profile.saved.per_micro_batch + frozen.casts
@@ -110,8 +116,32 @@ def _libraries(workload: Workload, strategy: MemoryStrategy) -> int:
     return _CPU_LIBRARY_BYTES + _NUMBA_BYTES * (workload.profile.frozen.is_fp8 or workload.uses_cpu_kernels(strategy))
 
 
-def _optimizer_step(workload: Workload) -> int:
+def _reference(workload: Workload, strategy: MemoryStrategy) -> int:
+    """Return what the KL reference holds on the device. If it is streamed, that is its head and a window."""
+    profile = workload.profile
+    if not (workload.settings.beta and profile.copies_reference):
+        return 0
+    if profile.is_adapted or not strategy.offload_optimizer:
+        return profile.trainable_bytes
+    weights = profile.streamable
+    # The reference is in float32 even where the policy's matrices are streamed in the autocast dtype.
+    return min(weights.head + 4 * weights.largest + MIB, weights.total) * (2 if profile.has_float32_residual else 1)
+
+
+def _saving(workload: Workload, strategy: MemoryStrategy) -> int:
+    """Return what saving or resuming holds if values are offloaded: the largest tensor, and a shard of the model."""
+    profile = workload.profile
+    if not strategy.offload_optimizer:
+        return 0
+    if workload.is_gpu or not workload.streams_trainable(strategy):
+        return profile.largest_trainable
+    return profile.largest_trainable + shard_bytes(profile.trainable_bytes) + 4 * profile.streamable.largest
+
+
+def _optimizer_step(workload: Workload, strategy: MemoryStrategy) -> int:
     """Return the size of the temporary tensors of the optimiser's step."""
+    if strategy.offload_optimizer:
+        return 0 if workload.is_gpu else _PIECES_BYTES
     if workload.is_gpu and workload.settings.optim == "adamw_torch":  # There it updates all weights at once.
         return workload.profile.trainable_bytes
     copies = _STEP_COPIES.get(workload.settings.optim, 0 if workload.is_gpu else _BITSANDBYTES_CPU_COPIES)

@@ -24,6 +24,7 @@ class FrozenBytes:
         loading: What is held beside the model while it loads.
         casts: Autocast's copies of the frozen layers' weights, which are saved as activations are.
         lasting_casts: Its copies of the head and of trainable weights, which it keeps for a whole forward pass.
+        is_read_in_place: Whether streamed weights come straight from the checkpoint's files.
     """
 
     total: int
@@ -35,12 +36,21 @@ class FrozenBytes:
     lasting_casts: int
     is_fp8: bool
     can_stream: bool
+    is_read_in_place: bool = False
 
 
 def measure_frozen(
-    model: Any, source: ModelSpec | nn.Module, hardware: Hardware, quantization: Quantization, has_images: bool
+    model: Any,
+    source: ModelSpec | nn.Module,
+    hardware: Hardware,
+    quantization: Quantization,
+    has_images: bool,
+    with_trainable: bool = False,
 ) -> FrozenBytes:
-    """Measure the frozen weights of `model`, the meta model of `source`, as `quantization` would hold them."""
+    """Measure the frozen weights of `model`, the meta model of `source`, as `quantization` would hold them.
+
+    `with_trainable` counts the trainable weights too, as they are streamed: matrices in the autocast dtype.
+    """
     base, held_as, mixed = unwrapped(model), quantized_format(quantization), hardware.mixed_dtype
     head, quantized = base.get_output_embeddings().weight, quantized_sizes(base, quantization)
     # A tied table is also multiplied by, even where `modules_to_save` has given the head a copy.
@@ -48,15 +58,19 @@ def measure_frozen(
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)} - tied
 
     def size(weight: Tensor) -> int:
-        return 0 if weight.requires_grad else quantized.get(id(weight), weight.nbytes)
+        if not weight.requires_grad:
+            return quantized.get(id(weight), weight.nbytes)
+        is_cast = weight.ndim > 1 and weight.dtype == torch.float32 and id(weight) not in tables
+        return weight.numel() * ((is_cast and mixed) or weight.dtype).itemsize if with_trainable else 0
 
     idle = [] if has_images else tower_weights(model)
     towers = {id(weight): weight for weight in idle if held_as == "fp8" or id(weight) not in quantized}
     weights = {id(weight): weight for weight in model.parameters() if id(weight) not in towers}
     in_layers = weights.keys() - tables - {id(head)}
     total = sum(map(size, weights.values()))
-    can_stream, loading = bool(adapter_names(model)) and held_as in (None, "fp8"), 0
-    if isinstance(source, ModelSpec) and not (source.can_read_in_place() and held_as is None):
+    can_stream, loading = (with_trainable or bool(adapter_names(model))) and held_as in (None, "fp8"), 0
+    is_read_in_place = isinstance(source, ModelSpec) and source.can_read_in_place() and held_as is None
+    if isinstance(source, ModelSpec) and not is_read_in_place:
         loading = sum(map(size, towers.values()))  # They are loaded with the rest, and leave afterwards.
         if hardware.device.type == "cpu":
             can_stream &= held_as == "fp8"
@@ -66,6 +80,7 @@ def measure_frozen(
         can_stream, total = False, max(total - sum(streamed), 0) + max(streamed)  # Its own budget applies.
 
     multiplied = [weights[key] for key in weights.keys() - quantized.keys() - tables if weights[key].ndim > 1]
+    multiplied = [weight for weight in multiplied if not (with_trainable and weight.requires_grad)]
     casts = {id(weight): weight.numel() * mixed.itemsize for weight in multiplied if mixed and weight.dtype != mixed}
     saved_casts = sum(casts.pop(key, 0) for key in in_layers if not weights[key].requires_grad)
     by_module = [module.parameters(recurse=False) for module in model.modules()]
@@ -79,6 +94,7 @@ def measure_frozen(
         lasting_casts=sum(casts.values()),
         is_fp8=held_as == "fp8",
         can_stream=can_stream,
+        is_read_in_place=is_read_in_place,
     )
 
 

@@ -1,11 +1,12 @@
 """The planner's vocabulary: a workload, a memory strategy for it, and a plan."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from ..config.settings import MemorySettings
 from ..config.sizes import byte_count, size_text
 from ..data.image_reader import ImageSize
+from ..errors import InputError
 from ..inference.capacity import Capacity, choose_capacity
 from ..model.micro_batches import ENOUGH_CPU_TOKENS, part_tokens
 from .profile import ModelProfile
@@ -18,10 +19,12 @@ class MemoryStrategy:
     Attributes:
         micro_batch_size: The most completions in a micro-batch.
         rollout_batch_size: The most rows that are decoded at once. None means all that are sampled.
-        weight_budget: The bytes of frozen weights on the device. None means that none is streamed.
+        weight_budget: The bytes of the base model on the device. None means that none is streamed. If it is set and the
+            base model trains, its gradients leave the device.
         micro_batch_tokens: The most tokens in a micro-batch, or None for no limit.
         kv_cache_bytes: The most memory for the KV cache's pages, which always hold one sequence. None is no limit.
         cpu_kernels: Whether rollouts on a CPU use our compiled kernels. None leaves that to the engine.
+        offload_optimizer: Whether the optimiser's state is below the device, and with no adapter the KL reference too.
     """
 
     micro_batch_size: int
@@ -32,15 +35,22 @@ class MemoryStrategy:
     micro_batch_tokens: int | None = None
     kv_cache_bytes: int | None = None
     cpu_kernels: bool | None = None
+    offload_optimizer: bool = False
 
     @classmethod
     def from_settings(cls, settings: MemorySettings) -> "MemoryStrategy":
-        """Return the strategy that the user's options give, with no planning."""
+        """Return the strategy that the user's options give, with no planning. Refuse those that do not go together."""
+        streams_trainable = settings.trains_base and settings.weight_budget is not None
+        if streams_trainable and (obstacle := settings.streaming_obstacle):
+            raise InputError(f"With {obstacle}, `weight_budget` streams only frozen weights. Give a `peft_config`.")
+        if settings.offload_optimizer and (obstacle := settings.optimizer_obstacle):
+            raise InputError(f"`offload_optimizer` cannot be used with {obstacle}.")
         weights = None if settings.weight_budget is None else byte_count("weight_budget", settings.weight_budget)
         batch_size = settings.batches.per_device_train_batch_size
         size = min(settings.micro_batch_size or batch_size, batch_size)
         switches = bool(settings.activation_checkpointing), bool(settings.offload_activations)
-        return cls(size, settings.rollout_batch_size, *switches, weights)
+        offloads = streams_trainable or bool(settings.offload_optimizer)
+        return cls(size, settings.rollout_batch_size, *switches, weights, offload_optimizer=offloads)
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,9 @@ class Workload:
         has_tool_images: Whether tools may return images, which are then encoded beside the KV cache.
         images: The largest images in any prompt.
         held_images: How many times that much the run holds at once.
+        host_bytes: The host memory that a GPU's process may take, or None for no limit.
+        host_held_bytes: What a GPU's process holds of that before any model is loaded.
+        disk_bytes: The free space in the offload folder, or None for no limit.
     """
 
     settings: MemorySettings
@@ -77,6 +90,18 @@ class Workload:
     has_tool_images: bool = False
     images: ImageSize = ImageSize()
     held_images: int = 0
+    host_bytes: int | None = None
+    host_held_bytes: int = 0
+    disk_bytes: int | None = None
+
+    def streams_trainable(self, strategy: MemoryStrategy) -> bool:
+        return not self.profile.is_adapted and strategy.weight_budget is not None
+
+    def on_device(self, strategy: MemoryStrategy) -> "Workload":
+        """Return the workload as the device sees it. Trainable weights that are streamed are like frozen ones there."""
+        if not self.streams_trainable(strategy):
+            return self
+        return replace(self, profile=replace(self.profile, frozen=self.profile.streamable, trainable_bytes=0))
 
     @property
     def rows(self) -> int:
@@ -145,7 +170,7 @@ def halves(size: int) -> list[int]:
 class Plan:
     """A strategy, the bytes by part that it is predicted to hold at its peak, and advice for the user.
 
-    `row_multiple` is as for `TokenLimit`.
+    `row_multiple` is as for `TokenLimit`. `host` and `disk` have the bytes below the device, by part.
     """
 
     strategy: MemoryStrategy
@@ -153,6 +178,8 @@ class Plan:
     budget: int | None
     advice: str = ""
     row_multiple: int = 1
+    host: dict[str, int] = field(default_factory=dict)
+    disk: dict[str, int] = field(default_factory=dict)
 
     @property
     def peak(self) -> int:
@@ -169,4 +196,11 @@ class Plan:
         lines = ["Strategy:", *chosen, "Predicted memory:"]
         lines += [f"  {name:28}{size_text(size)}" for name, size in self.parts.items() if size]
         of_budget = "" if self.budget is None else f", of a budget of {size_text(self.budget)}"
-        return "\n".join([*lines, f"  {'peak':28}{size_text(self.peak)}{of_budget}", *filter(None, [self.advice])])
+        lines.append(f"  {'peak':28}{size_text(self.peak)}{of_budget}")
+        for title, parts in (("Host memory:", self.host), ("Disk:", self.disk)):
+            if sizes := [(name, size) for name, size in parts.items() if size]:
+                lines += [
+                    title,
+                    *(f"  {n:28}{size_text(size)}" for n, size in [*sizes, ("total", sum(parts.values()))]),
+                ]
+        return "\n".join([*lines, *filter(None, [self.advice])])

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from ..config.sizes import byte_count, size_text
 from ..errors import InputError
+from .below import place_below
 from .footprint import gpu_fragmentation, kept_by_allocator, memory_by_phase
 from .plan import MemoryStrategy, Plan, Workload, halves
 from .timing import step_time
@@ -24,7 +25,7 @@ def make_plan(workload: Workload) -> Plan:
     Raises:
         InputError: No strategy fits `memory_budget`, or `weight_budget` is smaller than the largest module.
     """
-    given, largest = MemoryStrategy.from_settings(workload.settings), workload.profile.frozen.largest
+    given, largest = MemoryStrategy.from_settings(workload.settings), workload.profile.streamable.largest
     if given.weight_budget is not None and given.weight_budget < largest:
         raise InputError(f"`weight_budget` must hold at least the largest module, which has {size_text(largest)}.")
     if workload.settings.memory_budget is None:
@@ -39,7 +40,9 @@ def make_plan(workload: Workload) -> Plan:
     if not workload.is_gpu and "loading" not in parts:
         kept = kept_by_allocator(workload, strategy)
         parts["kept by the allocator"] = kept if budget is None else min(kept, _spare(workload, strategy, budget))
-    return Plan(strategy, parts, budget, advice, workload.profile.saved.chunk)
+    if shortage := _shortage_below(workload, strategy):
+        raise InputError(shortage)
+    return Plan(strategy, parts, budget, advice, workload.profile.saved.chunk, *place_below(workload, strategy))
 
 
 def _advice(workload: Workload, strategy: MemoryStrategy, budget: int) -> str:
@@ -53,14 +56,19 @@ def _advice(workload: Workload, strategy: MemoryStrategy, budget: int) -> str:
 
 def _refuse(workload: Workload, budget: int, opening: str) -> NoReturn:
     """Raise an `InputError` that names the smallest budget that would do, and ways to need less."""
-    smallest, in_fp8 = _smallest_budget(workload), _in_fp8(workload)
+    smallest, in_fp8 = smallest_budget(workload), _in_fp8(workload)
+    unlimited = _fastest(replace(workload, host_bytes=None, disk_bytes=None), budget)
+    if unlimited and (shortage := _shortage_below(workload, unlimited)):
+        raise InputError(f"{opening}To fit in a `memory_budget` of {size_text(budget)}, this run offloads. {shortage}")
     message = f"{opening}This run does not fit in a `memory_budget` of {size_text(budget)}. "
     message += f"The smallest that would do is {size_text(smallest)}."
     if not workload.profile.is_adapted:
-        message += " With LoRA, gradients and optimiser state would take little, and weights could be streamed."
-    elif in_fp8 and (other := _smallest_budget(in_fp8)) < max(budget, _WORTH_FP8 * smallest):
+        if obstacle := workload.settings.streaming_obstacle:
+            message += f" With {obstacle}, trainable weights and their gradients cannot leave the device."
+        message += " LoRA would need less."
+    elif in_fp8 and (other := smallest_budget(in_fp8)) < max(budget, _WORTH_FP8 * smallest):
         message += f" With `fp8`, which changes the numbers, it is {size_text(other)}."
-    options = "activation_checkpointing", "offload_activations", "weight_budget"
+    options = "activation_checkpointing", "offload_activations", "weight_budget", "offload_optimizer"
     if fixed := [f"`{name}`" for name in options if getattr(workload.settings, name) is not None]:
         message += f" What you have set was left as it is: {', '.join(fixed)}."
     raise InputError(message)
@@ -77,7 +85,22 @@ def _fastest(workload: Workload, budget: int) -> MemoryStrategy | None:
     filled = (
         _with_most_weights(workload, _with_most_cache(workload, strategy, budget), budget) for strategy in fitting
     )
-    return min(filled, key=partial(step_time, workload), default=None)
+    allowed = (strategy for strategy in filled if not _shortage_below(workload, strategy))
+    return min(allowed, key=partial(step_time, workload), default=None)
+
+
+def _shortage_below(workload: Workload, strategy: MemoryStrategy) -> str | None:
+    """Say so if what the strategy offloads does not fit in host memory or on disk."""
+    host, disk = (sum(parts.values()) for parts in place_below(workload, strategy))
+    if workload.host_bytes is not None and host > workload.host_bytes:
+        need = f"It needs {size_text(host)} of host memory, and there is {size_text(workload.host_bytes)}."
+        return f"{need} With an `offload_dir`, what is offloaded goes to that disk instead."
+    if workload.disk_bytes is not None and disk > workload.disk_bytes:
+        need = (
+            f"It needs {size_text(disk)} of disk for what is offloaded, and {size_text(workload.disk_bytes)} is free."
+        )
+        return f"{need} Free some space, or set `offload_dir` to a larger disk."
+    return None
 
 
 def _spare(workload: Workload, strategy: MemoryStrategy, budget: int) -> int:
@@ -105,31 +128,45 @@ def _with_most_weights(workload: Workload, strategy: MemoryStrategy, budget: int
         return strategy
     # Half of what the allocator would keep is left to it, as giving memory back takes time too.
     spare = _spare(workload, strategy, budget) - (0 if workload.is_gpu else kept_by_allocator(workload, strategy) // 2)
-    return replace(strategy, weight_budget=min(strategy.weight_budget + max(spare, 0), workload.profile.frozen.total))
+    return replace(
+        strategy, weight_budget=min(strategy.weight_budget + max(spare, 0), workload.profile.streamable.total)
+    )
 
 
-def _smallest_budget(workload: Workload) -> int:
+def smallest_budget(workload: Workload) -> int:
+    """Return the least `memory_budget` that the planner accepts, given enough room below the device."""
     return int(min(_needed(workload, strategy) for strategy in _candidates(workload)) / _HEADROOM) + _DRIFT
 
 
 def _candidates(workload: Workload) -> Iterator[MemoryStrategy]:
     """Yield every allowed strategy. Each has the smallest KV cache, and all weights or the fewest that can stream."""
-    settings, frozen, given = (
-        workload.settings,
-        workload.profile.frozen,
-        MemoryStrategy.from_settings(workload.settings),
-    )
-    least, count = frozen.head + 2 * frozen.largest + MIB, settings.batches.num_generations
-    may_stream = frozen.can_stream and least < frozen.total and given.weight_budget is None
+    settings, given = workload.settings, MemoryStrategy.from_settings(workload.settings)
+    count = settings.batches.num_generations
     may_checkpoint = workload.profile.can_checkpoint and settings.activation_checkpointing is None
     rollout_sizes = [count * prompts for prompts in halves(workload.prompts)] + halves(count)[1:]
-    for values in product(
+    for rows, checkpoints, offloads, (weights, offloads_optimizer), *others in product(
         dict.fromkeys(min(size, given.rollout_batch_size or size) for size in rollout_sizes),
         [False, True] if may_checkpoint else [given.activation_checkpointing],
         [False, True] if settings.offload_activations is None else [given.offload_activations],
-        [None, least] if may_stream else [given.weight_budget],
+        _weight_choices(workload, given),
         dict.fromkeys(workload.full_micro_batch(size)[1] for size in halves(given.micro_batch_size)),
         [0 if workload.is_paged and not settings.use_vllm else None],  # 0 stands for one sequence.
         [True, False] if workload.uses_cpu_kernels(given) else [None],
     ):
-        yield MemoryStrategy(given.micro_batch_size, *values)
+        strategy = MemoryStrategy(given.micro_batch_size, rows, checkpoints, offloads, weights, *others)
+        yield replace(strategy, offload_optimizer=offloads_optimizer)
+
+
+def _weight_choices(workload: Workload, given: MemoryStrategy) -> list[tuple[int | None, bool]]:
+    """Return the allowed pairs of a weight budget and whether the optimiser is offloaded."""
+    settings, profile, weights = workload.settings, workload.profile, workload.profile.streamable
+    choices, least = [(given.weight_budget, given.offload_optimizer)], weights.head + 2 * weights.largest + MIB
+    if given.weight_budget is not None:
+        return choices
+    if profile.is_adapted:
+        return choices + ([(least, given.offload_optimizer)] if weights.can_stream and least < weights.total else [])
+    if not (given.offload_optimizer or settings.optimizer_obstacle):
+        choices.append((None, True))
+    if weights.can_stream and not settings.streaming_obstacle:
+        choices.append((min(least, weights.total), True))
+    return choices

@@ -37,6 +37,8 @@ class ModelProfile:
 
     Attributes:
         frozen_in_fp8: The frozen weights as they would be with `fp8`, if that is off and could be on.
+        all_weights: With no adapter, the frozen and the trainable weights together, as they would be streamed.
+        multiplied_weights: The number of weights that one token is multiplied by.
         largest_trainable: The bytes of the largest trainable weight.
         is_tied: Whether the head's weight is the embedding's.
         itemsize: The bytes of one element of an activation.
@@ -82,6 +84,13 @@ class ModelProfile:
     model_cache: CacheBytes | None = None
     copies_reference: bool = False
     tower: TowerProfile | None = None
+    all_weights: FrozenBytes | None = None
+    multiplied_weights: int = 0
+
+    @property
+    def streamable(self) -> FrozenBytes:
+        """The weights that `weight_budget` applies to."""
+        return self.all_weights or self.frozen
 
 
 def profile_model(
@@ -95,6 +104,7 @@ def profile_model(
     measure = partial(measure_frozen, model, source, hardware, has_images=settings.loading.has_images)
     frozen = measure(_FP8 if can_quantize and wants_fp8 else stored)
     in_fp8 = measure(_FP8) if can_quantize and is_adapted and not wants_fp8 else None
+    all_weights = None if is_adapted else measure(stored, with_trainable=True)
     trainable = [weight.nbytes for weight in model.parameters() if weight.requires_grad]
     head, table = base.get_output_embeddings().weight, base.get_input_embeddings().weight
     head_gradient, is_tied = head.nbytes * head.requires_grad, head is table
@@ -150,7 +160,18 @@ def profile_model(
         model_cache=cache,
         copies_reference=settings.sync_ref_model or not _starts_at_zero(model, peft_config),
         tower=profile_tower(model) if settings.loading.has_images else None,
+        all_weights=all_weights,
+        multiplied_weights=_multiplied_weights(decoder, experts_per_token) + head.numel(),
     )
+
+
+def _multiplied_weights(decoder: nn.Module, experts_per_token: int) -> int:
+    """Count the weights of the layers that a token goes through. Of stacked experts, only the chosen ones count."""
+    stacks, count = stacked_experts(decoder), 0
+    for module in decoder.modules():
+        for weight in () if isinstance(module, nn.Embedding) else module.parameters(recurse=False):
+            count += weight[0].numel() * experts_per_token if module in stacks else weight.numel()
+    return count
 
 
 def _largest(model: Any, setting: str) -> int:

@@ -1,42 +1,68 @@
 """Applying a memory strategy, whether the planner chose it or the user did."""
 
+import logging
 import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ..config.settings import MemorySettings
+from ..config.sizes import size_text
 from ..model.hardware import Hardware
 from ..model.micro_batches import ENOUGH_CPU_TOKENS, TokenLimit
 from ..model.policy import Policy
+from ..model.weights import clone_model
 from ..oom_retry import OomRetry
+from .below import checkpoint_bytes
 from .budget import BudgetGuard
-from .plan import MemoryStrategy, Plan
+from .machine import free_disk
+from .plan import MemoryStrategy, Workload
+from .planner import make_plan
 from .siblings import import_sibling
 from .update_footprint import OFFLOAD_BUDGET
 from .weight_loader import WeightLoader
 
+logger = logging.getLogger(__name__)
+
 
 class MemoryRuntime:
-    """What a run uses to save memory.
+    """What a run uses to save memory. With a `workload`, the planner chooses it.
 
     Attributes:
         plan: The planner's result, or None without a `memory_budget`.
         strategy: The batch sizes and the memory savings in use.
         budget: Enforces the budget.
-        weights: Loads, quantizes and streams the frozen weights.
+        weights: Loads, quantizes and streams the base model.
         offloader: The context to run forward and backward in. It offloads activations if the strategy does.
+        offloading: The offload-weights package if the optimiser's state is offloaded, and otherwise None.
     """
 
-    def __init__(self, settings: MemorySettings, hardware: Hardware, plan: Plan | None) -> None:
+    def __init__(self, settings: MemorySettings, hardware: Hardware, workload: Workload | None) -> None:
+        plan = None if workload is None else make_plan(workload)
+        if workload is not None and hardware.ranks.index == 0:
+            _warn_of_small_disk(workload)
         self.settings, self.plan, self._ranks = settings, plan, hardware.ranks
         self.strategy = MemoryStrategy.from_settings(settings) if plan is None else plan.strategy
         self.budget = BudgetGuard(plan, hardware.device)
-        self.weights = WeightLoader(settings, hardware.device, self.strategy.weight_budget)
+        self.weights = WeightLoader(settings, hardware, self.strategy.weight_budget)
         self.offloader: AbstractContextManager[Any] = nullcontext()
         if self.strategy.offload_activations:
             option = "`offload_activations`" if settings.offload_activations else "`memory_budget`"
             offloader_class = import_sibling("offload_activations", option).OffloadActivations
             self.offloader = offloader_class(offload_dir=settings.offload_dir, device_budget=OFFLOAD_BUDGET)
+        self.offloading: Any = None
+        if self.strategy.offload_optimizer:
+            self.offloading = import_sibling("offload_weights", "An offloaded optimiser")
+
+    def offloaded(self, optimizer: Any) -> Any:
+        """Return the optimiser with its state below the device. It has no master weights, which change results."""
+        return self.offloading.OffloadedOptimizer(
+            optimizer, offload_dir=self.settings.offload_dir, master_weights=False
+        )
+
+    def clone_for_reference(self, model: Any) -> Any:
+        """Copy the model's trainable weights. If they are all of it and the optimiser is offloaded, stream the copy."""
+        is_streamed = self.strategy.offload_optimizer and self.settings.trains_base
+        return self.weights.streamed_copy(model) if is_streamed else clone_model(model)
 
     def token_limit(self, policy: Policy) -> TokenLimit:
         """Return how the policy's micro-batches are cut."""
@@ -51,3 +77,10 @@ class MemoryRuntime:
         """Make a batch size that shrinks on OOM. A collective task is not retried where ranks run in lockstep."""
         can_retry = not (is_collective and self._ranks.are_in_lockstep)
         return OomRetry(task, size, lambda error: can_retry and self.budget.is_oom(error))
+
+
+def _warn_of_small_disk(workload: Workload) -> None:
+    settings, size = workload.settings, checkpoint_bytes(workload)
+    if settings.save_strategy != "no" and size > (free := free_disk(settings.output_dir)):
+        message = "A checkpoint takes %s, and the disk of %s has %s free. Saving one will fail."
+        logger.warning(message, size_text(size), settings.output_dir, size_text(free))

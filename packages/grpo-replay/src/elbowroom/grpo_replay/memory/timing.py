@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from .frozen import FrozenBytes
 from .plan import MemoryStrategy, Workload
 
 
@@ -12,10 +13,12 @@ class _Costs(NamedTuple):
     read: float  # This reads all weights once, which a batch of fewer rows must also do.
     stream: float  # This is added where the weights are streamed.
     offloading: float  # Offloading multiplies a micro-batch's time by this.
+    spill: float  # This is added to a micro-batch whose gradients leave the device.
+    optimizer: float  # This is the step of an offloaded optimiser.
 
 
-_CPU = _Costs(read=16, stream=12, offloading=1.4)
-_GPU = _Costs(read=200, stream=12000, offloading=2.6)
+_CPU = _Costs(read=16, stream=12, offloading=1.4, spill=220, optimizer=800)
+_GPU = _Costs(read=200, stream=12000, offloading=2.6, spill=60_000, optimizer=400_000)
 _WITH_CPU_KERNELS = 0.6
 _LENGTH_SHARES = (1, 1 / 4, 1 / 16, 1 / 64)  # Real lengths are not known, so these count alike.
 _OFFLOADING_INPUTS = 1.05  # This is the factor where checkpointing leaves only the layers' inputs to move.
@@ -23,10 +26,9 @@ _OFFLOADING_INPUTS = 1.05  # This is the factor where checkpointing leaves only 
 
 def step_time(workload: Workload, strategy: MemoryStrategy) -> float:
     """Estimate the time of one step. The unit is one token's forward pass in a large batch."""
-    profile, frozen, costs = workload.profile, workload.profile.frozen, _GPU if workload.is_gpu else _CPU
-    used = max(frozen.total - frozen.table, 1)
-    staying = used if strategy.weight_budget is None else strategy.weight_budget - 4 * frozen.largest
-    streaming = costs.stream * min(max(1 - staying / used, 0), 1)
+    profile, costs = workload.profile, _GPU if workload.is_gpu else _CPU
+    frozen = workload.on_device(strategy).profile.frozen
+    streaming = costs.stream * streamed_share(frozen, strategy)
 
     def sweep(tokens: float) -> float:
         """Return the time to go through the layers once. A GPU copies weights while it computes."""
@@ -43,7 +45,19 @@ def step_time(workload: Workload, strategy: MemoryStrategy) -> float:
     update = math.ceil(workload.rows / completions) * sweeps * sweep(tokens) * workload.settings.batches.num_iterations
     if strategy.offload_activations:
         update *= _OFFLOADING_INPUTS if strategy.activation_checkpointing else costs.offloading
+    if workload.streams_trainable(strategy):
+        update += math.ceil(workload.rows / completions) * costs.spill * workload.settings.batches.num_iterations
+    if strategy.offload_optimizer:
+        update += costs.optimizer * float(workload.settings.batches.steps_per_generation_batch)
     return update + (0 if workload.settings.use_vllm else rollout)
+
+
+def streamed_share(weights: FrozenBytes, strategy: MemoryStrategy) -> float:
+    """Return the share of the weights that a pass through the layers brings to the device."""
+    if strategy.weight_budget is None or strategy.weight_budget >= weights.total:
+        return 0
+    staying = strategy.weight_budget - 4 * weights.largest  # The rest of the budget is the window.
+    return min(max(1 - staying / max(weights.total - weights.table, 1), 0), 1)
 
 
 def _running_rows(workload: Workload, strategy: MemoryStrategy, share: float) -> float:

@@ -11,17 +11,26 @@ _STAGING_BYTES = 16 * MIB  # This many are on their way to a disk.
 
 
 class UpdateFootprint:
-    """Estimates the bytes that the largest micro-batch of a workload takes under one strategy."""
+    """Estimates the bytes that the largest micro-batch of a workload takes under one strategy.
+
+    Attributes:
+        offloaded_bytes: The activations that leave the device if they are offloaded.
+        lasting_gradients: The gradients of the layers that are on the device at once.
+    """
 
     def __init__(self, workload: Workload, strategy: MemoryStrategy) -> None:
-        self._workload, self._profile = workload, workload.profile
+        self._workload = workload = workload.on_device(strategy)
+        self._profile, self._spills = workload.profile, workload.streams_trainable(strategy)
+        # A spilled gradient waits for the one before it. Under autocast it is made in half precision first.
+        in_flight = self._profile.frozen.largest * (5 if self._profile.has_float32_residual else 2)
+        self.lasting_gradients = in_flight if self._spills else self._profile.trainable_bytes
         self._checkpoints, self._offloads = strategy.activation_checkpointing, strategy.offload_activations
         self._completions, self._tokens = workload.largest_micro_batch(strategy)
         # Shorter prompts leave room for more completions.
         self._scored = min(self._tokens, strategy.micro_batch_size * workload.completion_tokens)
         self._chunk = min(self._scored, chunk_tokens(self._profile.vocabulary, is_cpu=not workload.is_gpu))
         self._residual_itemsize = 4 if self._profile.has_float32_residual else self._profile.itemsize
-        self._saved, self._layer = self._saved_bytes()
+        self._saved, self._layer, self.offloaded_bytes = self._saved_bytes()
         batches = workload.settings.batches
         # Whether a step has several micro-batches, whose gradients add up.
         self._accumulates = (
@@ -31,12 +40,16 @@ class UpdateFootprint:
     def cpu_parts(self) -> dict[str, int]:
         """Return each part at its own peak, since glibc does not hand one part's freed memory to the next."""
         profile = self._profile
-        # The head's gradient is made beside that of earlier micro-batches, and that of another chunk or the embedding.
-        head_copies = self._accumulates + (profile.is_tied or self._scored > self._chunk)
+        # A new gradient of the head or of a tied embedding is made beside the one that it is added to.
+        head = profile.head_gradient_bytes * (self._accumulates or profile.is_tied)
+        if self._spills:
+            head = max(profile.head_gradient_bytes, profile.frozen.table)
+        if profile.has_float32_residual or profile.itemsize < 4:  # Then each chunk makes one, and their sum waits.
+            head += profile.head_gradient_bytes
         # A step's first backward makes the gradients as it frees the activations. A later micro-batch holds both.
         room_for_gradients = 0 if self._accumulates else min(self._saved, profile.trainable_bytes)
         return {
-            "gradients": profile.trainable_bytes + head_copies * profile.head_gradient_bytes,
+            "gradients": self.lasting_gradients + head,
             "activations": self.cpu_activations() - room_for_gradients,
             "logits": 3 * 4 * self._chunk * profile.vocabulary,
         }
@@ -74,10 +87,20 @@ class UpdateFootprint:
             "the first layer's backward": (trainable + waiting * accumulates, in_layer + running, 0),
             "the embedding's backward": (trainable + head * (profile.is_tied + accumulates), 0, 0),
         }
+        if self._spills:  # Only a gradient that is being made or downloaded is on the device.
+            moments["the last layer's backward"] = (
+                head + self.lasting_gradients,
+                *moments["the last layer's backward"][1:],
+            )
+            moments["the embedding's backward"] = (
+                2 * head * profile.is_tied + profile.frozen.table + self.lasting_gradients,
+                0,
+                0,
+            )
         return dict(zip(("gradients", "activations", "logits"), max(moments.values(), key=sum), strict=True))
 
-    def _saved_bytes(self) -> tuple[int, int]:
-        """Return what the micro-batch keeps on the device for its backward, and what one layer makes."""
+    def _saved_bytes(self) -> tuple[int, int, int]:
+        """Return what the micro-batch keeps on the device for its backward, what one layer makes, and all it saves."""
         workload, profile, tokens, layers = self._workload, self._profile, self._tokens, self._profile.layers
         # Attention saves its scores from before and after the softmax.
         scores = 2 * layers * score_bytes(workload, tokens, workload.sequence_tokens)
@@ -87,12 +110,13 @@ class UpdateFootprint:
         layer = max(saved // layers, int((saved - scores) * profile.saved.largest_share) + scores // layers)
         if self._checkpoints:
             saved = layers * tokens * profile.width * self._residual_itemsize
+        in_all = saved
         if self._offloads and workload.is_gpu:  # The latest tensors stay, however large they are.
             latest = saved // layers if self._checkpoints else 3 * tokens * profile.inner_width * profile.itemsize
             saved = min(saved, OFFLOAD_BUDGET + latest)
         elif self._offloads:
             saved = min(saved, max(OFFLOAD_BUDGET, layer) + _STAGING_BYTES)
-        return saved, layer
+        return saved, layer, in_all
 
     def _backward_buffers(self) -> int:
         """Return the gradients that a layer's backward holds at once: in its MLP, or later in its attention."""

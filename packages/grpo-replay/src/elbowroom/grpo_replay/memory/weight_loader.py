@@ -1,14 +1,14 @@
-"""Holding the frozen weights in less memory: quantized to FP8, or streamed to the device layer by layer."""
+"""Holding the base model in less memory: quantized to FP8, or streamed to the device layer by layer."""
 
 import os
 from typing import Any
 
-import torch
-
 from ..config.settings import MemorySettings
 from ..model.architecture import is_quantized, unwrapped
+from ..model.hardware import Hardware
 from ..model.loading.spec import ModelSpec
 from ..model.towers import tower_names
+from ..model.weights import trainable
 from .siblings import import_sibling
 
 _NO_LIMIT = 2**62
@@ -17,14 +17,17 @@ _NO_LIMIT = 2**62
 class WeightLoader:
     """The `WeightHolder` that uses fp8-kernels and offload-weights. `weight_budget` is in bytes."""
 
-    def __init__(self, settings: MemorySettings, device: torch.device, weight_budget: int | None) -> None:
-        self._settings, self._device, self._weight_budget = settings, device, weight_budget
+    def __init__(self, settings: MemorySettings, hardware: Hardware, weight_budget: int | None) -> None:
+        self._settings, self._device, self._weight_budget = settings, hardware.device, weight_budget
         self.will_stream = weight_budget is not None
+        self._for_training: dict[str, Any] = {}
+        if self.will_stream and settings.trains_base:
+            self._for_training = {"trainable": True, "autocast_dtype": hardware.mixed_dtype}
         self._fp8 = import_sibling("fp8_kernels", "`fp8`") if settings.fp8 else None
         is_limited = self.will_stream or (settings.memory_budget is not None and os.name == "posix")
         self._has_idle_towers = is_limited and not settings.loading.has_images
         # Under a CPU's budget offload-weights also loads, as `from_pretrained` holds the file beside the weights.
-        self._reads_in_place = self.will_stream or (is_limited and device.type == "cpu")
+        self._reads_in_place = self.will_stream or (is_limited and self._device.type == "cpu")
         option = "`memory_budget`" if settings.weight_budget is None else "`weight_budget`"
         self._streaming = import_sibling("offload_weights", option) if is_limited else None
 
@@ -39,12 +42,13 @@ class WeightLoader:
             return None
         if self._fp8 is not None or spec.quantized_format == "fp8":
             fp8 = import_sibling("fp8_kernels", "An FP8 checkpoint")
-            folder = self._offload_dir() if self.will_stream else None
+            folder = offload_folder(self._settings) if self.will_stream else None
             return fp8.load_fp8_model(spec.name, offload_dir=folder, **options)
         towers = spec.towers if self._has_idle_towers else []
         if self._streaming is None or not (self._reads_in_place or towers) or not spec.can_read_in_place():
             return None
         options |= {"budget": self._weight_budget if self.will_stream else _NO_LIMIT, "idle": towers}
+        options |= self._for_training
         model = self._streaming.load_streamed(spec.name, offload_dir=self._settings.offload_dir, **options)
         if not (self.will_stream or towers):
             self._streaming.streaming_handle(model).remove()
@@ -60,22 +64,26 @@ class WeightLoader:
         return self.will_stream or bool(self._idle_modules(model) and not is_quantized(model))
 
     def stream(self, model: Any) -> None:
-        """Start streaming the frozen weights, and move idle towers off the device. Call it once the adapter is on."""
+        """Start streaming the base model, and move idle towers off the device. Call it once the adapter is on."""
         streaming, idle = self._streaming, self._idle_modules(model)
         if streaming is None or not (self.will_stream or idle) or streaming.streaming_handle(model) is not None:
             return
-        trainable = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-        budget = _NO_LIMIT if self._weight_budget is None else self._weight_budget + trainable
-        streaming.stream_weights(
-            unwrapped(model), budget=budget, device=self._device, offload_dir=self._settings.offload_dir, idle=idle
-        )
+        adapter = 0 if self._for_training else sum(weight.nbytes for weight in trainable(model).values())
+        budget = _NO_LIMIT if self._weight_budget is None else self._weight_budget + adapter
+        options = {"device": self._device, "offload_dir": self._settings.offload_dir, **self._for_training}
+        streaming.stream_weights(unwrapped(model), budget=budget, idle=idle, **options)
+
+    def streamed_copy(self, model: Any) -> Any:
+        """Return a frozen copy of a model with no adapter, whose weights are all streamed."""
+        streaming, idle = import_sibling("offload_weights", "`offload_optimizer`"), self._idle_modules(model)
+        return streaming.streamed_copy(model, offload_dir=self._settings.offload_dir, idle=idle)
 
     def _idle_modules(self, model: Any) -> list[str]:
         """Return the towers to keep off the device. A model that is spread over several devices keeps them."""
         is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
         return tower_names(model) if self._has_idle_towers and not is_spread else []
 
-    def _offload_dir(self) -> str:
-        """Return the folder that streaming itself would choose, which avoids one in RAM."""
-        place = import_sibling("offload_weights.tiers.place", "Streaming")
-        return self._settings.offload_dir or str(place.default_folder())
+
+def offload_folder(settings: MemorySettings) -> str:
+    """Return the user's `offload_dir`, or the folder that streaming would choose, which avoids one in RAM."""
+    return settings.offload_dir or str(import_sibling("offload_weights.tiers.place", "Streaming").default_folder())

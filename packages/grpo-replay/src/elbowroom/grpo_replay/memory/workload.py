@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -11,10 +12,12 @@ from torch import Tensor, nn
 
 from ..config.settings import MemorySettings
 from ..inference.lengths import CompletionLimit
+from ..model.architecture import adapter_config
 from ..model.hardware import Hardware
 from ..model.loading.spec import ModelSpec
 from ..rewards.models import reward_models_among
 from .gpu_usage import expected_overhead
+from .machine import OtherMachine, with_room_here
 from .plan import Workload
 from .profile import profile_model
 
@@ -26,8 +29,9 @@ def describe_workload(
     settings: MemorySettings,
     hardware: Hardware,
     peft_config: Any,
+    other: OtherMachine | None = None,
 ) -> Workload:
-    """Profile the policy and the reward models, and measure the device. Every rank must call it."""
+    """Profile the policy and the reward models, and measure this machine or take `other`. Every rank must call it."""
     profile = profile_model(source, settings, hardware, peft_config)
     completion = CompletionLimit(settings.max_completion_length, profile.context).room_after(longest_prompt)
     outlines = [reward_model.profile() for reward_model in reward_models_among(rewards)]
@@ -36,28 +40,30 @@ def describe_workload(
     per_token = [16 * model.config.get_text_config().hidden_size * model.dtype.itemsize for model in reward_models]
     loaded = [model for model in (source, *reward_models) if isinstance(model, nn.Module)]
     weights, batches = [weight for model in loaded for weight in model.parameters()], settings.batches
-    return Workload(
+    workload = Workload(
         settings,
         profile,
         prompt_tokens=longest_prompt,
         completion_tokens=completion,
         prompts=math.ceil(batches.generation_batch_size / batches.num_generations / hardware.ranks.count),
         is_gpu=hardware.device.type == "cuda",
-        # Ranks differ a little in these two, and all must choose the same strategy.
-        held_bytes=max(hardware.ranks.gather(_held_beside(weights, hardware.device, keeps_files=settings.fp8))),
-        device_bytes=min(hardware.ranks.gather(_device_bytes(hardware.device))),
         reward_bytes=sum(weight.nbytes for model in reward_models for weight in model.parameters()),
         reward_loading_bytes=max((outline.loading_bytes for outline in outlines), default=0),
         scoring_bytes=max(per_token, default=0) * batches.per_device_train_batch_size * (longest_prompt + completion),
     )
+    if other is None or other.card is None:
+        # Ranks differ a little in what they hold, and all must choose the same strategy.
+        held = max(hardware.ranks.gather(_held_beside(weights, hardware.device, keeps_files=settings.fp8)))
+        workload = with_room_here(replace(workload, held_bytes=held), hardware)
+    return workload if other is None else other.limited(workload)
 
 
-def _device_bytes(device: torch.device) -> int:
-    """Return the most memory that this process could hold on the device."""
-    if device.type != "cuda":
-        return int(psutil.virtual_memory().total)
-    free, total = torch.cuda.mem_get_info(device)
-    return min(free + torch.cuda.memory_reserved(device) + expected_overhead(device), total)
+def run_settings(
+    given: MemorySettings, source: ModelSpec | nn.Module, hardware: Hardware, peft_config: Any
+) -> MemorySettings:
+    """Fill in the settings that follow from the model and the ranks."""
+    adapter = source.adapter_config if isinstance(source, ModelSpec) else adapter_config(source)
+    return replace(given, trains_base=adapter is None and peft_config is None, ranks=hardware.ranks.count)
 
 
 def _held_beside(weights: Sequence[Tensor], device: torch.device, keeps_files: bool) -> int:

@@ -18,6 +18,7 @@ from .architecture import rotary_switch_length, unwrapped
 from .forward.attention import shared_attention
 from .forward.attention_kernels import gpu_attention_for_any_length
 from .forward.head import OutputHead
+from .forward.head_gradient import has_plain_trainable_weight, trainable_head_logprobs
 from .forward.hub_kernels import use_training_kernels
 from .forward.linear import fast_linear_layers
 from .forward.logprobs import chunked_logprobs
@@ -157,6 +158,10 @@ class Policy:
             kept = torch.tensor(places, device=self.device)
             sources, targets = sources[kept], targets[kept]
 
+        is_plain = (
+            training and not (self._sharded or self.hardware.mixed_dtype) and has_plain_trainable_weight(self.head)
+        )
+        logprobs: Any = trainable_head_logprobs if is_plain else chunked_logprobs
         with self.running(training, shared), torch.set_grad_enabled(training):
             with (
                 self.hardware.autocast(),
@@ -165,7 +170,7 @@ class Policy:
             ):
                 inputs = layout.inputs | router | for_images
                 hidden, output = self.head.run(self.model, lambda h: h[:1, :1].detach(), **inputs, use_cache=False)
-                by_token = chunked_logprobs(
+                by_token = logprobs(
                     hidden.flatten(0, 1).index_select(0, sources.to(hidden.device)),
                     self.head,
                     (targets[shard.chosen] if shard else targets).to(hidden.device),

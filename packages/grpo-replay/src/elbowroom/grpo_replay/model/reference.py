@@ -1,6 +1,6 @@
 """The reference model, which the KL term holds the policy close to."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -20,9 +20,13 @@ class Reference:
     """The policy as the run began: a clone of its trainable weights that shares the frozen ones.
 
     A LoRA adapter that starts at zero needs no clone, as the policy with its adapter off is the same model.
+    `clone` copies a model.
     """
 
-    def __init__(self, policy: Policy, settings: ReferenceSettings, rescorer: Rescorer) -> None:
+    def __init__(
+        self, policy: Policy, settings: ReferenceSettings, rescorer: Rescorer, clone: Callable[[Any], Any] = clone_model
+    ) -> None:
+        self._clone_model = clone
         self._settings, self._rescorer, self._trained = settings, rescorer, policy
         self._clone: Policy | None = None
         self._has_moved = False
@@ -72,7 +76,7 @@ class Reference:
 
     def _make_clone(self) -> None:
         """Clone the policy as it is now, and freeze the clone."""
-        model = clone_model(self._trained.model)
+        model = self._clone_model(self._trained.model)
         for weight in trainable(model).values():
             weight.requires_grad_(False)
         vision = self._trained.vision and self._trained.vision.for_clone(model)

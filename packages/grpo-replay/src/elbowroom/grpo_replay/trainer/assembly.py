@@ -50,10 +50,13 @@ def build_learner(policy: Policy, args: GRPOConfig, memory: MemoryRuntime, optim
     """Make the KL reference, shard the policy under FSDP, and make the optimiser, in that order."""
     oom_retry = memory.oom_retry("A pass without gradients", memory.strategy.micro_batch_size, is_collective=True)
     rescorer = Rescorer(args.per_device_train_batch_size, memory.token_limit(policy), oom_retry)
-    reference = Reference(policy, settings.ReferenceSettings.of(args), rescorer) if args.beta else None
+    reference = None
+    if args.beta:
+        reference = Reference(policy, settings.ReferenceSettings.of(args), rescorer, memory.clone_for_reference)
     if policy.hardware.ranks.is_sharded:
         policy.shard()
-    optimizer = OptimizerRunner(policy, settings.OptimizerSettings.of(args), *optimizers)
+    offload = memory.offloaded if memory.strategy.offload_optimizer else None
+    optimizer = OptimizerRunner(policy, settings.OptimizerSettings.of(args), *optimizers, offload)
     return Learner(policy, reference, optimizer, rescorer, memory, settings.LossSettings.of(args))
 
 

@@ -1,4 +1,4 @@
-"""The first half of making a trainer: checking its arguments and planning its memory, before any weight loads."""
+"""The first half of making a trainer: checking its arguments and describing its workload, before any weight loads."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,9 +22,9 @@ from ..environments.tool_chat import ToolChat
 from ..environments.tools import Tool
 from ..errors import InputError
 from ..memory.budget import free_unused_memory
+from ..memory.machine import OtherMachine
 from ..memory.plan import Workload
-from ..memory.planner import make_plan
-from ..memory.workload import describe_workload
+from ..memory.workload import describe_workload, run_settings
 from ..model.architecture import context_length
 from ..model.hardware import choose_hardware
 from ..model.loading.prepare import load_tokenizer
@@ -41,14 +41,15 @@ _USUAL_PICTURE = 1024, 1024  # The planner allows for one of this size from a to
 
 
 class Inputs:
-    """A trainer's checked arguments. `GRPOTrainer` documents them. `to_plan` asks for a plan even with no budget.
+    """A trainer's checked arguments. `GRPOTrainer` documents them. `to_plan` asks for a plan even with no budget,
+    and `other` for one that is for another machine.
 
     Attributes:
         source: A loaded model, or the description of one to load.
         agent: The tools and environments, or None if there are none.
         data: What one pass over the data sets has found.
         loading: How the model is loaded, which depends on whether the data has images. `memory` has it too.
-        plan: The memory plan, or None.
+        workload: What the plan is for, or None.
     """
 
     def __init__(
@@ -65,10 +66,14 @@ class Inputs:
         tools: Sequence[Tool] | None = None,
         rollout_func: RolloutFunc | None = None,
         environment_factory: Factory | Mapping[str, Factory] | None = None,
+        has_own_optimizer: bool = False,
         to_plan: bool = False,
+        other: OtherMachine | None = None,
     ) -> None:
         loading, reward_settings = LoadingSettings.of(args), RewardSettings.of(args)
-        self.hardware = hardware = choose_hardware(HardwareSettings.of(args), getattr(model, "device", None))
+        wanted, self._other = HardwareSettings.of(args), other
+        hardware = other.hardware(wanted) if other else choose_hardware(wanted, getattr(model, "device", None))
+        self.hardware = hardware
         self._has_environments, self.rollout_func = environment_factory is not None, rollout_func
         if train_dataset is None and self._has_environments:
             train_dataset = _rows_for_no_data(args, environment_factory)
@@ -102,11 +107,12 @@ class Inputs:
         if agent and agent.chat:
             agent.chat.expects_images = size.tokens > 0
         self.loading = replace(loading, has_images=size.tokens > 0)
-        self.memory = replace(MemorySettings.of(args), loading=self.loading)
+        memory = replace(MemorySettings.of(args), loading=self.loading, has_own_optimizer=has_own_optimizer)
+        self.memory = run_settings(memory, source, hardware, peft_config)
 
         if args.memory_budget is not None:
             free_unused_memory()
-        self.plan = make_plan(self._workload(args, peft_config, size)) if to_plan else None
+        self.workload = self._workload(args, peft_config, size) if to_plan else None
 
     def _largest_images(self, processing_class: Any) -> ImageSize:
         """Return the size of the data's largest images. With none, a processor says that tools or `reset` give some."""
@@ -122,7 +128,9 @@ class Inputs:
             added = args.expected_reset_length + (0 if self.data.images else images.tokens)
             room = (self.codec.context or math.inf) - (args.max_completion_length or 1)
             longest = int(max(min(longest + added, room), longest))
-        workload = describe_workload(self.source, self.rewards, longest, self.memory, self.hardware, peft_config)
+        workload = describe_workload(
+            self.source, self.rewards, longest, self.memory, self.hardware, peft_config, self._other
+        )
         # The run holds this batch's rows, the last one's, those sampled ahead, and those in the replay buffer.
         batches = 2 + (args.prefetch_depth or args.max_staleness if args.async_grpo else 0)
         rows = batches * workload.prompts * self.hardware.ranks.count + args.replay_buffer_size

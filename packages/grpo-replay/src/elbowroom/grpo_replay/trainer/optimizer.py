@@ -26,15 +26,28 @@ logger = logging.getLogger(__name__)
 
 
 class OptimizerRunner:
-    """Turns a step's gradients into new weights. `optimizer` and `schedule` are the user's, or None to make them."""
+    """Turns a step's gradients into new weights.
 
-    def __init__(self, policy: Policy, settings: OptimizerSettings, optimizer: Any, schedule: Any) -> None:
+    `optimizer` and `schedule` are the user's, or None to make them. `offload` wraps an optimiser to offload its state.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        settings: OptimizerSettings,
+        optimizer: Any,
+        schedule: Any,
+        offload: Callable[[Any], Any] | None = None,
+    ) -> None:
         self._policy, self.settings, self._ranks = policy, settings, policy.hardware.ranks
         self._weights = list(trainable(policy.model).values())
         self._dimensions = {name: weight.dim() for name, weight in trainable(policy.model).items()}
         self._owns_optimizer = optimizer is None
         self._watch = GradientWatch(policy.model)
         self.optimizer = optimizer or _optimizer(policy.model, settings)
+        self._is_offloaded = offload is not None
+        if offload is not None:
+            self.optimizer = offload(self.optimizer)
         self.schedule = self._given_schedule = schedule
         is_fp16 = policy.hardware.mixed_dtype == torch.float16
         self._scaler = torch.amp.GradScaler(policy.hardware.device.type, enabled=is_fp16)
@@ -86,7 +99,9 @@ class OptimizerRunner:
         for weight, moments, name in stored:
             moments[name] = shard_like(moments[name], weight)
         self.optimizer.load_state_dict(state["optimizer"])
-        for weight, moments, name in stored:  # torch has cast the moments to their weight's dtype.
+        for weight, moments, name in (
+            () if self._is_offloaded else stored
+        ):  # torch has cast the moments to their weight's dtype.
             loaded = self.optimizer.state[weight].get(name)
             if isinstance(loaded, Tensor) and loaded.dtype != moments[name].dtype:
                 self.optimizer.state[weight][name] = moments[name].to(loaded.device)
@@ -123,7 +138,10 @@ class OptimizerRunner:
         if all(weight.grad is None for weight in self._weights):
             # Nothing had signal. Momentum and decay act all the same, as they would on a computed zero.
             for weight in self._weights:
-                weight.grad = torch.zeros_like(weight)
+                if self._is_offloaded:  # Through backward, a streamed model's gradient leaves the device at once.
+                    torch.autograd.backward(weight, weight.new_zeros(()).expand_as(weight))
+                else:
+                    weight.grad = torch.zeros_like(weight)
         self._watch.check()
         self._scaler.unscale_(self.optimizer)
         norm = float(gathered(nn.utils.clip_grad_norm_(self._weights, self.settings.max_grad_norm or math.inf)))

@@ -141,13 +141,14 @@ class GRPOTrainer(ScriptHelpers):
             tools,
             rollout_func,
             environment_factory,
+            has_own_optimizer=optimizers[0] is not None,
         )
         self.train_dataset, self._agent = inputs.train_dataset, inputs.agent
         self._ranks, self.processing_class = inputs.hardware.ranks, inputs.tokenizer
         if inputs.loading.has_images and inputs.codec.image_reader:
             self.processing_class = inputs.codec.image_reader.processor
 
-        self._memory = memory = MemoryRuntime(inputs.memory, inputs.hardware, inputs.plan)
+        self._memory = memory = MemoryRuntime(inputs.memory, inputs.hardware, inputs.workload)
         spec = inputs.source if isinstance(inputs.source, ModelSpec) else None
         # A model that is loaded already may be over the budget until it is streamed.
         with memory.budget.enforced() if spec else nullcontext():
@@ -318,7 +319,13 @@ class GRPOTrainer(ScriptHelpers):
         self._follow_args()
         learner.batches = settings.BatchSettings.of(args)
         self._checkpoints = checkpoints = CheckpointManager(
-            learner.policy, self._identity, learner.optimizer, learner.reference, self._saver, args.to_dict()
+            learner.policy,
+            self._identity,
+            learner.optimizer,
+            learner.reference,
+            self._saver,
+            args.to_dict(),
+            self._memory.offloading,
         )
         resumed = checkpoints.open(resume_from) if resume_from else None
         state = resumed.state if resumed else TrainerState()

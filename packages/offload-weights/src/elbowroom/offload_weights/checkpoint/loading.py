@@ -30,7 +30,7 @@ _DTYPES = (torch.float32, torch.float64, *_FAST_ON_CPU)
 def load_streamed(
     name_or_path: StrPath,
     *,
-    budget: int | str,
+    budget: int | str | None,
     device: Device | None = None,
     dtype: torch.dtype | str | None = None,
     offload_dir: StrPath | None = None,
@@ -45,7 +45,8 @@ def load_streamed(
 
     Args:
         name_or_path: A folder with an unquantized safetensors checkpoint, or a model's name on the Hugging Face Hub.
-        budget: The most memory for parameters and buffers on `device`, in bytes or as text such as "2GiB".
+        budget: The most memory for parameters and buffers on `device`, in bytes or as text such as "2GiB". None means
+            the least that allows full prefetching.
         device: The CPU or CUDA device to compute on. The default is the CPU.
         dtype: The dtype to compute in. The default is the checkpoint's, or float32 on a CPU without instructions for
             that dtype. "auto" always means the checkpoint's.
@@ -68,7 +69,7 @@ def load_streamed(
         FileNotFoundError: If the folder, its config or its safetensors files are missing.
         OSError: If the download from the Hub fails, or the disk has no room for a `trainable` model.
     """
-    budget, device = parse_bytes("budget", budget), resolve_device(None, device)
+    budget, device = None if budget is None else parse_bytes("budget", budget), resolve_device(None, device)
     for name in ("device_map", "max_memory", "offload_folder", "quantization_config", "state_dict", "variant"):
         if name in options:
             raise TypeError(f"`load_streamed` places and reads the weights itself, so it takes no `{name}`.")

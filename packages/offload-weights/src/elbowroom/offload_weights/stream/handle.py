@@ -39,7 +39,7 @@ _handles: weakref.WeakKeyDictionary[nn.Module, "Handle"] = weakref.WeakKeyDictio
 def stream_weights(
     model: nn.Module,
     *,
-    budget: int | str,
+    budget: int | str | None,
     device: Device | None = None,
     offload_dir: StrPath | None = None,
     idle: Sequence[str] = (),
@@ -54,7 +54,8 @@ def stream_weights(
     Args:
         model: Any module whose tensors have values.
         budget: The most memory for parameters and buffers on `device`, in bytes or as text such as "2GiB". It includes
-            the window that streamed weights pass through, but not activations or gradients.
+            the window that streamed weights pass through, but not activations or gradients. None means the least
+            that allows full prefetching.
         device: The CPU or CUDA device to compute on. The default is the model's device.
         offload_dir: The folder for an unnamed file that holds the streamed weights. By default they are in pinned
             memory for a GPU, and in a temporary folder for a CPU.
@@ -76,7 +77,7 @@ def stream_weights(
         MemoryError: If host memory cannot be pinned.
     """
     inventory = take_inventory(model, {}, idle=idle, trainable=trainable, autocast_dtype=autocast_dtype)
-    device, budget = resolve_device(model, device), parse_bytes("budget", budget)
+    device = resolve_device(model, device)
     if trainable:
         store = training_store(inventory, budget, device, offload_dir)
     else:
@@ -128,7 +129,9 @@ def checked_plan(inventory: Inventory, budget: int | str | None, depth: int = DE
     return make_plan(items, budget - inventory.fixed_bytes, depth), budget
 
 
-def training_store(inventory: Inventory, budget: int, device: torch.device, offload_dir: StrPath | None) -> Store:
+def training_store(
+    inventory: Inventory, budget: int | str | None, device: torch.device, offload_dir: StrPath | None
+) -> Store:
     """Choose a store that has room for the weights that are streamed and for the gradients."""
     plan, _ = checked_plan(inventory, budget)
     size = sum(weight.stored_bytes for weight in _divide(inventory, plan)[1])

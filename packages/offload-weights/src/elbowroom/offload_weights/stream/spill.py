@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from ..tiers.backing import release_freed_memory
 from ..tiers.download import Downloader
 from ..tiers.stores import Store
 from .binding import BoundTensor, flat, is_dense
@@ -14,14 +15,17 @@ from .gradient import Gradient
 from .tensor import StreamedTensor
 from .window import Window
 
+_TRIM_EVERY = 2**26
+
 
 class GradientSpill:
     """Reserves room in `store` for the gradients of `parameters`, which are given by name."""
 
     def __init__(self, parameters: Mapping[str, Tensor], device: torch.device, store: Store) -> None:
         window, downloader = Window.unscheduled(device, store), Downloader(device)
+        heap = _Heap()
         self._hooks = [
-            (parameter, _Hook(name, parameter, window, downloader)) for name, parameter in parameters.items()
+            (parameter, _Hook(name, parameter, window, downloader, heap)) for name, parameter in parameters.items()
         ]
         self._handles: list[RemovableHandle] = []
 
@@ -41,16 +45,31 @@ class GradientSpill:
                 parameter.grad = parameter.grad.read()
 
 
+class _Heap:
+    """Trims glibc's heap now and then. Freed gradients leave holes between small tensors, which would add up."""
+
+    def __init__(self) -> None:
+        self._freed = 0
+
+    def note_freed(self, size: int) -> None:
+        self._freed += size
+        if self._freed > _TRIM_EVERY:
+            self._freed = 0
+            release_freed_memory()
+
+
 class _Hook:
     """Replaces a parameter's new gradient with a streamed one. Autograd then adds to that with `add_`."""
 
-    def __init__(self, name: str, parameter: Tensor, window: Window, downloader: Downloader) -> None:
+    def __init__(self, name: str, parameter: Tensor, window: Window, downloader: Downloader, heap: _Heap) -> None:
+        self._heap = heap
         self._name, self._window, self._downloader = f"{name}.grad", window, downloader
         self._buffer = window.store.allocate(parameter.numel(), parameter.dtype)
         self._user: weakref.ref[Gradient] | None = None  # This is the gradient that the buffer was last given to.
 
     def __call__(self, parameter: Tensor) -> None:
         grad = parameter.grad
+        self._heap.note_freed(parameter.numel() * parameter.itemsize if parameter.is_cpu else 0)
         if type(grad) is not Tensor or grad.requires_grad or grad.layout != torch.strided or not is_dense(grad):
             return
         self._downloader.wait()  # A download keeps its gradient alive.

@@ -33,16 +33,16 @@ class OutputHead(nn.Module):
 
         values = [-300.0, -20.0, -1.0, 0.5, 7.0, 45.0, 500.0]
         theirs = _logits_for(model, self.projection, values)
-        if not torch.allclose(self._finish(_tiled(values, theirs)), theirs, rtol=1e-5, atol=0):
+        if not torch.allclose(self.finish(_tiled(values, theirs)), theirs, rtol=1e-5, atol=0):
             raise InputError(
                 f"{type(unwrapped(model)).__name__} changes its logits after the output head in a way other "
                 "than a scale or a soft cap, so its log-probabilities cannot be computed in chunks."
             )
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self._finish(self.projection(hidden))
+        return self.finish(self.projection(hidden))
 
-    def _finish(self, logits: Tensor) -> Tensor:
+    def finish(self, logits: Tensor) -> Tensor:
         """Cut, scale or soft-cap the projection's output as the model does."""
         if logits.shape[-1] != self.out_features:
             logits = logits[..., : self.out_features]

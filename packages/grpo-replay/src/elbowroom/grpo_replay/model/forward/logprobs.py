@@ -60,11 +60,11 @@ def chunked_logprobs(
     pieces = []
     for chunk in zip(rows.split(chunk_size), flat_targets.split(chunk_size), strict=True):
         if not torch.is_grad_enabled():
-            pieces.append(_score(*chunk, head, temperature, False))
+            pieces.append(score_chunk(*chunk, head, temperature, False))
         elif frozen and not entropy_grad:
             pieces.append(_FrozenHeadScores.apply(*chunk, head, temperature))  # type: ignore[no-untyped-call]
         else:
-            pieces.append(checkpoint(_score, *chunk, head, temperature, entropy_grad, use_reentrant=False))
+            pieces.append(checkpoint(score_chunk, *chunk, head, temperature, entropy_grad, use_reentrant=False))
     logps, entropy = (torch.cat(column).view(targets.shape) for column in zip(*pieces, strict=True))
     return logps, entropy
 
@@ -92,7 +92,7 @@ def entropy_of(probs: Tensor, logps: Tensor) -> Tensor:
     return -(probs * logps).nansum(-1)
 
 
-def _score(hidden: Tensor, targets: Tensor, head: Head, temperature: float, entropy_grad: bool) -> Any:
+def score_chunk(hidden: Tensor, targets: Tensor, head: Head, temperature: float, entropy_grad: bool) -> Any:
     """Return one chunk's log-probabilities of `targets`, and its entropy, each of [tokens]."""
     logps = scaled_log_softmax(head(hidden), temperature)
     if not entropy_grad:  # In place, the product needs no third tensor of [tokens, vocabulary].
@@ -102,7 +102,7 @@ def _score(hidden: Tensor, targets: Tensor, head: Head, temperature: float, entr
 
 
 class _FrozenHeadScores(torch.autograd.Function):
-    """`_score` for a frozen head, with two products with the head instead of three.
+    """`score_chunk` for a frozen head, with two products with the head instead of three.
 
     A token's log-probability depends on its own hidden state alone. So its gradient, [tokens, width], is taken while
     the logits are at hand, and backward only scales it.

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 class WeightHolder(Protocol):
-    """Holds a model's frozen weights in less memory. `memory.weight_loader.WeightLoader` implements it."""
+    """Holds a base model's weights in less memory. `memory.weight_loader.WeightLoader` implements it."""
 
     will_stream: bool
 

@@ -48,8 +48,6 @@ def check_can_train(source: ModelSpec | nn.Module, settings: LoadingSettings, pe
     if (adapter := adapter or peft_config) is not None:
         if adapter.is_prompt_learning:
             raise InputError("Prompt-learning adapters are not supported. Use LoRA, or another weight adapter.")
-    elif settings.weight_budget is not None:
-        raise InputError("`weight_budget` streams frozen weights, so it needs an adapter. Give a `peft_config`.")
     elif settings.fp8 or held_as:
         what = "`fp8`" if settings.fp8 else "Quantized"
         raise InputError(f"{what} weights cannot be trained. Pass a `peft_config` to train an adapter.")

@@ -40,6 +40,7 @@ class ModelSpec:
         options: The keywords for its `from_pretrained`. They always have a `dtype`.
         adapter_name: The adapter's name or folder, if that is what the user named.
         stored_quantization: The checkpoint's quantization. It is empty if there is none.
+        assumes_safetensors: Whether a plan takes the weights to be in safetensors files, without looking for them.
     """
 
     name: str
@@ -49,6 +50,7 @@ class ModelSpec:
     adapter_config: Any
     model_class: Any
     stored_quantization: Quantization
+    assumes_safetensors: bool = False
 
     @property
     def quantization(self) -> Quantization:
@@ -77,6 +79,8 @@ class ModelSpec:
         is_other_file = self.options.get("use_safetensors") is False or self.options.keys() & {"variant", "gguf_file"}
         if self.quantization or is_other_file:
             return False
+        if self.assumes_safetensors:
+            return True
         hub = self.hub_options
         folder = f"{subfolder}/" if (subfolder := hub.pop("subfolder", "")) else ""
         return any(has_file(self.name, f"{folder}model.safetensors{end}", **hub) for end in ("", ".index.json"))
