@@ -1,7 +1,7 @@
 """GRPO at real size on the simulated device, in shapes-only mode: the planner beside the modelled allocator.
 
 Each run loads a model by name, with the trainer's public options alone, in a process of its own. The figures are a
-model's, and not a card's.
+model's, and not a card's. The host is taken to have room for all that is offloaded.
 """
 
 import argparse
@@ -44,6 +44,8 @@ JOBS = [
     Job("1.5B", "all", "32GiB", 512, 512),
     Job("7B", "lora", "24GiB", 512, 512),
     Job("7B", "all", "79GiB", 512, 256, options={"optim": "sgd"}),
+    Job("1.5B", "all", "16GiB", 512, 256),
+    Job("8B", "all", "24GiB", 512, 32),
     Job("32B", "lora", "24GiB", 1024, 32),
     Job("32B", "lora", "48GiB", 512, 64, options={"fp8": True}),
     *(
@@ -53,6 +55,22 @@ JOBS = [
     Job("7B", "all", "smallest", 1024, 32, 1, {"optim": "sgd"}),
     Job("32B", "lora", "smallest", 1024, 8, 1),
 ]
+
+
+def imagine_a_large_host():
+    """Let the stores below the device take address space and no memory. With shapes only, no value matters."""
+    import torch
+
+    from elbowroom.offload_weights.tiers import backing, buffer, place, source, stores
+
+    def allocate(_, numel, dtype, misalignment=0, is_streamed=False):
+        data = backing.anonymous_memory(misalignment + numel * dtype.itemsize)
+        return buffer.Buffer(source.Run(backing.Backing(data, is_streamed), misalignment, numel, dtype))
+
+    stores.MemoryStore.allocate = allocate
+    buffer.Buffer.read = lambda self, first, stop: torch.zeros(stop - first, dtype=self.dtype, device="cpu")
+    buffer.Buffer.write = lambda *_: None
+    place.available_host_memory = stores.available_host_memory = lambda: 2**40
 
 
 def run_here(job, folder):
@@ -74,6 +92,7 @@ def run_here(job, folder):
         )
 
     write_hollow_model(folder, SHAPES[job.model])
+    imagine_a_large_host()
     budget = job.budget
     if budget == "smallest":
         try:

@@ -206,10 +206,10 @@ def test_what_cannot_have_a_budget_is_refused(folder, tmp_path, monkeypatch):
         budgeted(Trainer, "much")
     with pytest.raises(ValueError, match="cannot use `model_init`"):
         budgeted(Trainer, AMPLE)(model_init=lambda: None)
-    with pytest.raises(ValueError, match="before any step, which is over the budget of 1.00 MiB"):
+    with pytest.raises(ValueError, match=r"before any step, which is over the budget of 1\.00 MiB"):
         make("Trainer", folder, tmp_path, "cpu", "1MiB")
     monkeypatch.setitem(sys.modules, "elbowroom.offload_weights", None)
-    with pytest.raises(ImportError, match="pip install ./packages/offload-weights"):
+    with pytest.raises(ImportError, match=r"pip install \./packages/offload-weights"):
         make("Trainer", folder, tmp_path, "cpu", AMPLE)
 
 

@@ -31,7 +31,7 @@ _SHARED_OPTIONS = ("cache_dir", "local_files_only", "token")  # A revision or a 
 def reward_callables(
     reward_funcs: Any, tokenizers: Any, settings: RewardSettings, hardware: Hardware
 ) -> list[Callable[..., Any]]:
-    """Return the trainer's `reward_funcs` as a list, with each reward model or model name wrapped in a `RewardModel`."""
+    """Return the trainer's `reward_funcs` as a list, with each model or model name wrapped in a `RewardModel`."""
     rewards = _as_list(reward_funcs)
     tokenizers = _as_list(tokenizers) or [None] * len(rewards)
     if len(tokenizers) != len(rewards):

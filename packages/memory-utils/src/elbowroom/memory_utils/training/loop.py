@@ -75,7 +75,7 @@ class TrainingBudget:
         Returns:
             The model on the budget's device, in eval mode.
         """
-        return self._tuner.weights.load(name_or_path, trainable, **options)
+        return self._tuner.weights.load(name_or_path, trainable, self._tuner.room_for(), **options)
 
     def prepare(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         """Put a model on the device, streamed unless it fits easily. Make any learning-rate schedule afterwards.

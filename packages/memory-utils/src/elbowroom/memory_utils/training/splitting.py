@@ -29,7 +29,7 @@ class Part(NamedTuple):
 
 
 def splittable_rows(trainer: Any, inputs: Any, training: bool, ours: type) -> int | str:
-    """Return the rows or pairs of a batch that may be split, or else the reason why not. `ours` only passes calls on."""
+    """Return a batch's rows or pairs if it may be split, or else why not. The class `ours` only passes calls on."""
     owners = [cls for cls in type(trainer).__mro__ if cls is not ours and vars(cls).keys() & _LOSS_METHODS]
     if stranger := next((cls for cls in owners if f"{cls.__module__}.{cls.__name__}" not in _KNOWN), None):
         return f"{stranger.__name__} has a loss of its own"

@@ -27,21 +27,22 @@ def stream_models(arguments: dict[str, Any], tuner: Tuner, has_reference: bool) 
     is_quantized = arguments.get("quantization_config") is not None or "quantization_config" in options
     is_named = not isinstance(model, nn.Module)
     if is_named:
-        loaded = None if is_quantized else _load(tuner, model, not is_frozen, options)
+        loaded = None if is_quantized else _load(tuner, model, not is_frozen, tuner.room_for(), options)
         if loaded is None:  # The trainer loads it in its own way, and it is streamed afterwards.
             return False
         model = arguments["model"] = loaded
     elif not weights.fits_easily(model.requires_grad_(False) if is_frozen else model, free := tuner.room_for(model)):
         weights.stream(model, free)
 
+    # A reference gets a quarter of the room, so it is resident only if a model that trains would be.
     reference = arguments.get("ref_model")
     is_needed = not (is_frozen or hasattr(model, "peft_config") or getattr(args, "precompute_ref_log_probs", False))
     if isinstance(reference, nn.Module) and reference is not model:
-        if not weights.fits_easily(reference.requires_grad_(False), tuner.room_for(reference) // 2):
+        if not weights.fits_easily(reference.requires_grad_(False), tuner.room_for(reference) // 4):
             weights.stream(reference, 0)
     elif has_reference and reference is None and is_needed and not is_quantized:
         same = {"dtype": model.dtype, "attn_implementation": attention_implementation(model)}
-        arguments["ref_model"] = _load(tuner, model.name_or_path, False, options | same)
+        arguments["ref_model"] = _load(tuner, model.name_or_path, False, tuner.room_for() // 4, options | same)
     return is_named
 
 
@@ -54,7 +55,7 @@ def _loading_options(args: Any) -> dict[str, Any]:
     return options | {"dtype": options["dtype"] or "auto"}
 
 
-def _load(tuner: Tuner, name: str | os.PathLike[str], trainable: bool, options: dict[str, Any]) -> Any:
+def _load(tuner: Tuner, name: str | os.PathLike[str], trainable: bool, free: int, options: dict[str, Any]) -> Any:
     """Load a model to stream from its files, or return None if it is quantized or not in safetensors files."""
     from transformers import AutoConfig
 
@@ -66,6 +67,6 @@ def _load(tuner: Tuner, name: str | os.PathLike[str], trainable: bool, options: 
     if getattr(AutoConfig.from_pretrained(name, **hub), "quantization_config", None):
         return None
     try:
-        return tuner.weights.load(name, trainable, **options)
+        return tuner.weights.load(name, trainable, free, **options)
     except FileNotFoundError:
         return None

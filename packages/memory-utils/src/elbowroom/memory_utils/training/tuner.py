@@ -66,10 +66,11 @@ class Tuner:
             clear_device_cache()
             yield
 
-    def room_for(self, model: nn.Module) -> int:
+    def room_for(self, model: nn.Module | None = None) -> int:
         """Return the bytes that the budget has for a model and its steps, counting what the model holds now."""
         clear_device_cache(garbage_collection=True)
-        plain = (w for w in model.parameters() if w.device == self.device and not hasattr(w, "is_streamed"))
+        weights = () if model is None else model.parameters()
+        plain = (w for w in weights if w.device == self.device and not hasattr(w, "is_streamed"))
         # On a CPU, weights that were mapped from a file and not yet read are in no RSS.
         held = min(sum(weight.nbytes for weight in plain), used := used_bytes(self.device))
         return min(self._limit() - used, available_memory(self.device)) + held

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..release import clear_device_cache
 from .siblings import import_sibling
 
 _COPIES_IN_TRAINING = 4  # These are the weight, its gradient and Adam's two moments.
@@ -38,13 +39,17 @@ class Weights:
         self._lean: dict[Any, int] = {}  # This has the budget that each handle began with.
         self._free = 0
 
-    def load(self, name: str | os.PathLike[str], trainable: bool, **options: Any) -> Any:
-        """Load a transformers model with as few of its weights on the device as prefetching allows."""
-        streams_trainable = trainable and self.can_stream_trainable
-        model = self.package.load_streamed(name, **self._options(streams_trainable), **options)
-        if trainable and not streams_trainable:
+    def load(self, name: str | os.PathLike[str], trainable: bool, free: int, **options: Any) -> Any:
+        """Load a transformers model. Unless it fits easily in `free` bytes, the device gets only a window."""
+        model = self.package.load_streamed(name, **self._options(trainable=False), **options)  # This reads little.
+        size = sum(weight.nbytes for weight in model.parameters()) * (_COPIES_IN_TRAINING if trainable else 1)
+        if size <= _MODEL_SHARE * free or (trainable and not self.can_stream_trainable):
             self._stop_streaming(model)
-            return model.requires_grad_()
+            return model.requires_grad_(trainable)
+        if trainable:
+            del model
+            clear_device_cache(garbage_collection=True)
+            model = self.package.load_streamed(name, **self._options(trainable=True), **options)
         return self._noted(model)
 
     def stream(self, model: nn.Module, free: int) -> bool:
@@ -64,10 +69,8 @@ class Weights:
     def attach(self, model: nn.Module, free: int) -> None:
         """Take the model that trains. If it fits easily in `free` bytes it is made resident, and otherwise streamed."""
         self.model, self._free = model, free
-        if self.fits_easily(model, free):
+        if self.fits_easily(model, free) or not (self.stream(model, free) or self.handle):
             self._stop_streaming(model)
-        else:
-            self.stream(model, free)
 
     def fits_easily(self, model: nn.Module, free: int) -> bool:
         size = sum(weight.nbytes for weight in model.parameters())
@@ -155,6 +158,7 @@ class Weights:
         return model
 
     def _stop_streaming(self, model: nn.Module) -> None:
+        """Put the whole model on the device."""
         if (handle := self.package.streaming_handle(model)) is not None:
             trains = [(weight, weight.requires_grad) for weight in model.parameters()]
             handle.remove()
