@@ -100,7 +100,7 @@ def test_a_checkpoint_resumes_at_any_level_and_the_source_is_not_written(folder,
 @pytest.mark.parametrize("family", ["mixtral", "gemma3", "qwen3_5", "gpt2"])
 def test_other_families_train_and_save_the_same(folder, tmp_path, family):
     store_tiny(family, stored := tmp_path / "model")
-    for name, options in (("streamed", {"weight_budget": "150KiB"}), ("plain", {})):
+    for name, options in (("streamed", {"weight_budget": "300KiB"}), ("plain", {})):
         (trainer := make(stored, tmp_path / name, max_steps=2, save_strategy="no", **options)).train()
         trainer.save_model()
     saved = (load_file(tmp_path / name / "model.safetensors") for name in ("streamed", "plain"))

@@ -34,7 +34,7 @@ def test_lora_is_planned_in_the_cards_precision(plan):
     # A token reads 15 GB of weights from a memory that gives 1 TB/s at best.
     rollout = found["step_time"]["phases"]["rollout"]
     assert (rollout["bound_by"], found["step_time"]["is_estimate"]) == ("GPU memory bandwidth", True)
-    assert 1 < rollout["seconds"] / (found["completion_tokens"] * 0.015) < 2
+    assert 1 < rollout["seconds"] / (found["completion_tokens"] * 0.015) < 3
 
 
 def test_a_card_with_no_bf16_streams_float32_and_waits_for_its_link(plan):

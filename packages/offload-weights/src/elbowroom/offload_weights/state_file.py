@@ -17,7 +17,7 @@ from .stream.binding import BoundTensor
 from .stream.plan import SMALL
 from .stream.tensor import StreamedTensor
 from .stream.window import Weight, Window
-from .tiers.backing import Backing, MappedFile
+from .tiers.backing import Backing, MappedFile, release_freed_memory
 from .tiers.buffer import pieces
 from .tiers.source import Run, Source
 from .tiers.stores import DiskStore
@@ -39,6 +39,7 @@ def save_state(state: Any, path: StrPath) -> None:
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned_drafts(path.parent)
+    release_freed_memory()  # This makes room for the largest tensor's pages.
     with draft_path(path.parent) as draft, draft.open("wb", buffering=0) as file:
         writer = _Writer(file, DiskStore(path.parent))
         try:

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..errors import InputError
 
 _FILE = "training_state.pt"
+_COMPARED_AT_ONCE = 2**22  # This many elements of a saved weight are in memory at a time.
 
 
 def write_tensors(folder: Path, state: dict[str, Any], offloading: Any = None) -> None:
@@ -24,7 +25,7 @@ def write_tensors(folder: Path, state: dict[str, Any], offloading: Any = None) -
     """
     files = _model_files(folder)
     weights = {
-        name: None if name in files and torch.equal(_read(files[name], name), weight.cpu()) else weight.detach()
+        name: None if name in files and _is_stored(files[name], name, weight) else weight.detach()
         for name, weight in state["weights"].items()
     }
     save = offloading.save_state if offloading else torch.save
@@ -81,6 +82,16 @@ def _model_files(folder: Path) -> dict[str, Path]:
         with safe_open(path, "pt") as file:
             files |= dict.fromkeys(file.keys(), path)
     return files
+
+
+def _is_stored(path: Path, name: str, weight: Tensor) -> bool:
+    """Tell whether a file has exactly this weight. Each block of rows gets a new mapping, which frees the last."""
+    if _read(path, name).shape != weight.shape:
+        return False
+    weight = torch.atleast_1d(weight.detach())
+    step = max(_COMPARED_AT_ONCE * len(weight) // max(weight.numel(), 1), 1)
+    blocks = (slice(start, start + step) for start in range(0, len(weight), step))
+    return all(torch.equal(torch.atleast_1d(_read(path, name))[rows], weight[rows].cpu()) for rows in blocks)
 
 
 def _read(path: Path, name: str) -> Tensor:

@@ -16,7 +16,7 @@ _PROBE_ROWS = 72  # The probes of a model's attention hold this many rows of log
 # An optimiser holds this many copies of a weight while it updates it.
 _STEP_COPIES = {"adamw_torch_fused": 0, "sgd": 0, "adamw_torch": 3, "adafactor": 4}
 _BITSANDBYTES_CPU_COPIES = 8
-_PIECES_BYTES = 64 * MIB  # An offloaded optimiser updates one piece while it reads the next.
+_PIECES_BYTES = 40 * MIB  # An offloaded optimiser keeps buffers for the piece that it updates, and the next.
 # The holes that freed tensors leave take this share of a micro-batch's activations. LoRA adds in place only to a
 # plain layer's output, so quantized layers leave more. Both are fitted to `bench_budget.py mixes`, seeds below 200.
 _KEPT_SHARE, _KEPT_SHARE_IN_FP8 = 0.4, 0.65
@@ -113,7 +113,8 @@ def _libraries(workload: Workload, strategy: MemoryStrategy) -> int:
     if workload.is_gpu:  # The trainer, autograd and any producer have one each, and CUDA graphs one for each thread.
         has_graphs = workload.is_paged and strategy.weight_budget is None and not workload.settings.use_vllm
         return _CUBLAS_BYTES * (2 + has_graphs + (1 + has_graphs) * workload.settings.async_grpo)
-    return _CPU_LIBRARY_BYTES + _NUMBA_BYTES * (workload.profile.frozen.is_fp8 or workload.uses_cpu_kernels(strategy))
+    uses_numba = workload.profile.frozen.is_fp8 or workload.uses_cpu_kernels(strategy)
+    return _CPU_LIBRARY_BYTES + _NUMBA_BYTES * uses_numba + _PIECES_BYTES * strategy.offload_optimizer
 
 
 def _reference(workload: Workload, strategy: MemoryStrategy) -> int:
@@ -141,7 +142,7 @@ def _saving(workload: Workload, strategy: MemoryStrategy) -> int:
 def _optimizer_step(workload: Workload, strategy: MemoryStrategy) -> int:
     """Return the size of the temporary tensors of the optimiser's step."""
     if strategy.offload_optimizer:
-        return 0 if workload.is_gpu else _PIECES_BYTES
+        return 0
     if workload.is_gpu and workload.settings.optim == "adamw_torch":  # There it updates all weights at once.
         return workload.profile.trainable_bytes
     copies = _STEP_COPIES.get(workload.settings.optim, 0 if workload.is_gpu else _BITSANDBYTES_CPU_COPIES)

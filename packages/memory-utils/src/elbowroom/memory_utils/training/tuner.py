@@ -176,7 +176,7 @@ class Tuner:
     def _limit(self) -> int:
         if self.device.type == "cuda":
             return self.budget - _CUDA_CONTEXT
-        return max(int(self.budget * (1 - _UNGUARDED)) - self.weights.unguarded_bytes, 0)
+        return max(int(self.budget * (1 - _UNGUARDED)) - self.weights.unguarded_bytes, 1)
 
     def _update_limit(self) -> None:
         """Bring the limit that is in force up to date. It falls as streaming takes memory that it cannot guard."""

@@ -113,7 +113,14 @@ class Weights:
 
     @property
     def streamed_bytes(self) -> int:
-        return 0 if self.handle is None else int(self.handle.stats.streamed_bytes)
+        """The size of the weights that are streamed whole. Of a table that is only looked up in, rows are read."""
+        if self.handle is None:
+            return 0
+        tables, others = set[Any](), set[Any]()
+        for module in self.model.modules():
+            (tables if isinstance(module, nn.Embedding) else others).update(module.parameters(recurse=False))
+        looked_up = sum(table.nbytes for table in tables - others if hasattr(table, "is_streamed"))
+        return max(int(self.handle.stats.streamed_bytes - looked_up), 0)
 
     @property
     def extra_bytes(self) -> int:

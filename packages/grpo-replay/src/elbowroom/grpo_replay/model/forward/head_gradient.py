@@ -49,7 +49,8 @@ class _Scores(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_logps: Tensor, grad_entropy: Tensor) -> Any:
         rows, weight, targets = ctx.saved_tensors
-        for_rows, for_weight = torch.empty_like(rows), torch.empty_like(weight)
+        # Zeros are in the RSS at once, so a memory budget sees them before the next allocation.
+        for_rows, for_weight = torch.empty_like(rows), torch.zeros_like(weight)
         for start in range(0, len(rows), ctx.size):
             chunk = slice(start, start + ctx.size)
             projected = ctx.head.projection(rows[chunk]).requires_grad_()  # This is [tokens, vocabulary].
@@ -59,7 +60,7 @@ class _Scores(torch.autograd.Function):
             (gradient,) = torch.autograd.grad(total, projected)
             del projected
             for_rows[chunk] = gradient @ weight
-            for_weight.addmm_(gradient.t(), rows[chunk], beta=min(start, 1))
+            for_weight.addmm_(gradient.t(), rows[chunk])
         return for_rows, for_weight, None, None, None, None
 
 
