@@ -28,6 +28,10 @@ def nothing_fits_easily(monkeypatch):
     monkeypatch.setattr(weights, "_MODEL_SHARE", 0)
 
 
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
+
+
 def text(rng):
     return "".join(rng.choices("abcdef ", k=rng.randint(5, 20)))
 
@@ -46,7 +50,7 @@ def make(kind, folder, output, device, budget=None, lora=None, subclass=lambda c
     if kind == "Trainer":
         rows = [{"input_ids": [rng.randrange(3, 30) for _ in range(rng.randint(4, 20))]} for _ in range(32)]
         torch.manual_seed(0)
-        model = given.pop("model", None) or AutoModelForCausalLM.from_pretrained(folder)
+        model = given.pop("model", None) or load(folder)
         given |= {"model": get_peft_model(model, adapter) if adapter else model, "data_collator": pad}
         trainer_class, args = Trainer, TrainingArguments(output, **options)
     else:
@@ -54,6 +58,7 @@ def make(kind, folder, output, device, budget=None, lora=None, subclass=lambda c
         columns = ["text"] if kind == "SFT" else ["prompt", "chosen", "rejected"]
         rows = datasets.Dataset.from_list([{name: text(rng) for name in columns} for _ in range(32)])
         given = {"model": str(folder), "peft_config": adapter} | given
+        options["model_init_kwargs"] = {"use_kernels": False}
         trainer_class, args = getattr(trl, f"{kind}Trainer"), getattr(trl, f"{kind}Config")(output, **options)
     trainer_class = subclass(trainer_class)
     trainer_class = budgeted(trainer_class, budget) if budget else trainer_class
@@ -97,7 +102,7 @@ def test_logs_and_weights_are_those_of_no_budget(folder, tmp_path, device, kind,
     assert "weights are streamed" in trainer.memory_savings
     assert_same(result_of(trainer), result_of(make(kind, folder, tmp_path, device, None, lora)), device == "cpu")
     assert "streamed" not in trainer.memory_savings  # What was spare has gone to the weights.
-    assert ("gradients and the optimizer's state are offloaded" in trainer.memory_savings) == (lora is None)
+    assert ("state and the gradients are offloaded" in trainer.memory_savings) == (lora is None)
 
 
 @pytest.mark.parametrize(("kind", "lora"), [("Trainer", None), ("SFT", {}), ("DPO", {}), ("DPO", None)])
@@ -177,7 +182,7 @@ def test_the_best_model_is_loaded_and_saved(folder, tmp_path):
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 def test_the_users_schedule_still_reaches_their_optimizer(folder, tmp_path):
     def result(budget):
-        model = AutoModelForCausalLM.from_pretrained(folder)
+        model = load(folder)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
         given = {"model": model, "optimizers": (optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))}
         return result_of(make("Trainer", folder, tmp_path, "cpu", budget, given=given))
@@ -222,7 +227,7 @@ def test_the_private_methods_that_are_overridden_exist():
 def test_a_plain_loop_has_the_gradient_of_its_whole_batches(folder, device, seed):
     rng = random.Random(seed)
     rows = [{"input_ids": [rng.randrange(3, 30) for _ in range(rng.randint(2, 12))]} for _ in range(rng.randint(5, 9))]
-    plain = AutoModelForCausalLM.from_pretrained(folder).to(device).train()
+    plain = load(folder).to(device).train()
     plain_optimizer, cut = torch.optim.SGD(plain.parameters(), lr=0.1, momentum=0.9), rng.randint(1, 4)
 
     def loss_of(model, batch):

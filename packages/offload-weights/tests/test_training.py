@@ -521,3 +521,16 @@ def test_bad_state_files_are_named(tmp_path):
     for name, cause in {"objects": "more than tensors", "cut": "is damaged", "empty": "not written by"}.items():
         with pytest.raises(ValueError, match=f"{name}.pt .*{cause}"):
             load_state(tmp_path / f"{name}.pt")
+
+
+def test_with_no_budget_a_large_head_is_not_held_until_there_is_room(make_model, device, same):
+    resident = make_model("llama", **WIDE | {"vocab_size": 4096}).to(device).requires_grad_(False)
+    handle = stream_weights(streamed := copy.deepcopy(resident), budget=None)
+    head = resident.get_output_embeddings().weight.nbytes
+    same(loss_of(streamed, 0), loss_of(resident, 0))
+    assert handle.stats.peak_bytes < head
+    handle.set_budget("1GiB")
+    for _ in range(2):
+        handle.stats.reset()
+        same(loss_of(streamed, 0), loss_of(resident, 0))
+    assert handle.stats.loaded_bytes < head / 10

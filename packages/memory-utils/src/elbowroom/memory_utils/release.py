@@ -2,9 +2,12 @@
 
 import ctypes
 import gc
+import mmap
 import sys
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from .private_api import clear_cublas_workspaces
@@ -51,6 +54,22 @@ def trim_heap() -> None:
     """Return the memory of freed tensors, which glibc would otherwise keep, to the operating system."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
+
+
+def drop_library_pages() -> None:
+    """Unmap the read-only pages of shared libraries. Imports touch many that are never used again.
+
+    Those that are used come back from the page cache. A mapping with a changed page, such as a relocation, is left.
+    """
+    if sys.platform != "linux":
+        return
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    for mapping in psutil.Process().memory_maps(grouped=False):
+        is_library = mapping.path.startswith("/") and ".so" in Path(mapping.path).suffixes
+        if is_library and mapping.perms in ("r-xp", "r--p") and not (mapping.anonymous or mapping.swap):
+            start, end = (int(address, 16) for address in mapping.addr.split("-"))
+            madvise(start, end - start, mmap.MADV_DONTNEED)
 
 
 def _release_at_next_call(_: object, event: str, __: object) -> None:

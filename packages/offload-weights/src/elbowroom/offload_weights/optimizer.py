@@ -15,7 +15,7 @@ from .stream.piecewise import has_same_layout, read_piece, write_piece
 from .stream.tensor import StreamedTensor
 from .stream.window import Window
 from .tiers.backing import release_freed_memory
-from .tiers.buffer import Buffer, pieces
+from .tiers.buffer import Buffer, pieces, release_piece_memory
 from .tiers.stores import store_below
 
 # Each of these updates an element from that element's own values alone, so a tensor can be cut anywhere.
@@ -115,6 +115,7 @@ class OffloadedOptimizer(optim.Optimizer):
                 if (done := done + len(piece.weight)) > _TRIM_EVERY:
                     done = 0
                     release_freed_memory()
+        release_piece_memory()
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -99,10 +99,12 @@ def _workload(job: Job, config: GRPOConfig, card: Card | None, host: int | None,
         source = resolve_model(given.source, loading, hardware, adapter, quantization)
         check_can_train(source, loading, adapter)
         assert isinstance(source, ModelSpec)
-        rewards = reward_callables(given.rewards, None, RewardSettings.of(config), hardware)
+        callables = reward_callables(given.rewards, None, RewardSettings.of(config), hardware)
         settings = run_settings(MemorySettings.of(config), source, hardware, adapter)
         source = replace(source, assumes_safetensors=True)
-        return describe_workload(source, rewards, prompt_length or _USUAL_PROMPT, settings, hardware, adapter, machine)
+        return describe_workload(
+            source, callables, prompt_length or _USUAL_PROMPT, settings, hardware, adapter, machine
+        )
 
 
 def _no_reward(**_: Any) -> list[float]:

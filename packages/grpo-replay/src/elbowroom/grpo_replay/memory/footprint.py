@@ -16,7 +16,7 @@ _PROBE_ROWS = 72  # The probes of a model's attention hold this many rows of log
 # An optimiser holds this many copies of a weight while it updates it.
 _STEP_COPIES = {"adamw_torch_fused": 0, "sgd": 0, "adamw_torch": 3, "adafactor": 4}
 _BITSANDBYTES_CPU_COPIES = 8
-_PIECES_BYTES = 40 * MIB  # An offloaded optimiser keeps buffers for the piece that it updates, and the next.
+_PIECES_BYTES = 40 * MIB  # Offloaded gradients and optimiser state pass through buffers of this size.
 # The holes that freed tensors leave take this share of a micro-batch's activations. LoRA adds in place only to a
 # plain layer's output, so quantized layers leave more. Both are fitted to `bench_budget.py mixes`, seeds below 200.
 _KEPT_SHARE, _KEPT_SHARE_IN_FP8 = 0.4, 0.65

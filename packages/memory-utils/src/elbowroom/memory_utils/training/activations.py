@@ -8,7 +8,7 @@ from torch import nn
 
 from .siblings import import_sibling
 
-_ON_DEVICE = 32 * 2**20  # This many bytes of the latest activations are not offloaded.
+_ON_DEVICE = 16 * 2**20  # This many bytes of the latest activations are not offloaded.
 
 
 class Activations:
@@ -45,7 +45,7 @@ class Activations:
         elif not self.checkpoints:
             self.restore()
         self._offloader.stats.reset()
-        return self._offloader if self.offloads else nullcontext()  # type: ignore[no-any-return]
+        return self._offloader if self.offloads else nullcontext()
 
     def restore(self) -> None:
         """Leave the model's checkpointing as the user had it."""

@@ -144,7 +144,7 @@ class TrainingBudget:
             for part, count in weighted:
                 if share := count / (total or 1):
                     with tuner.micro_batch():
-                        (loss := loss_fn(part) * share).backward()  # type: ignore[no-untyped-call]
+                        (loss := loss_fn(part) * share).backward()
                     mean += loss.detach()
                     del loss
             return mean

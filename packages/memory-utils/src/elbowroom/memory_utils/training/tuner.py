@@ -13,7 +13,7 @@ from torch import nn
 from ..budget.context import memory_budget, used_bytes
 from ..devices import Device, resolve_device
 from ..oom import clear_traceback_locals, is_oom
-from ..release import clear_device_cache
+from ..release import clear_device_cache, drop_library_pages
 from ..sizes import format_bytes, parse_bytes
 from ..usage.available import available_memory
 from ..usage.tracking import track_memory
@@ -79,6 +79,8 @@ class Tuner:
         """Take the model that trains, with its adapter. `free` is from `room_for`."""
         self.weights.attach(model, free)
         self.activations = Activations(model, self._offload_dir)
+        if self.device.type == "cpu":
+            drop_library_pages()
 
     def run(self, attempt: Callable[[int | None], _Result], training: bool, rows: int | str) -> _Result:
         """Call `attempt` with the most rows for a micro-batch, and again with more savings after each OOM.
@@ -125,7 +127,9 @@ class Tuner:
         if weights.streamed_bytes:
             chosen.append(f"{format_bytes(weights.streamed_bytes)} of weights are streamed")
         if weights.offloads_optimizer:
-            chosen.append(f"{'gradients and ' if weights.streams_trainable else ''}the optimizer's state are offloaded")
+            chosen.append(
+                f"the optimizer's state {'and the gradients are' if weights.streams_trainable else 'is'} offloaded"
+            )
         if activations and (activations.checkpoints or activations.offloads):
             ways = {"checkpointed": activations.checkpoints, "offloaded": activations.offloads}
             chosen.append(f"activations are {' and '.join(name for name, is_on in ways.items() if is_on)}")

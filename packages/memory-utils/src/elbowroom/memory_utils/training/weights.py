@@ -16,7 +16,7 @@ _COPIES_IN_TRAINING = 4  # These are the weight, its gradient and Adam's two mom
 _MODEL_SHARE = 0.5  # Nothing is streamed if all of those fit in this share of the free memory.
 _TRAINABLE_SHARE = 0.15  # Trainable weights are streamed if they take more than this share of it.
 _STATE_SHARE = 0.1  # The optimizer's state is offloaded if it takes more than this share of it.
-_PIECES_BYTES = 64 * 2**20  # Gradients and state pass through this much memory, which is not a tensor's.
+_PIECES_BYTES = 16 * 2**20  # Spilled gradients pass through this much memory, which is not a tensor's.
 
 
 class Weights:

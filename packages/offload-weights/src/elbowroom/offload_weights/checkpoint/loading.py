@@ -11,7 +11,7 @@ import torch
 
 from ..files import StrPath, read_json
 from ..sizes import parse_bytes
-from ..stream.handle import Device, Handle, resolve_device, training_store
+from ..stream.handle import Device, Handle, mark_oversized, resolve_device, training_store
 from ..stream.inventory import take_inventory
 from ..tiers.stores import DiskStore
 from .lazy import LazyTensor
@@ -45,8 +45,8 @@ def load_streamed(
 
     Args:
         name_or_path: A folder with an unquantized safetensors checkpoint, or a model's name on the Hugging Face Hub.
-        budget: The most memory for parameters and buffers on `device`, in bytes or as text such as "2GiB". None means
-            the least that allows full prefetching.
+        budget: The most memory for parameters and buffers on `device`, in bytes or as text such as "2GiB". None is as
+            in `stream_weights`.
         device: The CPU or CUDA device to compute on. The default is the CPU.
         dtype: The dtype to compute in. The default is the checkpoint's, or float32 on a CPU without instructions for
             that dtype. "auto" always means the checkpoint's.
@@ -98,6 +98,8 @@ def load_streamed(
             sources[id(tensor)] = tensor.source
             del tensor.source, tensor.store  # The same object becomes a streamed or plain tensor next.
     inventory = take_inventory(model, sources, True, idle, trainable, autocast_dtype)
+    if budget is None:
+        mark_oversized(inventory)
     Handle(
         model, inventory, budget, device, training_store(inventory, budget, device, offload_dir) if trainable else store
     )

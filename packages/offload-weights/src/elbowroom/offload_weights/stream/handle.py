@@ -54,8 +54,8 @@ def stream_weights(
     Args:
         model: Any module whose tensors have values.
         budget: The most memory for parameters and buffers on `device`, in bytes or as text such as "2GiB". It includes
-            the window that streamed weights pass through, but not activations or gradients. None means the least
-            that allows full prefetching.
+            the window that streamed weights pass through, but not activations or gradients. None keeps only
+            a window, and a weight that is too large for that, such as a head, is read for each operation.
         device: The CPU or CUDA device to compute on. The default is the model's device.
         offload_dir: The folder for an unnamed file that holds the streamed weights. By default they are in pinned
             memory for a GPU, and in a temporary folder for a CPU.
@@ -78,6 +78,8 @@ def stream_weights(
     """
     inventory = take_inventory(model, {}, idle=idle, trainable=trainable, autocast_dtype=autocast_dtype)
     device = resolve_device(model, device)
+    if budget is None:
+        mark_oversized(inventory)
     if trainable:
         store = training_store(inventory, budget, device, offload_dir)
     else:
@@ -127,6 +129,14 @@ def checked_plan(inventory: Inventory, budget: int | str | None, depth: int = DE
             "and the rest for the largest module's weights."
         )
     return make_plan(items, budget - inventory.fixed_bytes, depth), budget
+
+
+def mark_oversized(inventory: Inventory) -> None:
+    """Take out of the plan the few weights that are far larger than the rest, and would otherwise stay resident."""
+    plan, _ = checked_plan(inventory, None)
+    for weight in _divide(inventory, plan)[0] + _divide(inventory, plan)[2]:
+        if 0 < plan.window < weight.item.size:
+            weight.is_idle = weight.is_oversized = True
 
 
 def training_store(
@@ -201,9 +211,11 @@ class Handle:
                 self._spill.start()
         self._always_cached = [streamed_form(weights[candidate]) for candidate in cached]
         self._cacheable = [(candidate.item, streamed_form(weights[candidate])) for candidate in streamed]
-        self._cached_bytes = 0
-        self._window.cache(self._always_cached)
         in_order = [weight for item, weight in self._cacheable if not item.is_embedding]
+        oversized = [(weight.item, streamed_form(weights[weight])) for weight in offloaded if weight.is_oversized]
+        self._cacheable, self._cached_bytes = oversized + self._cacheable, 0
+        self._window.cache(self._always_cached)
+        self._window.oversized = {weight.number for _, weight in oversized}
         # Mapping some weights and copying others would need the window's space twice.
         in_place = all(weight.source.is_usable_in_place for weight in in_order)
         self._window.open(partial(_make_tier, device, plan.window, in_place), in_order)

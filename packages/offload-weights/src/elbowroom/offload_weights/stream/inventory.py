@@ -24,6 +24,7 @@ class Candidate:
     is_idle: bool  # An idle weight is always streamed, and no window space is planned for it.
     is_trainable: bool
     autocast_dtype: torch.dtype | None  # If this is set, the device gets only a copy in this dtype.
+    is_oversized: bool = False  # It counts as idle, as it is too large for the window. Each use reads it afresh.
 
     @property
     def stored_bytes(self) -> int:

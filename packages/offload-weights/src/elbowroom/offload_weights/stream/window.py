@@ -77,6 +77,7 @@ class Window:
         self._used: set[_Key] = set()
         # Weights that have a copy on the device, by number. A copy is read on first use, and again after an edit.
         self._cache: dict[int, tuple[Source, Tensor] | None] = {}
+        self.oversized: set[int] = set()  # Unless they are cached, these weights are read outside the window.
         self._order = AccessOrder(())
         self._tier: Tier | None = None
         self._has_warned = False
@@ -114,10 +115,10 @@ class Window:
 
         The caller must hold `lock`. The tensors are valid until the next call.
         """
-        if self._cache and any(weight.number in self._cache for weight, _, _ in needs):
-            streamed = [need for need in needs if need[0].number not in self._cache]
+        if (self._cache or self.oversized) and any(self._is_outside(need[0]) for need in needs):
+            streamed = [need for need in needs if not self._is_outside(need[0])]
             loads = iter(self.fetch(streamed) if streamed else ())
-            return [self._cached(*need) if need[0].number in self._cache else next(loads) for need in needs]
+            return [self._cached(*need) if self._is_outside(need[0]) else next(loads) for need in needs]
         if self._tier is None:
             return [weight.read(first, stop) for weight, first, stop in needs]
         started = time.perf_counter()
@@ -142,8 +143,13 @@ class Window:
             results.append(loaded if weight.dtype == weight.source.dtype else loaded.to(weight.dtype))
         return results
 
+    def _is_outside(self, weight: Weight) -> bool:
+        return weight.number in self._cache or weight.number in self.oversized
+
     def _cached(self, weight: Weight, first: int, stop: int) -> Tensor:
         """Return elements of a weight from its copy on the device, which is read first if it is missing or stale."""
+        if weight.number not in self._cache:
+            return self._read((weight.source, first, stop)).to(weight.dtype)
         source, entry = weight.source, self._cache[weight.number]
         if entry is None or entry[0] is not source:
             entry = self._cache[weight.number] = None  # The stale copy is freed before the new one is made.

@@ -34,6 +34,11 @@ def piece_memory(numel: int, dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(view, dtype=dtype, count=numel)
 
 
+def release_piece_memory() -> None:
+    """Give the memory of the pieces that are not in use back to the system."""
+    _spare_blocks.clear()
+
+
 class Buffer:
     """An array in host memory. Its values are undefined until they are written."""
 
