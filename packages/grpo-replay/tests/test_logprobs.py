@@ -6,6 +6,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from elbowroom.grpo_replay import chunked_logprobs
+from elbowroom.grpo_replay.model.forward import head_gradient
+from elbowroom.grpo_replay.model.forward.head import OutputHead
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -73,3 +75,29 @@ def test_impossible_tokens_leave_everything_finite(entropy_grad):
 def test_mismatched_targets_are_refused():
     with pytest.raises(ValueError, match="does not match"):
         chunked_logprobs(torch.zeros(2, 3, 4), nn.Linear(4, 5), torch.zeros(3, 2, dtype=torch.long))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_trainable_heads_single_gradient_equals_plain_autograds(make_model, monkeypatch, seed):
+    rng = random.Random(seed)
+    model = make_model(rng.choice(["llama", "gemma2"]), tie_word_embeddings=bool(seed % 2)).double()
+    head, temperature, entropy_grad = OutputHead(model), rng.choice([1.0, 0.7]), seed > 2
+    monkeypatch.setattr(head_gradient, "chunk_tokens", lambda *_, **__: rng.randint(1, 9))
+    torch.manual_seed(seed)
+    inputs, targets = torch.randint(head.out_features, (2, rng.randint(1, 30)))
+    scales = torch.randn(2, len(targets))
+
+    def gradients(score):
+        model.zero_grad()
+        logps, entropy = score(model.get_input_embeddings()(inputs).tanh() * 9)
+        (logps * scales[0] + entropy * scales[1] * entropy_grad).sum().backward()
+        return logps, entropy, [weight.grad for weight in model.parameters() if weight.grad is not None]
+
+    def plain(rows):
+        logps = (head(rows).float() / temperature).log_softmax(-1)
+        return logps.gather(1, targets[:, None])[:, 0], -(logps.exp() * logps).sum(-1)
+
+    options = {"temperature": temperature, "entropy_grad": entropy_grad}
+    assert head_gradient.has_plain_trainable_weight(head)
+    got = gradients(lambda rows: head_gradient.trainable_head_logprobs(rows, head, targets, **options))
+    torch.testing.assert_close(got, gradients(plain), rtol=1e-4, atol=1e-5)

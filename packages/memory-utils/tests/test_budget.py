@@ -183,3 +183,16 @@ def test_a_fork_starts_with_no_budget():
             status = 0
         finally:
             os._exit(status)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_dropping_library_pages_lowers_rss_and_the_libraries_still_work():
+    code = """
+import psutil, torch
+from elbowroom.memory_utils.release import drop_library_pages
+before = psutil.Process().memory_info().rss
+drop_library_pages()
+print(int(torch.ones(8, 8).mm(torch.ones(8, 8)).sum()), before - psutil.Process().memory_info().rss)
+"""
+    product, freed = map(int, subprocess.check_output([sys.executable, "-c", code]).split())
+    assert (product, freed > 2**24) == (512, True)

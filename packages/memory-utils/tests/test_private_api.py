@@ -1,5 +1,6 @@
 """Contract tests: each one fails if PyTorch changes a private or undocumented API that the package relies on."""
 
+import inspect
 import shutil
 import sys
 from pathlib import Path
@@ -108,3 +109,17 @@ def test_ddp_communicates_only_on_entry(ddp, monkeypatch):
 def test_the_cpu_allocator_calls_posix_memalign():
     hook = load_allocator_hook()
     assert isinstance(hook, AllocatorHook), hook
+
+
+def test_a_transformers_model_names_its_attention():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=8)
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager")
+    assert private_api.attention_implementation(model) == "eager"
+
+
+@pytest.mark.parametrize("name", ["SFTTrainer", "DPOTrainer"])
+def test_trls_trainers_keep_their_metrics_and_their_count_of_tokens_where_we_look(name):
+    source = inspect.getsource(getattr(pytest.importorskip("trl"), name))
+    assert "self._metrics[mode][" in source
+    assert "self._total_train_tokens +=" in source

@@ -21,7 +21,7 @@ from .tiers.stores import store_below
 # Each of these updates an element from that element's own values alone, so a tensor can be cut anywhere.
 ELEMENTWISE = optim.AdamW, optim.SGD, optim.Adam, optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop
 MASTER = "master_weight"  # This is the key of a parameter's float32 copy in its state.
-_TRIM_EVERY = 2**23  # After this many elements, the heap gives back what the temporaries of the update left in it.
+_TRIM_EVERY = 2**21  # After this many elements, the heap gives back what the temporaries of the update left in it.
 _HALF = torch.bfloat16, torch.float16
 
 _Group = dict[str, Any]
