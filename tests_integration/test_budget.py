@@ -43,7 +43,7 @@ def flags_for(folder, tmp_path, prompt, device="cpu"):
 
 @pytest.mark.parametrize(
     ("budget", "message"),
-    [("much", "`memory_budget` must be"), ("10MiB", r"The smallest that would do is [\d.]+.iB\. With LoRA")],
+    [("much", "`memory_budget` must be"), ("10MiB", r"The smallest that would do is [\d.]+.iB\. LoRA would")],
 )
 def test_a_budget_that_cannot_do_is_refused_before_any_weight_is_read(folder_without_weights, budget, message):
     with pytest.raises(ValueError, match=message):
@@ -129,7 +129,7 @@ def test_all_weights_train_and_resume_in_the_smallest_budget(folder, tmp_path, d
     budget = mib("would do is {}", command("plan", *flags, "--memory-budget", "1MiB"))
     for more in ([], ["--max-steps", "2", "--resume-from-checkpoint", str(tmp_path / "out/checkpoint-1")]):
         printed = command("train", *flags, *more, "--memory-budget", f"{budget}MiB")
-        assert mib("trainable weights +{}", printed) > 128
+        assert mib("gradients +{}", printed) > 128
         assert mib("memory: {} measured", printed) <= budget
         assert "ran out of memory" not in printed
 

@@ -203,7 +203,7 @@ def test_a_model_that_fits_easily_ends_with_no_saving_and_nothing_is_patched(fol
     members = dict(vars(Trainer))
     (trainer := make("Trainer", folder, tmp_path, "cpu", AMPLE)).train()
     assert trainer.memory_savings == "Within 64.00 GiB: nothing needs to be saved."
-    assert (trainer.model.is_gradient_checkpointing, dict(vars(Trainer))) == (False, members)
+    assert (trainer.model.model.gradient_checkpointing, dict(vars(Trainer))) == (False, members)
 
 
 def test_what_cannot_have_a_budget_is_refused(folder, tmp_path, monkeypatch):
@@ -273,3 +273,21 @@ def test_a_real_budget_holds_from_loading_to_saving(folder, tmp_path, device, tr
     assert done.returncode == 0, done.stderr[-3000:]
     assert 0 < float(done.stdout.splitlines()[-1]) <= 1
     assert "weights are streamed" in done.stderr.rpartition("Within")[2]
+
+
+def test_a_subclass_that_passes_keywords_on_gets_a_streamed_reference(folder, tmp_path):
+    def with_an_option(parent):
+        class Mine(parent):
+            def __init__(self, *arguments, option=1, **keywords):
+                super().__init__(*arguments, **keywords)
+
+        return Mine
+
+    assert streaming_handle(make("DPO", folder, tmp_path, "cpu", AMPLE, subclass=with_an_option).ref_model)
+
+
+def test_resuming_with_no_complete_checkpoint_says_so(folder, tmp_path):
+    (tmp_path / "checkpoint-1").mkdir()
+    (tmp_path / "checkpoint-1" / "trainer_state.json").write_text('{"global_st')
+    with pytest.raises(ValueError, match="has no complete checkpoint"):
+        make("Trainer", folder, tmp_path, "cpu", AMPLE).train(True)

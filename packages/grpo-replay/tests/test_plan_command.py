@@ -85,3 +85,9 @@ def test_bad_flags_are_named(plan, flags, message):
 @pytest.mark.parametrize("text", ["RTX 4090", "NVIDIA GeForce RTX 4090", "4090", "rtx-4090"])
 def test_a_card_is_found_as_people_write_it(text):
     assert find_card(text).name == "rtx4090"
+
+
+def test_streamed_weights_that_the_page_cache_cannot_hold_wait_for_the_disk(plan):
+    roomy, short = (plan(f"--gpu 8GiB --lora-r 16 --host-memory {size} --json") for size in ("64GiB", "6GiB"))
+    assert roomy["host"]["parts"]["page cache"] == 2 * WEIGHTS - roomy["strategy"]["weight_budget"]
+    assert (roomy["step_time"]["bound_by"], short["step_time"]["bound_by"]) == ("the PCIe link", "the disk")

@@ -1,4 +1,5 @@
 import json
+import shutil
 import statistics
 
 import pytest
@@ -254,7 +255,6 @@ def test_the_hub_token_is_not_saved(make_trainer, model_folder, tmp_path):
         ({"rows": []}, "has no rows"),
         ({"rows": [{"prompt": "a"}, {"question": "b"}]}, "Row 1 of `train_dataset`: there is no `prompt`"),
         ({"rows": [{"prompt": [{"content": "a"}]}]}, "message 1 needs a `role`"),
-        ({"rows": [{"prompt": [{"role": "user", "content": "a"}], "image": b"png"}]}, "llama model reads only text"),
         ({"rows": iter(HELD_OUT)}, "read only once"),
         ({"eval_strategy": "epoch"}, "no `eval_dataset`"),
         ({"reward": []}, "at least one reward"),
@@ -265,6 +265,13 @@ def test_the_hub_token_is_not_saved(make_trainer, model_folder, tmp_path):
 def test_faults_are_found_before_the_model_loads(make_trainer, tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         make_trainer(tmp_path / "no such model", **options)
+
+
+def test_an_image_for_a_text_model_is_refused_before_any_weight_is_read(make_trainer, model_folder, tmp_path):
+    shutil.copytree(model_folder, hollow := tmp_path / "hollow")
+    (hollow / "model.safetensors").write_bytes(b"")
+    with pytest.raises(ValueError, match="llama model reads only text"):
+        make_trainer(hollow, rows=[{"prompt": [{"role": "user", "content": "a"}], "image": b"png"}])
 
 
 def test_a_data_set_with_splits_is_refused(make_trainer, tmp_path):

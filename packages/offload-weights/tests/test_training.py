@@ -534,3 +534,22 @@ def test_with_no_budget_a_large_head_is_not_held_until_there_is_room(make_model,
         handle.stats.reset()
         same(loss_of(streamed, 0), loss_of(resident, 0))
     assert handle.stats.loaded_bytes < head / 10
+
+
+def test_saving_holds_no_copy_of_the_experts_and_replaces_an_earlier_single_file(make_model, tmp_path, same):
+    transformers = pytest.importorskip("transformers")
+    make_model("mixtral", **WIDE).save_pretrained(tmp_path)
+    model = load_streamed(tmp_path, budget=None, trainable=True)
+    loss_of(model, 0).backward()
+    OffloadedOptimizer(torch.optim.SGD(model.parameters(), lr=1)).step()
+    plain_bytes, save_file = [], transformers.modeling_utils.safe_save_file
+
+    def noting(tensors, *arguments, **options):
+        plain_bytes.extend(t.nbytes for name, t in tensors.items() if ".experts." in name and type(t) is torch.Tensor)
+        save_file(tensors, *arguments, **options)
+
+    with streaming_handle(model).saving(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transformers.modeling_utils, "safe_save_file", noting)
+        model.save_pretrained(tmp_path, max_shard_size="500KB")
+    assert (plain_bytes, "save_pretrained" in vars(model)) == ([], False)
+    same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), copy.deepcopy(model).state_dict())

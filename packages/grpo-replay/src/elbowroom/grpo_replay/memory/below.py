@@ -10,7 +10,10 @@ _HOST_SHARE = 0.85  # offload-weights takes at most this share of the free host 
 
 
 class Below(NamedTuple):
-    """The bytes in host memory and in the offload folder, by part. For a CPU, `host` is empty."""
+    """The bytes in host memory and in the offload folder, by part. For a CPU, `host` is empty.
+
+    "page cache" is for weights that are read from their checkpoint. It takes only what is left of the host's memory.
+    """
 
     host: dict[str, int]
     disk: dict[str, int]
@@ -46,7 +49,20 @@ def place_below(workload: Workload, strategy: MemoryStrategy) -> Below:
         on_host = int(min(activations, (workload.host_bytes or math.inf) / 2)) if workload.is_gpu else 0
         below.host.update({"activations": on_host} if on_host else {})
         below.disk["activations"] = activations - on_host
+    if workload.is_gpu and (streamed := streamed_from_files(workload, strategy)):
+        below.host["page cache"] = int(
+            min(streamed, max((workload.host_bytes or math.inf) - sum(below.host.values()), 0))
+        )
     return below
+
+
+def streamed_from_files(workload: Workload, strategy: MemoryStrategy) -> int:
+    """Return the bytes of frozen weights that each pass reads through the host's page cache."""
+    frozen = workload.profile.frozen
+    is_in_files = frozen.is_read_in_place or frozen.is_fp8 or workload.settings.offload_dir is not None
+    if not (workload.profile.is_adapted and is_in_files) or strategy.weight_budget is None:
+        return 0
+    return max(frozen.total - strategy.weight_budget, 0)
 
 
 def _stores(workload: Workload, strategy: MemoryStrategy) -> list[dict[str, int]]:

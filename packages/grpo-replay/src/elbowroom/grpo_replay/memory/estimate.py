@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 
 from ..config.cards import Card
-from .below import optimizer_states, place_below
+from .below import optimizer_states, place_below, streamed_from_files
 from .plan import MemoryStrategy, Workload
 from .timing import streamed_share
 from .update_footprint import UpdateFootprint
@@ -20,7 +20,8 @@ Seconds = dict[str, dict[str, float]]
 def step_seconds(workload: Workload, strategy: MemoryStrategy, card: Card) -> Seconds:
     """Estimate one optimiser step with every completion at its longest. Return seconds by phase and by bound."""
     profile, settings = workload.profile, workload.settings
-    weights, on_disk = workload.on_device(strategy).profile.frozen, place_below(workload, strategy).disk
+    weights, on_disk = workload.on_device(strategy).profile.frozen, (below := place_below(workload, strategy)).disk
+    uncached = streamed_from_files(workload, strategy) - below.host.get("page cache", 0)
     flops = 1e12 * _COMPUTE_SHARE * (card.half_tflops if profile.itemsize == 2 else card.single_tflops)
     used = weights.total - weights.table + workload.on_device(strategy).profile.trainable_bytes * profile.itemsize // 4
     seconds: Seconds = defaultdict(lambda: defaultdict(float))
@@ -37,10 +38,9 @@ def step_seconds(workload: Workload, strategy: MemoryStrategy, card: Card) -> Se
         times = {
             "compute": 2 * profile.multiplied_weights * tokens / flops,
             "GPU memory bandwidth": (used + cache) / (1e9 * _BANDWIDTH_SHARE * card.memory_rate),
-            **transfer(
-                used * streamed_share(weights, strategy), "streamed weights" if profile.is_adapted else "weights"
-            ),
+            **transfer(used * streamed_share(weights, strategy), "weights"),
         }
+        times["the disk"] = times.get("the disk", 0) + uncached / _DISK_RATE
         for name, time in (others or {}).items():
             times[name] = times.get(name, 0) + time
         bound = max(times, key=times.__getitem__)

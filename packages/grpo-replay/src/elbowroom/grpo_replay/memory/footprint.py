@@ -2,7 +2,6 @@
 
 from ..inference.capacity import PREFILL_TOKENS
 from ..inference.paged_attention import GATHERED_TOKENS
-from ..model.saving import shard_bytes
 from .below import optimizer_states
 from .plan import MemoryStrategy, Workload
 from .update_footprint import MIB, UpdateFootprint, dequantized_bytes, score_bytes
@@ -136,7 +135,8 @@ def _saving(workload: Workload, strategy: MemoryStrategy) -> int:
         return 0
     if workload.is_gpu or not workload.streams_trainable(strategy):
         return profile.largest_trainable
-    return profile.largest_trainable + shard_bytes(profile.trainable_bytes) + 4 * profile.streamable.largest
+    shard = max(profile.trainable_bytes // 16, 64 * MIB)
+    return profile.largest_trainable + shard + 4 * profile.streamable.largest
 
 
 def _optimizer_step(workload: Workload, strategy: MemoryStrategy) -> int:

@@ -59,7 +59,7 @@ def _refuse(workload: Workload, budget: int, opening: str) -> NoReturn:
     smallest, in_fp8 = smallest_budget(workload), _in_fp8(workload)
     unlimited = _fastest(replace(workload, host_bytes=None, disk_bytes=None), budget)
     if unlimited and (shortage := _shortage_below(workload, unlimited)):
-        raise InputError(f"{opening}To fit in a `memory_budget` of {size_text(budget)}, this run offloads. {shortage}")
+        raise InputError(f"{opening}This run does not fit with a `memory_budget` of {size_text(budget)}. {shortage}")
     message = f"{opening}This run does not fit in a `memory_budget` of {size_text(budget)}. "
     message += f"The smallest that would do is {size_text(smallest)}."
     if not workload.profile.is_adapted:
@@ -94,7 +94,8 @@ def _shortage_below(workload: Workload, strategy: MemoryStrategy) -> str | None:
     host, disk = (sum(parts.values()) for parts in place_below(workload, strategy))
     if workload.host_bytes is not None and host > workload.host_bytes:
         need = f"It needs {size_text(host)} of host memory, and there is {size_text(workload.host_bytes)}."
-        return f"{need} With an `offload_dir`, what is offloaded goes to that disk instead."
+        is_only_process = workload.host_held_bytes > workload.host_bytes
+        return need if is_only_process else f"{need} With an `offload_dir`, offloaded weights go to that disk instead."
     if workload.disk_bytes is not None and disk > workload.disk_bytes:
         need = (
             f"It needs {size_text(disk)} of disk for what is offloaded, and {size_text(workload.disk_bytes)} is free."

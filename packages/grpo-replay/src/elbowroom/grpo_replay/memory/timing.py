@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from .below import place_below
 from .frozen import FrozenBytes
 from .plan import MemoryStrategy, Workload
 
@@ -20,6 +21,7 @@ class _Costs(NamedTuple):
 _CPU = _Costs(read=16, stream=12, offloading=1.4, spill=220, optimizer=800)
 _GPU = _Costs(read=200, stream=12000, offloading=2.6, spill=60_000, optimizer=400_000)
 _WITH_CPU_KERNELS = 0.6
+_ACTIVATIONS_ON_DISK = 5  # A GPU's update takes this much longer if its activations overflow the host's memory.
 _LENGTH_SHARES = (1, 1 / 4, 1 / 16, 1 / 64)  # Real lengths are not known, so these count alike.
 _OFFLOADING_INPUTS = 1.05  # This is the factor where checkpointing leaves only the layers' inputs to move.
 
@@ -45,6 +47,8 @@ def step_time(workload: Workload, strategy: MemoryStrategy) -> float:
     update = math.ceil(workload.rows / completions) * sweeps * sweep(tokens) * workload.settings.batches.num_iterations
     if strategy.offload_activations:
         update *= _OFFLOADING_INPUTS if strategy.activation_checkpointing else costs.offloading
+        if workload.is_gpu and place_below(workload, strategy).disk["activations"]:
+            update *= _ACTIVATIONS_ON_DISK
     if workload.streams_trainable(strategy):
         update += math.ceil(workload.rows / completions) * costs.spill * workload.settings.batches.num_iterations
     if strategy.offload_optimizer:

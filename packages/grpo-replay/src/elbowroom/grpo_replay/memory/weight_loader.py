@@ -1,6 +1,7 @@
 """Holding the base model in less memory: quantized to FP8, or streamed to the device layer by layer."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ..config.settings import MemorySettings
@@ -72,6 +73,11 @@ class WeightLoader:
         budget = _NO_LIMIT if self._weight_budget is None else self._weight_budget + adapter
         options = {"device": self._device, "offload_dir": self._settings.offload_dir, **self._for_training}
         streaming.stream_weights(unwrapped(model), budget=budget, idle=idle, **options)
+
+    def saving(self, model: Any) -> AbstractContextManager[Any]:
+        """Return the context in which a model whose trainable weights are streamed is saved without being held."""
+        handle = self._streaming.streaming_handle(model) if self._streaming and self._for_training else None
+        return nullcontext() if handle is None else handle.saving()
 
     def streamed_copy(self, model: Any) -> Any:
         """Return a frozen copy of a model with no adapter, whose weights are all streamed."""

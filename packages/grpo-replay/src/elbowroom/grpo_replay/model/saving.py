@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,6 @@ from .loading.base_edits import complete_adapter, edited_base_weights
 from .overrides import overridden
 from .private_api import mark_as_edited, optional_file
 from .towers import tower_names
-from .weights import trainable
 
 logger = logging.getLogger(__name__)
 
@@ -34,11 +34,6 @@ _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "added_tokens.json", "special_tokens_map.json"),
 )
-
-
-def shard_bytes(model_bytes: int) -> int:
-    """Return the size of a streamed model's saved files. Each is whole in memory while it is written."""
-    return max(model_bytes // 16, 2**26)
 
 
 def unsharded_state(model: Any, ranks: Ranks) -> dict[str, Any] | None:
@@ -75,6 +70,7 @@ class ModelSaver:
         files: More files to write, by name.
         stop_ids: The tokens that end a rollout.
         get_options: Returns the run's options, for grpo_config.json.
+        saving: Returns the context to call a model's `save_pretrained` in.
     """
 
     def __init__(
@@ -84,9 +80,10 @@ class ModelSaver:
         files: Mapping[str, bytes],
         stop_ids: Collection[int],
         get_options: Callable[[], dict[str, Any]],
+        saving: Callable[[Any], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         self._model, self._preprocessors, self._files = model, preprocessors, files
-        self._stop_ids, self._get_options = stop_ids, get_options
+        self._stop_ids, self._get_options, self._saving = stop_ids, get_options, saving
         self._written: set[FileVersion] = set()
 
     def save(self, folder: Path, state: dict[str, Any] | None) -> None:
@@ -139,12 +136,9 @@ class ModelSaver:
     def write(self, folder: Path, state: dict[str, Any] | None) -> None:
         """Write the model, its tokenizer and the run's options into an empty folder."""
         model, base = self._model, unwrapped(self._model)
-        options = {}
-        if any(hasattr(weight, "is_streamed") for weight in trainable(model).values()):
-            options["max_shard_size"] = shard_bytes(sum(weight.nbytes for weight in model.parameters()))
         # transformers refuses to save some published generation configs, so ours is written apart.
-        with overridden("generation_config", [(base, GenerationConfig())]):
-            model.save_pretrained(folder, state_dict=state and dict(state), **options)
+        with overridden("generation_config", [(base, GenerationConfig())]), self._saving(model):
+            model.save_pretrained(folder, state_dict=state and dict(state))
         generation_config = copy.deepcopy(getattr(base, "generation_config", None) or GenerationConfig())
         stop_at(generation_config, self._stop_ids)
         generation_config.to_json_file(folder / "generation_config.json")

@@ -161,7 +161,9 @@ class GRPOTrainer(ScriptHelpers):
             self.model, spec.hub_options if spec else hub_options(settings.LoadingSettings.of(args))
         )
         preprocessors = [inputs.tokenizer, *([processing_class] if hasattr(processing_class, "tokenizer") else [])]
-        self._saver = ModelSaver(self.model, preprocessors, files, sampling.stop_ids, args.to_dict)
+        self._saver = ModelSaver(
+            self.model, preprocessors, files, sampling.stop_ids, args.to_dict, memory.weights.saving
+        )
 
         self.state, self.control = TrainerState(), TrainerControl()
         self.callback_handler = CallbackHandler(

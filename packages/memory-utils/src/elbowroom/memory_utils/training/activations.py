@@ -39,7 +39,7 @@ class Activations:
 
     def saving(self) -> AbstractContextManager[Any]:
         """Return the context for one forward and backward pass."""
-        if self.checkpoints and not self._model.is_gradient_checkpointing:
+        if self.checkpoints and not any(vars(part).get("gradient_checkpointing") for part in self._model.modules()):
             self._switch("enable", {"use_reentrant": False})
             self._has_enabled = True
         elif not self.checkpoints:

@@ -1,10 +1,11 @@
 """`budgeted`, which makes a subclass of a transformers trainer that stays within a budget."""
 
 import inspect
+import json
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -94,8 +95,11 @@ class _WithinBudget:
         tuner.weights.can_stream_trainable = has_elementwise_optimizer(arguments, tuner)
         if args is not None and (args.bf16 or args.fp16):
             tuner.weights.autocast_dtype = torch.bfloat16 if args.bf16 else torch.float16
-        was_loaded = stream_models(arguments, tuner, has_reference="ref_model" in signature.parameters)
-        with tuner.enforced(), _without_loading_options(args if was_loaded else None):
+        was_loaded = stream_models(arguments, tuner, has_reference=_takes_reference(type(self), signature))
+        with (
+            tuner.enforced(),
+            _without_loading_options(args if was_loaded and not _loads_reference(self, arguments) else None),
+        ):
             self._parent.__init__(**arguments)
             tuner.attach(self.model, tuner.room_for(self.model))
 
@@ -110,7 +114,7 @@ class _WithinBudget:
 
     def train(self, resume_from_checkpoint: Any = None, *positional: Any, **keywords: Any) -> Any:
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = _last_complete_checkpoint(Path(self.args.output_dir)) or True
+            resume_from_checkpoint = _last_complete_checkpoint(Path(self.args.output_dir))
         self._step = None
         assert self._tuner.activations is not None
         try:
@@ -247,11 +251,23 @@ def _by_name(signature: inspect.Signature, positional: tuple[Any, ...], keywords
     return dict(zip(names, positional, strict=False)) | keywords
 
 
+def _takes_reference(trainer_class: type, signature: inspect.Signature) -> bool:
+    """Tell whether the trainer has a `ref_model` argument, of its own or through `**keywords` to a parent."""
+    passes_on = any(part.kind is part.VAR_KEYWORD for part in signature.parameters.values())
+    inits = [vars(cls)["__init__"] for cls in trainer_class.__mro__[:-1] if "__init__" in vars(cls)]
+    return any("ref_model" in own.parameters for own in (map(inspect.signature, inits) if passes_on else [signature]))
+
+
 def _check_supported(model: Any, args: Any) -> None:
     if model is None:
         raise ValueError("A trainer with a budget needs `model`, as an object or a name. It cannot use `model_init`.")
     if args is not None and (args.world_size > 1 or args.n_gpu > 1 or args.deepspeed or args.fsdp):
         raise ValueError("A trainer with a budget runs on one device. Choose one GPU with CUDA_VISIBLE_DEVICES.")
+
+
+def _loads_reference(trainer: Any, arguments: dict[str, Any]) -> bool:
+    """Tell whether the trainer may load a reference model itself, for which it needs `model_init_kwargs`."""
+    return is_paired(trainer) and arguments.get("ref_model") is None and arguments.get("peft_config") is None
 
 
 def _copy_of(inputs: Any) -> Any:
@@ -272,8 +288,11 @@ def _without_loading_options(args: Any) -> Iterator[None]:
             args.model_init_kwargs = options
 
 
-def _last_complete_checkpoint(folder: Path) -> str | None:
-    """Return the last checkpoint that has the file which is written last. A kill may have left a later one."""
-    steps = (path.parent.name.removeprefix("checkpoint-") for path in folder.glob(f"checkpoint-*/{_STATE}"))
-    last = max((int(step) for step in steps if step.isdecimal()), default=None)
-    return None if last is None else str(folder / f"checkpoint-{last}")
+def _last_complete_checkpoint(folder: Path) -> str:
+    """Return the last checkpoint whose last file is whole. A kill may have left a later one."""
+    steps = (path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*"))
+    for step in sorted((step for step in steps if step.isdecimal()), key=int, reverse=True):
+        with suppress(OSError, ValueError):
+            json.loads((folder / f"checkpoint-{step}" / _STATE).read_bytes())
+            return str(folder / f"checkpoint-{step}")
+    raise ValueError(f"{folder} has no complete checkpoint to resume from.")

@@ -27,6 +27,9 @@ def stream_models(arguments: dict[str, Any], tuner: Tuner, has_reference: bool) 
     is_quantized = arguments.get("quantization_config") is not None or "quantization_config" in options
     is_named = not isinstance(model, nn.Module)
     if is_named:
+        from transformers import set_seed
+
+        set_seed(getattr(args, "seed", 42))  # As in TRL, this decides any weights that the checkpoint lacks.
         loaded = None if is_quantized else _load(tuner, model, not is_frozen, tuner.room_for(), options)
         if loaded is None:  # The trainer loads it in its own way, and it is streamed afterwards.
             return False

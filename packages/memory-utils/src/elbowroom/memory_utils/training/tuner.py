@@ -175,7 +175,11 @@ class Tuner:
         advice = "Even one row is too large. Shorten the sequences"
         if isinstance(rows, str):
             advice = f"The batch is not split, as {rows}. Use smaller batches with gradient accumulation"
-        return f"The step does not fit, and no saving is left. {self} {advice}, or raise the budget."
+        message = f"The step does not fit, and no saving is left. {self} {advice}, or raise the budget."
+        largest = max((weight.nbytes for weight in self.weights.model.parameters() if weight.requires_grad), default=0)
+        if largest > self.budget // 20:
+            message += f" The largest weight's gradient takes {format_bytes(largest)}, or twice that if it is tied."
+        return message
 
     def _limit(self) -> int:
         if self.device.type == "cuda":

@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,8 +11,9 @@ from torch import nn
 from ..release import clear_device_cache
 from .siblings import import_sibling
 
-_COPIES_IN_TRAINING = 4  # These are the weight, its gradient and Adam's two moments.
-_MODEL_SHARE = 0.5  # Nothing is streamed if all of those fit in this share of the free memory.
+_MODEL_SHARE = 0.5  # Nothing is streamed if the model fits in this share of the free memory.
+# A trainable weight has a gradient and Adam's two moments. All count twice, as they cannot leave the device later.
+_COPIES_IN_TRAINING = 8
 _TRAINABLE_SHARE = 0.15  # Trainable weights are streamed if they take more than this share of it.
 _STATE_SHARE = 0.1  # The optimizer's state is offloaded if it takes more than this share of it.
 _PIECES_BYTES = 16 * 2**20  # Spilled gradients pass through this much memory, which is not a tensor's.
@@ -134,18 +134,12 @@ class Weights:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """Free the extra resident weights, and make `save_pretrained` write small shards, as it holds each whole."""
+        """Free the extra resident weights, and let `save_pretrained` write a streamed model without holding it."""
         extra, self.extra_bytes = self.extra_bytes, 0
-        is_sharded = self.streams_trainable and hasattr(self.model, "save_pretrained")
-        is_sharded = is_sharded and "save_pretrained" not in vars(self.model)
-        if is_sharded:
-            size = max(sum(weight.nbytes for weight in self.model.parameters()) // 16, 2**26)
-            vars(self.model)["save_pretrained"] = partial(self.model.save_pretrained, max_shard_size=size)
         try:
-            yield
+            with self.handle.saving() if self.handle else nullcontext():
+                yield
         finally:
-            if is_sharded:
-                del vars(self.model)["save_pretrained"]
             self.extra_bytes = extra
 
     def load_saved(self, folder: str) -> None:

@@ -2,9 +2,10 @@
 
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ from .binding import flat
 from .inventory import Candidate, Inventory, take_inventory
 from .mutable import TrainableWeight, streamed_form
 from .plan import CAST_DEPTH, DEPTH, Plan, choose_resident, make_plan, min_budget, min_prefetch_budget
+from .saving import save_in_shards
 from .spill import GradientSpill
 from .stats import Stats
 from .tensor import StreamedTensor, swap_in
@@ -222,10 +224,10 @@ class Handle:
         weakref.finalize(self, self._window.close).atexit = False
         _handles.update(dict.fromkeys(model.modules(), self))
         release_freed_memory()
-        if self._frozen:
+        if self._frozen and not inventory.sources:  # `load_streamed` is known to return a frozen model.
             message = "No parameter was frozen, so all are frozen while streaming. Adapters added later are trainable."
             logger.log(logging.WARNING if streamed else logging.INFO, message)
-        elif streamed and self._spill is None and inventory.fixed_bytes > streamed_bytes:
+        elif streamed and not self._frozen and self._spill is None and inventory.fixed_bytes > streamed_bytes:
             logger.warning(
                 "%d MiB of the model stay in memory, as they are trainable or buffers. To stream all weights, call "
                 "`model.requires_grad_(False)` first.",
@@ -254,6 +256,23 @@ class Handle:
         self.stats.streamed_bytes -= growth
         self.stats.peak_bytes = max(self.stats.peak_bytes, self.stats.resident_bytes)
         release_freed_memory()
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Inside this context, the model's `save_pretrained` holds only about a sixteenth of the model at a time.
+
+        It writes small shards, and deletes the single file of an earlier save in that folder, which would hide them.
+        """
+        model: Any = self._modules[0]()
+        is_peft = hasattr(type(model), "get_base_model")  # peft saves only the adapter.
+        if is_replaced := hasattr(model, "save_pretrained") and not (is_peft or "save_pretrained" in vars(model)):
+            size = sum(weight.nbytes for weight in model.parameters())
+            vars(model)["save_pretrained"] = partial(save_in_shards, model.save_pretrained, self._window, size)
+        try:
+            yield
+        finally:
+            if is_replaced:
+                del vars(model)["save_pretrained"]
 
     def remove(self) -> None:
         """Stop streaming, and load every weight back, with its edits, onto the device that the model was on.

@@ -10,7 +10,8 @@ from torch import Tensor
 from ..private_api import TO_COPY, UNSAFE_VIEW, decompose, is_composite, schema_of, shares_storage
 from . import piecewise
 from .addresses import release_copies
-from .binding import BoundTensor, is_dense
+from .binding import BoundTensor, flat, is_dense
+from .window import Weight
 
 aten = torch.ops.aten
 _COMPARED_AT_ONCE = 2**20  # `torch.equal` reads this many elements at a time.
@@ -172,7 +173,11 @@ def _clone(func: Any, args: Any, kwargs: _Options) -> Any:
     """Run `clone` by reading into new memory, which needs no space in the window."""
     values = args[0].read()
     is_whole = values.untyped_storage().nbytes() == values.nbytes and is_dense(values)
-    return values if is_whole and not kwargs else func(values, **kwargs)
+    values = values if is_whole and not kwargs else func(values, **kwargs)
+    if (clones := args[0]._binding.weight.window.clones) is None or not values.numel():
+        return values
+    weight = Weight(clones, clones.store.put(flat(values)), args[0]._binding.weight.name)
+    return args[0].of(weight, values.dtype, values.shape, values.stride(), 0)
 
 
 def _edit(func: Any, args: Any, kwargs: _Options) -> Any:

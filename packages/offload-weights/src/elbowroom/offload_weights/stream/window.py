@@ -78,6 +78,7 @@ class Window:
         # Weights that have a copy on the device, by number. A copy is read on first use, and again after an edit.
         self._cache: dict[int, tuple[Source, Tensor] | None] = {}
         self.oversized: set[int] = set()  # Unless they are cached, these weights are read outside the window.
+        self.clones: Window | None = None  # While this is set, a weight's clone is stored there and stays streamed.
         self._order = AccessOrder(())
         self._tier: Tier | None = None
         self._has_warned = False
