@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..private_api import TO_COPY, UNSAFE_VIEW, decompose, is_composite, schema_of, shares_storage
+from ..tiers.backing import release_freed_memory
 from . import piecewise
 from .addresses import release_copies
 from .binding import BoundTensor, flat, is_dense
@@ -176,6 +177,7 @@ def _clone(func: Any, args: Any, kwargs: _Options) -> Any:
     values = values if is_whole and not kwargs else func(values, **kwargs)
     if (clones := args[0]._binding.weight.window.clones) is None or not values.numel():
         return values
+    release_freed_memory()  # Each earlier clone has left a hole in glibc's heap.
     weight = Weight(clones, clones.store.put(flat(values)), args[0]._binding.weight.name)
     return args[0].of(weight, values.dtype, values.shape, values.stride(), 0)
 
