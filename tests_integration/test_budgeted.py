@@ -1,7 +1,10 @@
 """`budgeted` and `TrainingBudget`, each held to the same training with no budget."""
 
 import copy
+import json
+import math
 import random
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -291,3 +294,12 @@ def test_resuming_with_no_complete_checkpoint_says_so(folder, tmp_path):
     (tmp_path / "checkpoint-1" / "trainer_state.json").write_text('{"global_st')
     with pytest.raises(ValueError, match="has no complete checkpoint"):
         make("Trainer", folder, tmp_path, "cpu", AMPLE).train(True)
+
+
+def test_the_benchmark_runs(folder, monkeypatch, capsys):
+    pytest.importorskip("trl")
+    script = Path(__file__).parents[1] / "packages/memory-utils/benchmarks/bench_budgeted.py"
+    job = ["DPO", str(folder), True, 2, 8, AMPLE, 2, {}]
+    monkeypatch.setattr(sys, "argv", [str(script), "--job", json.dumps(job)])
+    runpy.run_path(str(script), run_name="__main__")
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["losses"][0] == pytest.approx(math.log(2))
