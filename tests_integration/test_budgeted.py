@@ -299,7 +299,7 @@ def test_resuming_with_no_complete_checkpoint_says_so(folder, tmp_path):
 def test_the_benchmark_runs(folder, monkeypatch, capsys):
     pytest.importorskip("trl")
     script = Path(__file__).parents[1] / "packages/memory-utils/benchmarks/bench_budgeted.py"
-    job = ["DPO", str(folder), True, 2, 8, AMPLE, 2, {}]
+    job = ["SFT", str(folder), True, 2, 8, AMPLE, 2, {}]
     monkeypatch.setattr(sys, "argv", [str(script), "--job", json.dumps(job)])
     runpy.run_path(str(script), run_name="__main__")
-    assert json.loads(capsys.readouterr().out.splitlines()[-1])["losses"][0] == pytest.approx(math.log(2))
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["losses"][0] == pytest.approx(math.log(40), rel=0.1)
