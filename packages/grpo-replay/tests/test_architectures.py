@@ -68,7 +68,9 @@ def test_logps_and_gradients(make_model, make_policy, make_group, plain_logps, c
     for _ in range(2):
         with policy.scoring(groups, training=True) as scores:
             got = scores.logps[scores.mask]
-            gradients = torch.autograd.grad(got, weights, upstream, materialize_grads=True)
+            model.zero_grad()
+            got.backward(upstream)
+    gradients = tuple(torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights)
 
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
     largest = max(gradient.abs().max().item() for gradient in expected_gradients)

@@ -123,7 +123,8 @@ class Policy:
     ) -> Iterator[Scores]:
         """Run one forward pass over a micro-batch, and yield its `Scores`.
 
-        Run backward inside the context, as activation checkpointing repeats parts of the forward pass.
+        Run backward inside the context, as activation checkpointing repeats parts of the forward pass. Use
+        `backward` and not `autograd.grad`, as a trainable head's gradient may go straight to its `grad`.
 
         Args:
             groups: The micro-batch.
