@@ -72,7 +72,7 @@ def test_a_value_head_is_refused_by_grpo(folder, kind):
 @pytest.mark.parametrize(
     ("options", "has_adapter", "message"),
     [
-        ({"weight_budget": "1MiB", "async_grpo": True}, False, "`weight_budget` streams only frozen weights"),
+        ({"weight_budget": "1MiB", "optim": "adafactor"}, False, "`weight_budget` streams only frozen weights"),
         ({"fp8": True}, False, "`fp8` weights cannot be trained"),
         ({"fp8": True, "4-bit": True}, True, "`fp8` and 4-bit quantization"),
         ({"weight_budget": "1MiB", "4-bit": True}, True, "`weight_budget` streams plain or FP8 weights"),
