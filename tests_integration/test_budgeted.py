@@ -101,8 +101,6 @@ def fail_above(model, rows, in_backward=True):
 def test_logs_and_weights_are_those_of_no_budget(folder, tmp_path, device, kind, lora):
     if device == "cuda" and kind != "Trainer":
         pytest.importorskip("triton")
-    if (device, kind) == ("cuda", "DPO") and lora is not None and simulated_cuda.is_active():
-        pytest.skip("Triton's interpreter takes a minute, and the other cases cover its parts")
     trainer = make(kind, folder, tmp_path, device, AMPLE, lora)
     assert "weights are streamed" in trainer.memory_savings
     assert_same(result_of(trainer), result_of(make(kind, folder, tmp_path, device, None, lora)), device == "cpu")
