@@ -18,6 +18,7 @@ from bench_real_size import Job
 from checkpoints import SHAPES
 from elbowroom.grpo_replay import GRPOConfig, GRPOStrategy, GRPOTrainer
 from grpo_runs import run
+from measures import mib
 
 MIB = 2**20
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not simulated_cuda.is_active(), reason="needs the simulated device")]
@@ -71,8 +72,10 @@ def test_a_context_that_is_larger_than_usual_comes_out_of_the_budget(folder):
             self.limit = torch.cuda.get_per_process_memory_fraction() * torch.cuda.mem_get_info()[1]
 
     with simulated_cuda.context_of(2048 * MIB):
-        with pytest.raises(ValueError, match=r"would do is 2\.\d+GiB"):
+        with pytest.raises(ValueError, match="would do is") as refusal:
             run(folder, ["lora"], "cuda", memory_budget="2GiB")
+        held = torch.cuda.memory_allocated() / MIB  # What earlier tests left on the device counts too.
+        assert 2048 < mib("would do is {}", str(refusal.value)) - held < 3072
         run(folder, ["lora"], "cuda", [noted := NotesTheLimit()], memory_budget="5GiB", max_steps=1)
     assert noted.limit == pytest.approx(3072 * MIB)
 
