@@ -77,4 +77,4 @@ def test_every_job_runs_on_a_bare_machine(tmp_path):
     assert results["learning"]["output"].count("on cuda:0") == 2
     assert "toy, generate: " in results["rollout"]["output"]
     assert "times as fast" in results["step"]["output"]
-    assert results["tests"]["counts"] == {"passed": 4}
+    assert results["tests"]["counts"] == {"passed": 5}
