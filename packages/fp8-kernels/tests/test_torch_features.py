@@ -1,6 +1,7 @@
 """FP8 layers under forward-mode AD and DistributedDataParallel."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -40,6 +41,7 @@ def test_ddp_over_gloo(model, tmp_path, caplog, is_adapted):
     try:
         for network in (nn.parallel.DistributedDataParallel(model), alone):
             network(x).sum().backward()
+        gc.collect()  # If DDP outlived the group, it would free that with the GIL held, and might deadlock.
     finally:
         dist.destroy_process_group()
     assert_close(*([w.grad for w in network.parameters() if w.requires_grad] for network in (model, alone)))

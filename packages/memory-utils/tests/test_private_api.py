@@ -1,5 +1,6 @@
 """Contract tests: each one fails if PyTorch changes a private or undocumented API that the package relies on."""
 
+import copy
 import inspect
 import shutil
 import sys
@@ -15,11 +16,15 @@ from torch.nn.parallel import DistributedDataParallel
 from elbowroom.memory_utils import private_api
 from elbowroom.memory_utils.budget.allocator_hook import AllocatorHook, load_allocator_hook
 
+# If DDP holds a group's last reference, it frees the group with the GIL held, and may deadlock with gloo's threads.
+GROUPS = []
+
 
 @pytest.fixture
 def ddp(tmp_path):
     """A DDP wrapper in a process group of one rank, with a frozen weight and with buffers."""
     dist.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    GROUPS.append(dist.group.WORLD)
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     model[0].weight.requires_grad_(False)
     yield DistributedDataParallel(model)
@@ -123,3 +128,22 @@ def test_trls_trainers_keep_their_metrics_and_their_count_of_tokens_where_we_loo
     source = inspect.getsource(getattr(pytest.importorskip("trl"), name))
     assert "self._metrics[mode][" in source
     assert "self._total_train_tokens +=" in source
+
+
+def test_one_models_fused_head_takes_less_memory_for_the_same_result():
+    transformers, utils = pytest.importorskip("transformers"), pytest.importorskip("trl.trainer.utils")
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=40_000)
+    narrowed = transformers.AutoModelForCausalLM.from_config(config).eval()
+    other, ids, results = copy.deepcopy(narrowed), torch.randint(40_000, (1, 128)), []
+    for model in (narrowed, other):
+        utils.add_fused_lm_head(model)
+    private_api.narrow_trl_head(narrowed, 1000)
+    for model in (narrowed, other):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            (loss := model(input_ids=ids, labels=ids, fused_lm_head=True).loss).backward()
+        results.append(
+            (loss, model.lm_head.weight.grad, max(event.self_cpu_memory_usage for event in profile.events()))
+        )
+    torch.testing.assert_close(results[0][:2], results[1][:2])
+    assert results[0][2] < results[1][2] / 4
+    assert inspect.signature(narrowed.forward) == inspect.signature(other.forward)

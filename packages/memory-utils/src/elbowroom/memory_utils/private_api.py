@@ -9,10 +9,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import update_wrapper
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_TRL_HEAD_COLUMNS = "_CHUNKED_LOGPROB_CHUNK_SIZE"
 
 
 def tensor_version(tensor: Tensor) -> int:
@@ -86,6 +90,19 @@ def trl_token_count_restorer(trainer: Any) -> Callable[[], None]:
     """Return a function that puts a TRL trainer's count of tokens back as it is now."""
     count = {name: value for name, value in vars(trainer).items() if name == "_total_train_tokens"}
     return lambda: vars(trainer).update(count)
+
+
+def narrow_trl_head(model: Any, columns: int) -> None:
+    """Make the fused head that TRL has put on this one model take at most `columns` of the vocabulary at a time.
+
+    TRL has that width as a constant of its module, so the model gets a copy of the function with its own globals.
+    """
+    fused = getattr(vars(model).get("forward"), "__func__", None)
+    if isinstance(fused, FunctionType) and fused.__globals__.get(_TRL_HEAD_COLUMNS, 0) > columns:
+        names = fused.__globals__ | {_TRL_HEAD_COLUMNS: columns}
+        narrow = FunctionType(fused.__code__, names, None, fused.__defaults__, fused.__closure__)
+        narrow.__kwdefaults__ = fused.__kwdefaults__
+        model.forward = MethodType(update_wrapper(narrow, fused), model)
 
 
 def attention_implementation(model: Any) -> str | None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..sizes import parse_bytes
 from .splitting import is_paired, split, splittable_rows
 from .step_logs import logs_restorer, merge_logs
-from .trainer_models import has_elementwise_optimizer, stream_models
+from .trainer_models import has_elementwise_optimizer, narrow_heads, stream_models
 from .tuner import Tuner, random_state_restorer
 
 logger = logging.getLogger("elbowroom.memory_utils")
@@ -102,6 +102,8 @@ class _WithinBudget:
         ):
             self._parent.__init__(**arguments)
             tuner.attach(self.model, tuner.room_for(self.model))
+        if tuner.device.type == "cpu":
+            narrow_heads(self.model, getattr(self, "ref_model", None))
 
     @property
     def _parent(self) -> Any:

@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from ..private_api import attention_implementation
+from ..private_api import attention_implementation, narrow_trl_head
 from .tuner import Tuner
 
 _PLACEMENT = "device_map", "max_memory", "offload_folder"
 _ELEMENTWISE = "adamw_torch", "adamw_torch_fused", "sgd", "rmsprop"
+_HEAD_COLUMNS = 2048
 
 
 def has_elementwise_optimizer(arguments: dict[str, Any], tuner: Tuner) -> bool:
@@ -47,6 +48,12 @@ def stream_models(arguments: dict[str, Any], tuner: Tuner, has_reference: bool) 
         same = {"dtype": model.dtype, "attn_implementation": attention_implementation(model)}
         arguments["ref_model"] = _load(tuner, model.name_or_path, False, tuner.room_for() // 4, options | same)
     return is_named
+
+
+def narrow_heads(*models: Any) -> None:
+    """Cut TRL's loss into smaller tiles. On a CPU it holds six at once, which at its own width is 0.8 MiB a token."""
+    for model in (model for model in models if model is not None):
+        narrow_trl_head(model.get_base_model() if hasattr(model, "get_base_model") else model, _HEAD_COLUMNS)
 
 
 def _loading_options(args: Any) -> dict[str, Any]:

@@ -35,7 +35,6 @@ class Weights:
         self.model: Any = None
         self.can_stream_trainable, self.offloads_optimizer = True, False
         self.autocast_dtype: torch.dtype | None = None
-        self._handles: list[Any] = []
         self._lean: dict[Any, int] = {}  # This has the budget that each handle began with.
         self._free = 0
 
@@ -109,7 +108,7 @@ class Weights:
     @property
     def unguarded_bytes(self) -> int:
         """What streaming may add to a CPU's RSS without allocating a tensor: mapped files, and pieces in transit."""
-        return sum(handle.stats.window_bytes for handle in self._handles) + _PIECES_BYTES * self.offloads_optimizer
+        return sum(handle.stats.window_bytes for handle in self._lean) + _PIECES_BYTES * self.offloads_optimizer
 
     @property
     def streamed_bytes(self) -> int:
@@ -154,7 +153,6 @@ class Weights:
 
     def _noted(self, model: Any) -> Any:
         if (handle := self.package.streaming_handle(model)) not in self._lean:
-            self._handles.append(handle)
             self._lean[handle] = handle.stats.budget_bytes
         return model
 
@@ -165,7 +163,7 @@ class Weights:
             handle.remove()
             for weight, requires_grad in trains:
                 weight.requires_grad_(requires_grad)
-            self._handles = [other for other in self._handles if other is not handle]
+            self._lean.pop(handle, None)
         if not getattr(model, "is_quantized", False):
             model.to(self._device)
 
