@@ -17,8 +17,9 @@ from .folder.writing import write_tensors
 from .layout import Layout
 from .private_api import tree_leaves, tree_map_only
 from .safetensors_header import read_header
-from .stream.handle import Device, Handle, checked_plan, resolve_device
+from .stream.handle import Device, Handle, resolve_device
 from .stream.inventory import take_inventory
+from .stream.placement import checked_plan
 from .tiers.backing import MappedFile
 from .tiers.source import Run, Source
 from .tiers.stores import DiskStore, MemoryStore

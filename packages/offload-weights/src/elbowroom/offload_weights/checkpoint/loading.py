@@ -11,8 +11,9 @@ import torch
 
 from ..files import StrPath, read_json
 from ..sizes import parse_bytes
-from ..stream.handle import Device, Handle, mark_oversized, resolve_device, training_store
+from ..stream.handle import Device, Handle, resolve_device
 from ..stream.inventory import take_inventory
+from ..stream.placement import mark_oversized, training_store
 from ..tiers.stores import DiskStore
 from .lazy import LazyTensor
 from .shards import lazy_tensors, local_folder

@@ -18,12 +18,14 @@ from ..tiers.buffer import piece_memory, pieces
 from ..tiers.cpu import CpuTier
 from ..tiers.gpu import Gpu, GpuTier
 from ..tiers.interface import Tier
-from ..tiers.source import ALIGNMENT, Source
-from ..tiers.stores import DiskStore, MemoryStore, Store, misalignment_of, store_below
+from ..tiers.source import Source
+from ..tiers.stores import DiskStore, MemoryStore, Store, misalignment_of
 from .binding import flat
 from .inventory import Candidate, Inventory, take_inventory
 from .mutable import TrainableWeight, streamed_form
-from .plan import CAST_DEPTH, DEPTH, Plan, choose_resident, make_plan, min_budget, min_prefetch_budget
+from .placement import checked_plan, divide, mark_oversized, training_store
+from .plan import CAST_DEPTH, DEPTH, choose_resident
+from .resident import copy_out_of_shared_storage, make_resident, read_as
 from .saving import save_in_shards
 from .spill import GradientSpill
 from .stats import Stats
@@ -34,7 +36,6 @@ logger = logging.getLogger("elbowroom.offload_weights")
 
 Device = torch.device | str | int
 
-_COPIED_AT_ONCE = 2**22  # This many elements are copied at a time.
 _handles: weakref.WeakKeyDictionary[nn.Module, "Handle"] = weakref.WeakKeyDictionary()
 
 
@@ -117,53 +118,6 @@ def resolve_device(model: nn.Module | None, device: Device | None) -> torch.devi
     return torch.device("cuda", index)
 
 
-def checked_plan(inventory: Inventory, budget: int | str | None, depth: int = DEPTH) -> tuple[Plan, int]:
-    """Return the plan and the budget in bytes, or raise `ValueError` if the budget is too small.
-
-    A budget of None means the smallest that allows full prefetching. Idle weights are not part of the plan.
-    """
-    items = [candidate.item for candidate in inventory.candidates if not candidate.is_idle]
-    budget = inventory.fixed_bytes + min_prefetch_budget(items) if budget is None else parse_bytes("budget", budget)
-    if budget < (smallest := inventory.fixed_bytes + min_budget(items)):
-        raise ValueError(
-            f"A budget of {budget} bytes is too small. The smallest that works is {smallest} bytes "
-            f"({-(-smallest * 100 // 2**20) / 100}MiB): {inventory.fixed_bytes} for trainable parameters and buffers, "
-            "and the rest for the largest module's weights."
-        )
-    return make_plan(items, budget - inventory.fixed_bytes, depth), budget
-
-
-def mark_oversized(inventory: Inventory) -> None:
-    """Take out of the plan the few weights that are far larger than the rest, and would otherwise stay resident."""
-    plan, _ = checked_plan(inventory, None)
-    for weight in _divide(inventory, plan)[0] + _divide(inventory, plan)[2]:
-        if 0 < plan.window < weight.item.size:
-            weight.is_idle = weight.is_oversized = True
-
-
-def training_store(
-    inventory: Inventory, budget: int | str | None, device: torch.device, offload_dir: StrPath | None
-) -> Store:
-    """Choose a store that has room for the weights that are streamed and for the gradients."""
-    plan, _ = checked_plan(inventory, budget)
-    size = sum(weight.stored_bytes for weight in _divide(inventory, plan)[1])
-    size += sum(parameter.numel() * parameter.itemsize for parameter in inventory.to_spill.values())
-    return store_below(device, offload_dir, size, "The streamed weights and the gradients")
-
-
-def _divide(inventory: Inventory, plan: Plan) -> tuple[list[Candidate], list[Candidate], list[Candidate]]:
-    """Return the weights that stay plain tensors, those that go to the store, and those of them that are cached.
-
-    A resident weight that has an autocast dtype is cached: it is in the store, and the device keeps its cast copy.
-    """
-    active = [weight for weight in inventory.candidates if not weight.is_idle]
-    resident = [weight for index, weight in enumerate(active) if index in plan.kept]
-    offloaded = [weight for index, weight in enumerate(active) if index not in plan.kept or weight.autocast_dtype]
-    offloaded += [weight for weight in inventory.candidates if weight.is_idle]
-    plain = [weight for weight in resident if not weight.autocast_dtype]
-    return plain, offloaded, [weight for weight in resident if weight.autocast_dtype]
-
-
 class Handle:
     """Controls the streaming of one model. Get it from `stream_weights` or `streaming_handle`.
 
@@ -179,7 +133,7 @@ class Handle:
         frozen = [weight for weight in inventory.candidates if not weight.is_idle and not weight.is_trainable]
         is_cast = device.type == "cpu" and any(weight.source and weight.source.is_cast for weight in frozen)
         plan, budget = checked_plan(inventory, budget, CAST_DEPTH if is_cast else DEPTH)
-        kept, offloaded, cached = _divide(inventory, plan)
+        kept, offloaded, cached = divide(inventory, plan)
         streamed = [weight for weight in offloaded if not weight.is_idle and weight not in cached]
         resident = inventory.fixed_bytes + sum(weight.item.size for weight in kept + cached)
         streamed_bytes = sum(weight.item.size for weight in offloaded if weight not in cached)
@@ -205,10 +159,10 @@ class Handle:
                     new = StreamedTensor.of(weight, tensor.dtype, tensor.shape, tensor.stride(), 0)
                     swap_in(tensor, new.requires_grad_(candidate.is_trainable))
             for tensors in [[tensor] for tensor in inventory.fixed] + [candidate.parameters for candidate in kept]:
-                _make_resident(tensors, inventory.sources.get(id(tensors[0])), device)
+                make_resident(tensors, inventory.sources.get(id(tensors[0])), device)
             if offloaded:
                 for candidate in kept:
-                    _copy_out_of_shared_storage(candidate.parameters)
+                    copy_out_of_shared_storage(candidate.parameters)
             if self._spill is not None:
                 self._spill.start()
         self._always_cached = [streamed_form(weights[candidate]) for candidate in cached]
@@ -319,7 +273,7 @@ class Handle:
         first, source = candidate.parameters[0], candidate.source
         values = None
         if source is None or not first.is_contiguous():
-            values = flat(first if source is None else _read_as(first, source, "cpu"))
+            values = flat(first if source is None else read_as(first, source, "cpu"))
         if candidate.is_trainable:
             weight: Weight = self._store_trainable(candidate, values)
         else:
@@ -342,43 +296,6 @@ class Handle:
             else:
                 weight.write_piece(start, values[start:stop])
         return weight
-
-
-def _read_as(tensor: Tensor, source: Source, device: torch.device | str) -> Tensor:
-    """Read a source, which is in C order, into a new tensor with the shape and strides of `tensor`."""
-    values = source.read(device).view(tensor.shape).data
-    return values if tensor.is_contiguous() else torch.empty_like(tensor, device=device).copy_(values)
-
-
-def _make_resident(tensors: list[Tensor], source: Source | None, device: torch.device) -> None:
-    """Move tensors that share one memory to `device`. If there is a `source`, their values come from it."""
-    first = tensors[0]
-    if source is not None:
-        requires_grad = first.requires_grad
-        swap_in(first, _read_as(first, source, device))
-        first.requires_grad_(requires_grad)
-    elif first.device != device and len(tensors) == 1:
-        first.data = first.to(device)
-        if first.grad is not None:
-            first.grad.data = first.grad.to(device)
-    elif first.device != device:
-        values = flat(first).to(device)
-        for tensor in tensors:
-            tensor.data = values.as_strided(tensor.shape, tensor.stride())
-
-
-def _copy_out_of_shared_storage(tensors: list[Tensor]) -> None:
-    """Give a resident weight separate memory, so that it does not keep a larger buffer or a mapped file alive."""
-    first, storage = tensors[0], tensors[0].untyped_storage()
-    if not storage.resizable() or storage.nbytes() > first.nbytes + ALIGNMENT:
-        misalignment = first.data_ptr() % ALIGNMENT // first.itemsize
-        values = first.new_empty(misalignment + first.numel())[misalignment:]
-        for new, old in zip(values.split(_COPIED_AT_ONCE), flat(first).split(_COPIED_AT_ONCE), strict=True):
-            new.copy_(old)
-            if first.is_cpu and not storage.resizable():  # Otherwise a large head would be in memory twice.
-                page_out(old)
-        for tensor in tensors:
-            tensor.data = values.as_strided(tensor.shape, tensor.stride())
 
 
 def _make_tier(device: torch.device, capacity: int, in_place: bool) -> Tier:
