@@ -123,7 +123,8 @@ def as_if_trained():
     def change(model):
         torch.manual_seed(1)
         for weight in model.parameters():
-            weight.data += weight.requires_grad * 0.1 * torch.randn_like(weight)
+            if weight.is_floating_point():
+                weight.data += weight.requires_grad * 0.1 * torch.randn_like(weight)
         return model
 
     return change

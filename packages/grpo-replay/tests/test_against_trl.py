@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import inspect
 import itertools
 import random
 from pathlib import Path
@@ -12,7 +13,11 @@ import pytest
 import torch
 
 import elbowroom.grpo_replay as ours
-from elbowroom.grpo_replay.config.grpo_config import LOSS_TYPES
+from elbowroom.grpo_replay.algorithms.losses import importance_weights
+from elbowroom.grpo_replay.cli.recipe_rewards import RECIPE_REWARDS
+from elbowroom.grpo_replay.config import trl_options
+from elbowroom.grpo_replay.config.grpo_config import LOSS_TYPES, OPTIONS
+from elbowroom.grpo_replay.config.notices import notices
 from elbowroom.grpo_replay.inference.engine import LocalEngine
 
 trl = pytest.importorskip("trl")
@@ -51,6 +56,7 @@ def make_pair(model_folder, tokenizer, tmp_path):
         {},
         {"epsilon": 0.1, "epsilon_high": 0.28, "beta": 0.3},
         {"delta": 1.4, "beta": 0.1, "use_bias_correction_kl": False, "sapo_temperature_neg": 2.0},
+        {"off_policy_mask_threshold": 0.1, "beta": 0.1, "vespo_k_neg": 1.0, "vespo_lambda_pos": 0.5},
     ],
 )
 @pytest.mark.parametrize("level", ["token", "sequence"])
@@ -109,6 +115,13 @@ def lora():
         {"loss_type": "sapo", "entropy_coef": 0.05, "max_grad_norm": 0.1},
         {"optim": "adamw_torch", "weight_decay": 0.5, "adam_epsilon": 1e-3, "learning_rate": 1e-2},
         {"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 1},
+        {"top_entropy_quantile": 0.37, "entropy_coef": 0.05, "num_iterations": 2, "beta": 0.1},
+        {"use_adaptive_entropy": True, "entropy_target": 5.0, "entropy_coef": 0.1, "entropy_coef_delta": 0.2},
+        {"use_adaptive_entropy": True, "entropy_coef": 0.01, "top_entropy_quantile": 0.6},
+        {"loss_type": "vespo", "num_iterations": 2, "off_policy_mask_threshold": -0.05},
+        {"loss_type": "luspo", "importance_sampling_level": "sequence", "num_iterations": 2, "learning_rate": 0.02},
+        {"optim_args": "momentum=0.9,nesterov=true", "weight_decay": 0.1},
+        {"optim": "adagrad", "optim_args": "eps=1e-2", "learning_rate": 0.01},
     ],
     ids=lambda options: "-".join(options) or "defaults",
 )
@@ -158,15 +171,24 @@ def test_epochs_last_as_many_steps(make_pair, digit_reward, rows, accumulation, 
     assert mine.global_step == theirs.global_step
 
 
-def test_every_trl_option_is_taken_at_its_default_and_ours_have_the_same_defaults():
+def test_every_trl_option_is_of_one_kind_and_has_trls_default():
     fields = [field for field in dataclasses.fields(trl.GRPOConfig) if field.init]
     defaults = {f.name: f.default_factory() if f.default is dataclasses.MISSING else f.default for f in fields}
-    defaults["log_completions"] = None
-    shared = defaults.keys() & ours.GRPOConfig.__dataclass_fields__.keys()
-    assert ours.GRPOConfig(**defaults) == ours.GRPOConfig(vllm_mode="colocate", vllm_server_host="0.0.0.0")
-    for name in defaults.keys() - shared:
-        with pytest.raises(ValueError, match=f"`{name}` is not supported"):
-            ours.GRPOConfig(**{name: "something else"})
+    listed = [*trl_options.IMPLEMENTED, *trl_options.NEEDLESS, *trl_options.REFUSED]
+    assert len(listed) == len(set(listed))
+    assert defaults.keys() <= set(listed)
+    assert set(trl_options.IMPLEMENTED) <= OPTIONS.keys()
+    config = ours.GRPOConfig(**defaults | {"log_completions": None})
+    assert config.to_dict() == ours.GRPOConfig(vllm_mode="colocate", vllm_server_host="0.0.0.0").to_dict()
+    assert notices(config) == []
+
+
+def test_every_method_of_trls_trainer_is_ours_too_or_cannot_be_overridden():
+    harmless = "_send_telemetry", "predict", "hyperparameter_search"
+    methods = (name for name in dir(trl.GRPOTrainer) if inspect.isfunction(getattr(trl.GRPOTrainer, name)))
+    for name in (name for name in methods if not hasattr(ours.GRPOTrainer, name) and name not in harmless):
+        with pytest.raises(ValueError, match=f"never calls:\n- `{name}`"):
+            type("Mine", (ours.GRPOTrainer,), {name: lambda self: None})("absent")
 
 
 @pytest.mark.parametrize(
@@ -283,3 +305,31 @@ def test_same_images_give_the_same_weights_and_logs(vision, digit_reward, tmp_pa
     for got, expected in zip(mine.state.log_history[:2], theirs.state.log_history[:2], strict=True):
         del expected["step_time"]
         assert {name: got.get(name) for name in expected} == pytest.approx(expected, rel=2e-3, abs=2e-5)
+
+
+@pytest.mark.parametrize("mode", ["token_truncate", "token_mask"])
+def test_vespo_and_the_off_policy_mask_with_importance_weights(make_pair, digit_reward, mode):
+    options = {"vllm_importance_sampling_mode": mode, "vllm_importance_sampling_clip_max": 1.2}
+    mine, theirs = make_pair(digit_reward, loss_type="vespo", off_policy_mask_threshold=0.05, **options)
+    torch.manual_seed(0)
+    logps = (-torch.rand(8, 5) * 3).requires_grad_()
+    old, sampled, advantages = *(logps.detach() + torch.randn(2, 8, 5) / 4), torch.randn(8)
+    mask = torch.arange(5) < torch.tensor([5, 1, 2, 3, 2, 5, 1, 4])[:, None]
+    theirs._get_per_token_logps_and_entropies = lambda *_, **__: (logps, torch.zeros(8, 5), None)
+    theirs.current_gradient_accumulation_steps, theirs.use_vllm = 1, True
+    inputs = dict.fromkeys(("prompt_ids", "prompt_mask", "completion_ids", "completion_mask"), mask.long())
+    inputs |= {"advantages": advantages, "old_per_token_logps": old, "sampling_per_token_logps": sampled}
+    expected = theirs._compute_loss(theirs.model, inputs | {"num_items_in_batch": mask.sum()})
+    weights = importance_weights(old, sampled, mask, mine.args)
+    loss = ours.policy_loss(logps, old, advantages, mask, mine.args, weights=weights, sampling_logps=sampled).loss
+    torch.testing.assert_close(torch.autograd.grad(loss, logps), torch.autograd.grad(expected, logps))
+
+
+def test_the_rewards_that_trls_recipes_name_give_trls_values():
+    from trl import rewards
+
+    rng, parts = random.Random(0), ["<think>", "</think>", "a", "\n"]
+    chats = [[{"role": "assistant", "content": "".join(rng.choices(parts, k=4))}] for _ in range(200)]
+    assert RECIPE_REWARDS["think_format_reward"](chats) == rewards.think_format_reward(chats)
+    ids = [[0] * length for length in (1, 1024, 1025, 1200, 1280, 1281)]
+    assert RECIPE_REWARDS["get_soft_overlong_punishment"](ids) == rewards.get_soft_overlong_punishment(1280, 256)(ids)

@@ -97,7 +97,7 @@ def test_a_reward_that_breaks_is_named_and_the_training_so_far_is_kept(model_fol
         ("--reward length(target=3,goal=2)", {}, "has no option `goal`"),
         ("--reward my_rewards.py:vowel", {}, "Did you mean `vowels`"),
         ("--reward none.py:f", {}, "Could not import none.py"),
-        ("--use_liger_kernel", {}, "`use_liger_kernel` is not supported"),
+        ("--deepspeed z.json", {}, "`deepspeed` is not supported"),
         ("--async-grpo --sequence-parallel", {}, "`sequence_parallel` and `async_grpo`"),
         ("--learning-rat 1", {}, "Did you mean `learning_rate`"),
         ("--max-steps many", {}, "`max_steps` must be a whole number, not 'many'"),

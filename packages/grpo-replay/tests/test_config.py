@@ -9,19 +9,26 @@ import pytest
 from transformers import HfArgumentParser, IntervalStrategy, TrainerCallback
 
 from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
+from elbowroom.grpo_replay.config.trl_options import ABSENT
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"use_liger_kernel": True}, "`use_liger_kernel` is not supported"),
+        ({"deepspeed": "zero3.json"}, "`deepspeed` is not supported. Set `fsdp=True`"),
         ({"use_vllm": True, "vllm_mode": "colocate"}, "'colocate' is not supported"),
         ({"fsdp": "full_shard offload"}, "`fsdp` must be"),
         ({"fsdp": True, "async_grpo": True}, "`fsdp` cannot be used with `async_grpo`"),
         ({"learning_rat": 1}, "no option `learning_rat`. Did you mean `learning_rate`"),
-        ({"warmup_ratio": 0.1}, "`warmup_ratio`.*`warmup_steps`"),
-        ({"loss_type": "vespo"}, "`loss_type` must be one of .* not 'vespo'"),
-        ({"report_to": ["mlflow"]}, "not 'mlflow'"),
+        ({"no_cuda": True}, "`no_cuda`.*`use_cpu`"),
+        ({"loss_type": "ppo"}, "`loss_type` must be one of .* not 'ppo'"),
+        ({"report_to": ["aim"]}, "not 'aim'"),
+        ({"optim": "lomo"}, "steps before a gradient is whole"),
+        ({"optim_args": "amsgrad=true"}, "`optim_args` would be ignored"),
+        ({"optim": "sgd", "optim_args": "momentum"}, "must have the form"),
+        ({"optim": "adamw_torch_8bit", "offload_optimizer": True}, "is for torch's AdamW and SGD"),
+        ({"use_vllm": True, "vllm_gpu_memory_utilization": 0.2}, "is for vLLM in this process"),
+        ({"loss_type": "vespo", "async_grpo": True}, "'token_truncate' or 'token_mask'"),
         ({"generation_kwargs": {"num_beams": 2}}, "`num_beams`"),
         ({"generation_kwargs": {"top_p": 2}}, "`top_p` must be at most 1"),
         ({"temperature": 0}, "`temperature` must be above 0"),
@@ -29,7 +36,7 @@ from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
         ({"beta": float("nan")}, "`beta` must be a number"),
         ({"max_steps": 2.5}, "`max_steps` must be a whole number"),
         ({"num_generations": 1}, "`num_generations` must be at least 2"),
-        ({"num_generations": 3}, "divisible by `num_generations`"),
+        ({"num_generations": 3, "steps_per_generation": 1}, "divisible by `num_generations`"),
         ({"generation_batch_size": 12}, "multiple of `per_device_train_batch_size`"),
         ({"generation_batch_size": 16, "steps_per_generation": 4}, "not both"),
         ({"bf16": True, "fp16": True}, "not both"),
@@ -43,9 +50,9 @@ def test_refusals_name_the_option(options, message):
 
 
 def test_an_absent_option_cannot_be_set_later_either():
-    config = GRPOConfig(push_to_hub=False)
-    with pytest.raises(ValueError, match="`push_to_hub`"):
-        config.push_to_hub = True
+    config = GRPOConfig(ignore_data_skip=False)
+    with pytest.raises(ValueError, match="`ignore_data_skip`"):
+        config.ignore_data_skip = True
 
 
 def test_values_are_settled_as_in_trl():
@@ -89,10 +96,10 @@ def test_options_that_are_assigned_later_are_checked_and_take_effect(make_model,
     assert (config.generation_batch_size, config.report_to) == (16, [])
     assert dataclasses.replace(config, per_device_train_batch_size=8).generation_batch_size == 8
 
-    for name in ("warmup_ratio", "learning_rte"):
+    for name in ("logging_dir", "learning_rte"):
         with pytest.raises(ValueError, match=f"no option `{name}`"):
             setattr(config, name, 0.5)
-    config.num_generations = 32
+    config.num_generations, config.generation_batch_size = 32, 16
     with pytest.raises(ValueError, match="must be divisible by `num_generations`"):
         GRPOTrainer(make_model(), digit_reward, config, processing_class=tokenizer)
 
@@ -103,7 +110,7 @@ def test_transformers_parser_reads_a_mapping_as_json():
 
 
 def test_help_describes_every_option():
-    for option in dataclasses.fields(GRPOConfig):
+    for option in (field for field in dataclasses.fields(GRPOConfig) if field.name not in ABSENT):
         assert f" {option.name}: " in GRPOConfig.__doc__
         assert option.metadata["help"].endswith((".", '."'))
 

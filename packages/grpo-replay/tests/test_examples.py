@@ -41,6 +41,14 @@ def test_benchmarks_run_on_a_tiny_model(make_model, tmp_path, monkeypatch, capsy
     assert expected in capsys.readouterr().out
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_merge_benchmark_runs_on_a_tiny_model(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(PACKAGE / "benchmarks")
+    monkeypatch.setattr(sys, "argv", ["bench_merge.py", "--layers", "1", "--width", "64", "--runs", "bf16"])
+    runpy.run_path(str(PACKAGE / "benchmarks/bench_merge.py"), run_name="__main__")
+    assert re.search(r"bf16: .* peak 0\.\d+ GiB", capsys.readouterr().out)
+
+
 @needs_auto_processor
 def test_the_image_benchmark_runs_on_a_tiny_model(vision, tmp_path, monkeypatch, capsys):
     pytest.importorskip("datasets")

@@ -31,7 +31,7 @@ CASES = {
     "a circular alias": ("--config c.yaml", "c.yaml", ["reward: &a [*a]"], "inside its own anchor"),
     "large YAML": ("--config c.yaml", "c.yaml", ["# a comment\n" * 2**17], "limit of 1 MiB"),
     "a nested flag": (f"--generation-kwargs {DEEP}", "x", [], "limit of 100 levels"),
-    "a nested flag of TRL's": (f"--push-to-hub {DEEP}", "x", [], "limit of 100 levels"),
+    "a nested flag of TRL's": (f"--deepspeed {DEEP}", "x", [], "limit of 100 levels"),
     "a nested reward": (f"--reward length(target={DEEP})", "x", [], "Python literals"),
     "a nested cell": ("--dataset d.csv", "d.csv", [f"prompt\n{CHAT_CELL}"], "line 2: values are nested"),
     "nested JSON": ("--dataset d.jsonl", "d.jsonl", [f'{{"prompt": "a", "b": {DEEP}}}'], "limit of 100 levels"),

@@ -29,7 +29,7 @@ def test_a_second_live_run_is_refused_and_changes_nothing(make_trainer, tmp_path
                 make_trainer().train()
 
     make_trainer(callbacks=[Intrude()]).train()
-    assert [path.name for path in (tmp_path / "run").iterdir()] == ["metrics.jsonl"]
+    assert {path.name for path in (tmp_path / "run").iterdir()} == {"metrics.jsonl", "samples.jsonl", "report.html"}
     assert [json.loads(line)["step"] for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()] == [1, 2]
 
 
@@ -106,7 +106,7 @@ def test_a_start_that_fails_leaves_the_metrics_where_they_are(make_trainer, tmp_
     make_trainer().train()
     with pytest.raises(ValueError, match="ZeroDivision"):
         make_trainer(reward=lambda **_: 1 / 0).train()
-    assert [path.name for path in (tmp_path / "run").iterdir()] == ["metrics.jsonl"]
+    assert {path.name for path in (tmp_path / "run").iterdir()} == {"metrics.jsonl", "samples.jsonl", "report.html"}
 
 
 def test_a_run_does_not_move_its_own_base_model_aside(make_trainer, lora, tmp_path):

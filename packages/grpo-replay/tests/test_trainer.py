@@ -167,7 +167,7 @@ def test_callbacks_see_transformers_events_in_order_and_can_stop_the_run(make_tr
     assert make_trainer(callbacks=[Listener], **options).train().global_step == 1
     assert " ".join(events) == (
         "init_end train_begin epoch_begin step_begin pre_optimizer_step optimizer_step step_end "
-        "log log evaluate epoch_end save log train_end"
+        "log prediction_step prediction_step prediction_step log evaluate epoch_end save log train_end"
     )
 
 
@@ -228,7 +228,8 @@ def test_a_failed_save_leaves_the_last_one_whole(make_trainer, tmp_path, monkeyp
     monkeypatch.setattr(trainer.processing_class, "save_pretrained", full_disk)
     with pytest.raises(OSError, match="No space"):
         trainer.save_model()
-    assert {p.name: p.read_bytes() for p in (tmp_path / "run").iterdir() if p.name != "metrics.jsonl"} == before
+    reports = "metrics.jsonl", "samples.jsonl", "report.html"
+    assert {p.name: p.read_bytes() for p in (tmp_path / "run").iterdir() if p.name not in reports} == before
 
 
 def test_a_bf16_checkpoint_loads_in_float32_unless_asked(make_trainer, make_model, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from .rollout.replay import ReplayBuffer
 if TYPE_CHECKING:
     from .algorithms.advantages import compute_advantages
     from .algorithms.losses import kl_divergence, policy_loss
+    from .merge.merge import merge_adapter
     from .model.forward.logprobs import chunked_logprobs
     from .trainer.strategy import AsyncGRPOTrainer, GRPOStrategy, SequenceParallelGRPOTrainer
     from .trainer.trainer import GRPOTrainer
@@ -29,11 +30,18 @@ __all__ = [
     "chunked_logprobs",
     "compute_advantages",
     "kl_divergence",
+    "merge_adapter",
     "policy_loss",
 ]
 
 # These need torch, which takes seconds to import. The command line checks its input before that.
-_LAZY_MODULES = ("algorithms.advantages", "algorithms.losses", "model.forward.logprobs", "trainer.strategy")
+_LAZY_MODULES = (
+    "algorithms.advantages",
+    "algorithms.losses",
+    "model.forward.logprobs",
+    "trainer.strategy",
+    "merge.merge",
+)
 
 if not TYPE_CHECKING:
 

@@ -5,6 +5,15 @@ class InputError(ValueError):
     """An option, a model, a file or a row cannot be used. The message is complete without a traceback."""
 
 
+class OptionErrors(InputError):
+    """All that is wrong with a set of options. `args` has a message for each fault."""
+
+    def __str__(self) -> str:
+        if len(self.args) == 1:
+            return str(self.args[0])
+        return "\n- ".join([f"There are {len(self.args)} faults in the options:", *self.args])
+
+
 class RewardError(ValueError):
     """A reward function raised, or did not return one finite number or None for each completion."""
 

@@ -72,6 +72,7 @@ class Completion:
         loss_mask: Whether the model wrote each token. None means that it wrote them all.
         prompt: What it follows, if that is not its group's prompt, as after an environment's `reset`.
         images: Those in the tools' results, with an entry for each reply that has any.
+        entropies: The policy's entropy at each token, during a step that has `top_entropy_quantile`.
     """
 
     token_ids: tuple[int, ...]
@@ -85,6 +86,7 @@ class Completion:
     loss_mask: tuple[bool, ...] | None = None
     prompt: Prompt | None = None
     images: tuple[Images, ...] = ()
+    entropies: tuple[float, ...] | None = None
 
     @property
     def length(self) -> int:

@@ -11,6 +11,7 @@ from ..config import GRPOConfig
 from ..config.settings import LossSettings
 
 _LARGEST_REPLAY_RATIO = 2.0
+_VESPO_LOG_RATIOS = math.log(1e-8), 20.0
 
 
 class PolicyLoss(NamedTuple):
@@ -57,6 +58,8 @@ def policy_loss(
     step_tokens: int | None = None,
     replayed: Tensor | None = None,
     weights: Tensor | None = None,
+    sampling_logps: Tensor | None = None,
+    entropy_mask: Tensor | None = None,
 ) -> PolicyLoss:
     """Compute the policy loss that `config.loss_type` names, plus `config.beta` times the KL penalty.
 
@@ -65,6 +68,8 @@ def policy_loss(
     - "dr_grpo": the same, divided by a constant length (Dr. GRPO, arXiv:2503.20783).
     - "cispo": REINFORCE with a clipped importance weight (MiniMax-M1, arXiv:2506.13585).
     - "sapo": a sigmoid gate in place of the clip (SAPO, arXiv:2511.20347).
+    - "luspo": the clipped ratio, summed over each completion (LUSPO, arXiv:2602.05261).
+    - "vespo": REINFORCE with a smooth weight for each completion (VESPO, arXiv:2602.10693).
 
     `importance_sampling_level="sequence"` takes one ratio for each completion (GSPO, arXiv:2507.18071).
 
@@ -81,14 +86,20 @@ def policy_loss(
         replayed: [completions], true for those from a replay buffer. Their ratio is capped at 2 where the loss
             does not bound it.
         weights: Importance weights, [completions, tokens]. They multiply the objective, and not the KL penalty.
+        sampling_logps: What `config.off_policy_mask_threshold` compares `logps` with, if that is not `old_logps`.
+        entropy_mask: [completions, tokens], true for the tokens whose objective counts. It is needed if
+            `config.top_entropy_quantile` is below 1, as that quantile is one of a whole step.
 
     Returns:
         A named tuple of the scalar `loss` and each token's `kl`, `clipped_low` and `clipped_high`.
 
     Raises:
-        ValueError: The shapes do not match, or `ref_logps` is needed and missing.
+        ValueError: The shapes do not match, or `ref_logps` or `entropy_mask` is needed and missing.
     """
     _check_shapes(logps, advantages, old_logps=old_logps, mask=mask, ref_logps=ref_logps, weights=weights)
+    _check_shapes(logps, advantages, sampling_logps=sampling_logps, entropy_mask=entropy_mask)
+    if config.top_entropy_quantile < 1 and entropy_mask is None:
+        raise ValueError("`top_entropy_quantile` is below 1, so the loss needs `entropy_mask`.")
     mask = mask.bool()
     logps = logps.masked_fill(~mask, 0.0)
     token_log_ratio = logps - old_logps.masked_fill(~mask, 0.0)
@@ -98,12 +109,22 @@ def policy_loss(
         log_ratio = token_log_ratio.sum(1, keepdim=True) / lengths.clamp(min=1)
 
     objective, divisor = _LOSSES[config.loss_type]
+    if config.loss_type == "vespo":  # Its own weight takes the place of the importance weights.
+        weights = vespo_weights(token_log_ratio, advantages, mask, weights, config) * (
+            mask if weights is None else weights > 0
+        )
     if replayed is not None:
         token_log_ratio = _cut_off(token_log_ratio, replayed)
         if objective is _clipped_ratio and config.delta is None:
             log_ratio = _cut_off(log_ratio, replayed & (advantages < 0))
     gain, clipped_low, clipped_high = objective(log_ratio.exp(), advantages[:, None], logps, config)
     token_losses, kl = -gain if weights is None else -gain * weights.where(mask, 0.0), torch.zeros_like(logps)
+    if config.off_policy_mask_threshold is not None:
+        fall = ((old_logps if sampling_logps is None else sampling_logps) - logps.detach()).where(mask, 0.0)
+        is_close = fall.sum(1, keepdim=True) / lengths.clamp(min=1) <= config.off_policy_mask_threshold
+        token_losses = token_losses * (is_close | (advantages[:, None] >= 0))
+    if entropy_mask is not None:
+        token_losses = token_losses * entropy_mask
     if config.beta:
         if ref_logps is None:
             raise ValueError(f"`beta` is {config.beta}, so the loss needs `ref_logps`.")
@@ -130,6 +151,24 @@ def importance_weights(logps: Tensor, sampling_logps: Tensor, mask: Tensor, conf
     high = config.vllm_importance_sampling_clip_max or torch.finfo(ratio.dtype).max
     bounded = ratio.clamp(config.vllm_importance_sampling_clip_min, high)
     return bounded if bounding == "truncate" else ratio.where(ratio == bounded, 0.0)
+
+
+@torch.no_grad()
+def vespo_weights(
+    log_ratio: Tensor, advantages: Tensor, mask: Tensor, weights: Tensor | None, config: GRPOConfig | LossSettings
+) -> Tensor:
+    """Compute `w**k * exp(decay * (1 - w))`, [completions, 1], where `w` is a completion's whole probability ratio.
+
+    Importance `weights` are a part of that ratio. A token whose weight is 0 is left out of it.
+    """
+    least, most = _VESPO_LOG_RATIOS
+    log_ratio = log_ratio.clamp(-most, most)
+    if weights is not None:
+        log_ratio, mask = log_ratio + weights.log().clamp(least, most), mask & (weights > 0)
+    log_w, is_negative = log_ratio.where(mask, 0.0).sum(1, keepdim=True).clamp(least, most), advantages[:, None] < 0
+    k = torch.where(is_negative, config.vespo_k_neg, config.vespo_k_pos)
+    decay = torch.where(is_negative, config.vespo_lambda_neg, config.vespo_lambda_pos).clamp(min=1e-4)
+    return (k * log_w - decay * log_w.expm1()).exp().nan_to_num(0.0, 0.0, 0.0)
 
 
 def _cut_off(log_ratio: Tensor, rows: Tensor) -> Tensor:
@@ -175,6 +214,11 @@ def _soft_gate(ratio: Tensor, advantages: Tensor, logps: Tensor, config: _Option
     return 4 / sharpness * torch.sigmoid(sharpness * (ratio - 1)) * advantages, never, never
 
 
+def _reinforce(ratio: Tensor, advantages: Tensor, logps: Tensor, config: _Options) -> _Gain:
+    never = torch.zeros_like(ratio, dtype=torch.bool)
+    return advantages * logps, never, never
+
+
 class _Counts(NamedTuple):
     lengths: Tensor  # [completions, 1]
     completions: int
@@ -190,4 +234,6 @@ _LOSSES: dict[str, tuple[_Objective, Callable[[_Counts], Tensor | int]]] = {
     "dapo": (_clipped_ratio, lambda n: n.tokens),
     "cispo": (_clipped_weight, lambda n: n.tokens),
     "sapo": (_soft_gate, lambda n: n.lengths * n.completions),
+    "luspo": (_clipped_ratio, lambda n: n.completions),
+    "vespo": (_reinforce, lambda n: n.tokens),
 }

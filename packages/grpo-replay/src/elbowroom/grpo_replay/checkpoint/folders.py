@@ -15,6 +15,7 @@ from ..errors import InputError
 from ..files.output_dir import CHECKPOINTING, scratch_folder, set_folder_aside
 
 MANIFEST = "checkpoint.json"
+ONLY_FOR_RESUMING = (MANIFEST, "progress.json", "training_state.pt")
 _FORMAT = 1
 _CHUNK = 2**22
 

@@ -75,7 +75,7 @@ class CheckpointManager:
         self._ranks, self._output_dir = policy.hardware.ranks, Path(options["output_dir"])
         self._run_id = secrets.token_hex(8)
         self._folders: CheckpointFolders | None = None
-        self.first_step = 0
+        self.first_step, self._has_only_model, self._is_rewound = 0, False, False
         self.last_folder: Path | None = None
         self.last_step: int | None = None
 
@@ -84,6 +84,11 @@ class CheckpointManager:
         folder, self._run_id = self._ranks.run_on_rank_0(lambda: find_checkpoint(wanted, self._output_dir))
         # The first checkpoints of format 1 have fewer options in their progress, and no `model`.
         progress = _read_json(folder / _PROGRESS)
+        if progress.get("has_only_model"):
+            raise InputError(
+                f"{folder} was written with `save_only_model`, so it has no optimiser to resume. To start anew from "
+                "its weights, pass it as `model`."
+            )
         options = _read_json(folder / "grpo_config.json") | progress["options"]
         check_options(options, self._options, folder)
         adapter = progress["model"]["adapter"] if "model" in progress else _read_json(folder / "adapter_config.json")
@@ -112,6 +117,11 @@ class CheckpointManager:
         for change in self._changes if self._ranks.index == 0 else ():
             logger.warning(change)
 
+    def restore_weights(self, folder: Path) -> None:
+        """Load only the trainable weights from one of this run's checkpoints."""
+        self._is_rewound = True
+        load_weights(read_tensors(folder, self._offloading, mmap=True)["weights"], trainable(self._policy.model))
+
     def check_base_not_overwritten(self, max_steps: int) -> None:
         """Refuse an adapter whose base model is a `checkpoint-N` that this run may have to move aside."""
         model, base = self._policy.model, Path(self._policy.model.name_or_path)
@@ -130,24 +140,27 @@ class CheckpointManager:
         if snapshot.random is not None:
             set_random_state(snapshot.random, self._policy.device)
 
-    def save(self, snapshot: Snapshot, alone: bool = False, is_partly_updated: bool = False) -> None:
+    def save(
+        self, snapshot: Snapshot, alone: bool = False, is_partly_updated: bool = False, only_model: bool = False
+    ) -> None:
         """Write a checkpoint. With `alone`, rank 0 of an unsharded model saves without the other ranks.
 
         One that `is_partly_updated` has some of the next step's update. It is marked, and replaces no older one.
+        With `only_model`, it has nothing to resume from.
         """
         model, state, ranks = self._policy.model, snapshot.state, Ranks() if alone else self._ranks
         folder, is_writer = folder_for(self._output_dir, state.global_step), ranks.index == 0
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(folder)
         unsharded = unsharded_state(model, ranks)
-        reference = self._reference.state_dict() if self._reference else _NO_REFERENCE
+        reference = self._reference.state_dict() if self._reference and not only_model else _NO_REFERENCE
         tensors = {
             "weights": {name: unsharded[name] if unsharded else weight for name, weight in trainable(model).items()},
             "reference": gathered({name: weight.detach() for name, weight in reference["weights"].items()}, is_writer),
-            "stepper": gathered(self._optimizer.state_dict(), is_writer),
+            "stepper": {} if only_model else gathered(self._optimizer.state_dict(), is_writer),
             "random": ranks.gather(snapshot.random),
         }
-        progress = snapshot.progress | {
+        progress = ({"has_only_model": True} if only_model else snapshot.progress) | {
             "options": {name: self._options[name] for name in STORED_OPTIONS},
             "model": {name: value for name, value in vars(self._identity).items() if name != "architecture"},
             "architecture": self._identity.architecture,
@@ -171,7 +184,11 @@ class CheckpointManager:
                 raise CheckpointWriteError(getattr(error, "errno", None), message) from error
 
         ranks.run_on_rank_0(write)
-        self.last_step, self.last_folder = state.global_step, folder
+        self.last_step, self.last_folder, self._has_only_model = state.global_step, folder, only_model
+
+    def needs_saving(self, step: int) -> bool:
+        """Tell whether this step lacks a checkpoint to resume from, while the model still has the step's weights."""
+        return not self._is_rewound and (self.last_step != step or self._has_only_model)
 
     def describe_last(self) -> str:
         """Return a sentence for an error message that names the last complete checkpoint."""

@@ -32,12 +32,14 @@ def write_tensors(folder: Path, state: dict[str, Any], offloading: Any = None) -
     save(_plain(state | {"weights": weights}), folder / _FILE)
 
 
-def read_tensors(folder: Path, offloading: Any = None) -> dict[str, Any]:
+def read_tensors(folder: Path, offloading: Any = None, mmap: bool = False) -> dict[str, Any]:
     """Read `training_state.pt` without running code, and fill in the weights that the model's files hold.
 
-    With `offloading`, the offload-weights package, large tensors are read only as they are used.
+    With `mmap`, or with `offloading`, the offload-weights package, large tensors are read only as they are used.
     """
-    load = offloading.load_state if offloading else partial(torch.load, map_location="cpu", weights_only=True)
+    load = (
+        offloading.load_state if offloading else partial(torch.load, map_location="cpu", weights_only=True, mmap=mmap)
+    )
     try:
         state: dict[str, Any] = load(folder / _FILE)
     except pickle.UnpicklingError:

@@ -1,8 +1,11 @@
-"""The options of `elbowroom-grpo train`, from a YAML file, flags or both."""
+"""The options of a command, from a YAML file, flags or both."""
 
 import argparse
 import contextlib
-from dataclasses import dataclass
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import NoneType
 from typing import Any
@@ -11,75 +14,16 @@ import yaml
 
 from ..config import GRPOConfig
 from ..config.grpo_config import OPTIONS
-from ..config.options import option, options_of
-from ..config.trl_options import HARMLESS_VALUES, refuse_unless_harmless
+from ..config.trl_options import ABSENT, no_such_option
 from ..config.validation import scaling_name
-from ..errors import InputError
+from ..errors import InputError, OptionErrors
+from .job import JOB_OPTIONS, Job
+from .recipes import RECIPE_KEYS, Entry, translate
 from .yaml_text import parse_yaml, read_yaml
 
+logger = logging.getLogger(__name__)
 
-@dataclass
-class Job:
-    """The options for what the Python API takes as objects. They have TRL's command-line names where those exist.
-
-    Args:
-        model_name_or_path: A hub name or a folder.
-        model_revision: The model's branch, tag or commit.
-        dtype: The dtype to load the weights in.
-        attn_implementation: transformers' attention implementation, used where prompts are not shared.
-        load_in_4bit: Quantize the base to NF4 with bitsandbytes, and train LoRA on it.
-        reward_funcs: exact_match, numeric_answer, 'regex_format(pattern="...")', 'length(target=N)', module.function,
-            file.py:function, or model:NAME for a reward model.
-        tools: Functions that the model may call, each as module.function or file.py:function.
-        environment_factory: An environment's class, as module.Class, file.py:Class or 'file.py:Class(size=3)'. Give
-            several as NAME=file.py:Class, for the data's `environment` column to choose from.
-        rollout_func: A function that makes the rollouts, as module.function or file.py:function.
-        dataset_name: A .jsonl, .json, .csv, .tsv or .parquet file, a folder or a hub name.
-        dataset_config: The hub data set's configuration.
-        dataset_train_split: The split to train on.
-        dataset_test_split: The split to evaluate on.
-        eval_dataset_name: Held-out data, in the same forms. Evaluated at the end.
-        prompt_column: The column with the prompt. By default it is prompt, or else messages.
-        image_column: The column with the path of an image, or a list of paths, from the data's folder. Implies as_chat.
-        as_chat: Send each text prompt as a user's message, through the chat template.
-        system_prompt: A system message for chats that have none. Implies as_chat.
-        use_peft: Train a LoRA adapter. By default it is on if a lora option or load_in_4bit is given.
-        lora_r: LoRA's rank.
-        lora_alpha: LoRA's scale, times its rank.
-        lora_dropout: Dropout on LoRA's input.
-        lora_target_modules: The layers to adapt. By default they are all-linear.
-    """
-
-    model_name_or_path: str | None = None
-    model_revision: str | None = None
-    dtype: str | None = option(None, choices=("auto", "bfloat16", "float16", "float32"))
-    attn_implementation: str | None = None
-    load_in_4bit: bool = False
-    reward_funcs: list[Any] | None = None
-    tools: list[Any] | None = None
-    environment_factory: list[Any] | None = None
-    rollout_func: str | None = None
-    dataset_name: str | None = None
-    dataset_config: str | None = None
-    dataset_train_split: str = "train"
-    dataset_test_split: str = "test"
-    eval_dataset_name: str | None = None
-    prompt_column: str | None = None
-    image_column: str | None = None
-    as_chat: bool = False
-    system_prompt: str | None = None
-    use_peft: bool | None = None
-    lora_r: int = option(16, at_least=1)
-    lora_alpha: float = option(32, above=0)
-    lora_dropout: float = option(0.0, at_least=0, at_most=1)
-    lora_target_modules: list[str] | None = None
-
-    def __post_init__(self) -> None:
-        vars(self).update({name: declared.checked(getattr(self, name)) for name, declared in _JOB_OPTIONS.items()})
-
-
-_JOB_OPTIONS = options_of(Job)
-_ALL_OPTIONS = _JOB_OPTIONS | OPTIONS
+_ALL_OPTIONS = JOB_OPTIONS | OPTIONS
 _SHORT_NAMES = {
     "model": "model_name_or_path",
     "dataset": "dataset_name",
@@ -89,15 +33,14 @@ _SHORT_NAMES = {
     "environment": "environment_factory",
 }
 _KNOWN_NAMES = [*_ALL_OPTIONS, *_SHORT_NAMES]
-_REQUIRED = ("model", "dataset", "reward")
 _SWITCH_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the YAML file argument, a flag for every option, and hidden flags for TRL's options that we lack."""
+    """Add the YAML file argument, a flag for every option, and hidden flags for other tools' options that we lack."""
     parser.add_argument("config_file", nargs="?", metavar="FILE.yaml", help="Options by name. Flags override them.")
     parser.add_argument("--config", metavar="FILE.yaml", help="Another way to give FILE.yaml.")
-    for title, options in (("model, data and rewards", _JOB_OPTIONS), ("training", OPTIONS)):
+    for title, options in (("model, data and rewards", JOB_OPTIONS), ("training", OPTIONS)):
         group = parser.add_argument_group(title)
         for field in options.values():
             names = [short for short, name in _SHORT_NAMES.items() if name == field.name] + [field.name]
@@ -119,7 +62,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
                 help=" ".join(notes).replace("%", "%%"),
                 **form,
             )
-    for name in HARMLESS_VALUES:
+    for name in (*ABSENT, *RECIPE_KEYS):
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(flag, nargs="?", const="true", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
@@ -130,58 +73,113 @@ def with_dashes(argument: str) -> str:
     return f"{flag.replace('_', '-')}{equals}{value}" if flag.startswith("--") else argument
 
 
-def refuse_flag(flag: str) -> None:
-    """Raise an `InputError` that explains an argument that the parser does not know."""
-    if not flag.startswith("--"):
-        raise InputError(f"{flag!r} belongs to no option.")
-    refuse_unless_harmless(flag[2:].partition("=")[0].replace("-", "_"), None, _KNOWN_NAMES)
+def resolve_options(
+    flags: dict[str, Any], unknown: Sequence[str], required: Sequence[str], defaults: Mapping[str, Any] | None = None
+) -> tuple[Job, GRPOConfig]:
+    """Merge the parsed flags over the YAML file's options, and those over `defaults`. One error names every fault.
 
-
-def resolve_options(flags: dict[str, Any], to_plan: bool = False) -> tuple[Job, GRPOConfig]:
-    """Merge the parsed flags over the YAML file's options, and return the validated job and config."""
+    `unknown` has the arguments that the parser did not take, and `required` the short names of what must be given.
+    """
+    if unknown and not Path(flags["config_file"] or "").expanduser().is_file():
+        flags["config_file"] = None  # It is the value of an unknown flag.
     files = [name for name in (flags.pop("config_file"), flags.pop("config")) if name]
     for items in flags.values():  # A flag that takes a list also swallows a file that follows it.
         if isinstance(items, list) and len(items) > 1 and items[-1].lower().endswith((".yaml", ".yml")):
             files.append(items.pop())
     if len(files) > 1:
         raise InputError(f"Give one YAML file, not {' and '.join(files)}.")
-    values = _options_in(Path(files[0]).expanduser()) if files else {}
-    values |= {name: _from_text(name, value) for name, value in flags.items()}
-    # A plan needs only the model. An environment may have its own tasks and its own reward.
-    for short in _REQUIRED[:1] if to_plan or values.get("environment_factory") else _REQUIRED:
-        if not values.get(_SHORT_NAMES[short]):
-            raise InputError(f"Give --{short}, or `{short}` in the YAML file.")
-    if values.get("use_peft") is None:
-        values["use_peft"] = bool(values.get("load_in_4bit")) or any(name.startswith("lora_") for name in values)
-    job = Job(**{name: values.pop(name) for name in _JOB_OPTIONS if name in values})
-    return job, GRPOConfig(**values)
+    in_file, is_axolotl = _entries_in(Path(files[0]).expanduser()) if files else ([], False)
+    values, places, faults = dict(defaults or {}), dict[str, str](), list(_unknown_flags(unknown))
+    recipes = translate(in_file, [Entry(*flag) for flag in flags.items()], is_axolotl)
+    for recipe in recipes:
+        values = recipe.defaults | values | {name: _from_text(name, value) for name, value, _ in recipe.entries}
+        places |= {entry.name: entry.where for entry in recipe.entries}
+        faults += recipe.faults + list(_repeats(recipe.entries))
+
+    faults += [no_such_option(name, _KNOWN_NAMES) for name in values if name not in (*_ALL_OPTIONS, *ABSENT)]
+    faults += _missing(values, required)
+    job = _job(values, faults)
+    try:
+        config = GRPOConfig(**{name: value for name, value in values.items() if name in (*OPTIONS, *ABSENT)})
+    except InputError as error:
+        faults += error.args
+    if faults:
+        raise OptionErrors(*(_located(fault, places) for fault in faults))
+    for recipe in recipes:
+        os.environ.update(recipe.variables)
+    if (needless := [name for recipe in recipes for name in recipe.needless]) and config.process_index == 0:
+        logger.warning("These keys are needless here, and change nothing: %s.", ", ".join(needless))
+    return job, config
 
 
-def _options_in(path: Path) -> dict[str, Any]:
-    """Read and validate a YAML file's options. An error names its line."""
+def _unknown_flags(arguments: Sequence[str]) -> Iterator[str]:
+    """Explain the arguments that the parser does not know. The values after such a flag need no message."""
+    if arguments and not arguments[0].startswith("--"):
+        yield f"{arguments[0]!r} belongs to no option."
+    for flag in (argument for argument in arguments if argument.startswith("--")):
+        yield no_such_option(flag[2:].partition("=")[0].replace("-", "_"), _KNOWN_NAMES)
+
+
+def _repeats(entries: Sequence[Entry]) -> Iterator[str]:
+    seen = set()
+    for name, _, where in entries:
+        if name in seen:
+            yield f"{where}`{name}` is set twice."
+        seen.add(name)
+
+
+def _missing(values: Mapping[str, Any], required: Sequence[str]) -> Iterator[str]:
+    """An environment may have its own tasks and its own reward."""
+    for short in required[:1] if values.get("environment_factory") else required:
+        stand_in = {"reward": "reward_model_name_or_path", "dataset": "eval_dataset_name"}.get(short, "")
+        if not (values.get(_SHORT_NAMES[short]) or values.get(stand_in)):
+            yield f"Give --{short}, or `{short}` in the YAML file."
+
+
+def _job(values: Mapping[str, Any], faults: list[str]) -> Job:
+    """Make the job from its share of the values, and add what is wrong with those to `faults`."""
+    job = Job()
+    for name in (name for name in values if name in JOB_OPTIONS):
+        try:
+            setattr(job, name, JOB_OPTIONS[name].checked(values[name]))
+        except InputError as error:
+            faults.append(str(error))
+    if job.load_in_4bit and job.load_in_8bit:
+        faults.append("Set `load_in_4bit` or `load_in_8bit`, not both.")
+    has_lora_options = job.use_dora or job.use_rslora or any(name.startswith("lora_") for name in values)
+    if job.use_peft is None:
+        job.use_peft = has_lora_options or job.load_in_4bit or job.load_in_8bit
+    elif has_lora_options and not job.use_peft:
+        logger.warning("`use_peft` is off, so the LoRA options change nothing.")
+    return job
+
+
+def _located(fault: str, places: Mapping[str, str]) -> str:
+    """Start a message with the line of the first option that it names, if that is from the file."""
+    named = re.match(r"[^`:]*`(\w+)`", fault)
+    return f"{places.get(named[1], '')}{fault}" if named and ", line " not in named[0] else fault
+
+
+def _entries_in(path: Path) -> tuple[list[Entry], bool]:
+    """Read a YAML file's entries, and tell whether it is axolotl's. Those of its `trl` section join the others."""
     document, values = read_yaml(path)
     if document is None or values is None:
-        return {}
+        return [], False
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold lines of the form `option: value`.")
 
-    options: dict[str, Any] = {}
-    for key, node in document.value:
-        name = str(key.value).replace("-", "_")
-        name = _SHORT_NAMES.get(name, name)
-        # A plain value is read as its flag would be. YAML alone takes 1e-5 for text, and `no` for false.
-        is_plain = isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
-        try:
-            if name in options:
-                raise InputError(f"`{name}` is set twice.")
-            options[name] = _from_text(name, node.value if is_plain else values.get(key.value))
-            if name not in _ALL_OPTIONS:
-                refuse_unless_harmless(name, options[name], _KNOWN_NAMES)
-            elif not isinstance(options[name], str) or dict not in _ALL_OPTIONS[name].types:
-                _ALL_OPTIONS[name].checked(options[name])
-        except InputError as error:
-            raise InputError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
-    return options
+    def entries(mapping: Any, parsed: dict[Any, Any]) -> Iterator[Entry]:
+        for key, node in mapping.value:
+            name = str(key.value).replace("-", "_")
+            # A plain value is read as its flag would be. YAML alone takes 1e-5 for text, and `no` for false.
+            is_plain = isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null")
+            value = node.value if is_plain else parsed.get(key.value)
+            if name == "trl" and isinstance(value, dict):
+                yield from entries(node, value)
+            else:
+                yield Entry(_SHORT_NAMES.get(name, name), value, f"{path}, line {key.start_mark.line + 1}: ")
+
+    return list(entries(document, values)), bool(values.keys() & {"trl", "rl", "base_model"})
 
 
 def _from_text(name: str, value: Any) -> Any:
@@ -193,7 +191,9 @@ def _from_text(name: str, value: Any) -> Any:
     types = _ALL_OPTIONS[name].types
     if list in types and value is not None:
         items = value if isinstance(value, list) else [value]
-        if name == "lora_target_modules":
+        if name == "optim_target_modules" and len(items) == 1:  # One name is a pattern, or "all-linear".
+            return items[0]
+        if name.startswith("lora_"):
             return [part.strip() for item in items for part in str(item).split(",") if part.strip()]
         return [_number(item) for item in items] if name == "reward_weights" else items
     if not isinstance(value, str):

@@ -10,7 +10,7 @@ from ..config import GRPOConfig
 from ..config.cards import Card, find_card
 from ..config.sizes import byte_count, size_text
 from ..errors import InputError
-from .options import Job
+from .job import Job
 from .train import TrainerArguments, model_setup_errors
 
 _USUAL_PROMPT = 512
@@ -88,7 +88,7 @@ def _workload(job: Job, config: GRPOConfig, card: Card | None, host: int | None,
         adapter, quantization = given.adapter(), given.quantization(hardware)
         if given.train_rows is not None or job.environment_factory:
             rewards = given.rewards or ([] if job.environment_factory else [_no_reward])
-            data = given.source, rewards, config, given.train_rows, given.eval_rows, None, None
+            data = given.source, rewards, config, given.train_rows, given.eval_rows, given.tokenizer(), None
             workload = Inputs(*data, quantization, adapter, **given.acting, to_plan=True, other=machine).workload
             return (
                 workload

@@ -11,6 +11,7 @@ from ..config.options import close_match_hint
 from ..data.cache import cached_value
 from ..data.loading import LocatedRow, Rows
 from ..errors import InputError
+from .recipe_rewards import RECIPE_REWARDS
 from .specs import load_callable, name_and_options, source_and_attribute
 
 
@@ -21,6 +22,10 @@ def load_reward(spec: Any, datasets: Sequence[Rows]) -> Callable[..., Any] | str
         return name.removeprefix("model:")
     if name in rewards.__all__:
         return _built_in(name, options, datasets)
+    if name in RECIPE_REWARDS and not options:
+        if "accuracy" in name:
+            _built_in("math_answer", {"column": "solution"}, datasets)
+        return RECIPE_REWARDS[name]
     if not source_and_attribute(name)[0]:
         raise InputError(
             f"There is no reward `{name}`.{close_match_hint(name, rewards.__all__)} Give one of "

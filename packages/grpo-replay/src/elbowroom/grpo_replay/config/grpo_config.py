@@ -10,23 +10,24 @@ from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
+from ..errors import InputError, OptionErrors
 from .launcher import default_device, join_process_group, local_rank, world
+from .optimizers import OPTIMIZERS
 from .options import option, options_of
-from .trl_options import HARMLESS_VALUES, is_meant_as_option, refuse_unless_harmless
-from .validation import validate
+from .trl_options import ABSENT, AbsentOptions, is_meant_as_option, no_such_option, refusals
+from .validation import METRIC_SCHEDULES, validate
 
-LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo")
+LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 REWARD_SCALINGS = ("group", "batch", "none")
 AGGREGATIONS = ("sum_then_normalize", "normalize_then_sum")
 _CORRECTIONS = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 _INTERVALS = ("no", "steps", "epoch")
-_OPTIMIZERS = (
-    *("adamw_torch", "adamw_torch_fused", "adafactor", "sgd"),
-    *("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"),
-)
+_LOG_LEVELS = ("passive", "detail", "debug", "info", "warning", "error", "critical")
+_HUB_STRATEGIES = ("end", "every_save", "checkpoint", "all_checkpoints")
 _SCHEDULES = (
     *("linear", "constant", "constant_with_warmup", "polynomial", "inverse_sqrt", "warmup_stable_decay"),
     *("cosine", "cosine_with_restarts", "cosine_with_min_lr", "cosine_warmup_with_min_lr"),
+    *METRIC_SCHEDULES,
 )
 _TOKEN_KEYS = ("token", "use_auth_token")
 _ALIASES = {
@@ -38,9 +39,11 @@ _ALIASES = {
 if TYPE_CHECKING:
     _MappingOrNone = dict[str, Any] | None
     _Size = str | float | None
+    _TextOrFalse = str | bool | None
 else:  # A mapping may be JSON text. transformers' argument parser takes a flag's type from the second member.
     _MappingOrNone = dict[str, Any] | str | None
     _Size = str | None  # A number of bytes becomes text.
+    _TextOrFalse = str | None
 
 
 class _HidesTokens(dict[str, Any]):
@@ -50,22 +53,26 @@ class _HidesTokens(dict[str, Any]):
         return repr({key: "<hidden>" if key in _TOKEN_KEYS else value for key, value in self.items()})
 
 
-class _RefusesAbsentOptions(type):
-    """Checks unknown keywords before `__init__` sees them, in dataclasses that extend the config too."""
+class _RefusesUnknownOptions(type):
+    """Reports unknown keywords together with every other fault, in dataclasses that extend the config too."""
 
     def __call__(cls, *args: Any, **options: Any) -> Any:
         known = cls.__dataclass_fields__  # type: ignore[attr-defined]
-        absent = {name: options.pop(name) for name in list(options) if name not in known}
-        for name, value in absent.items():
-            refuse_unless_harmless(name, value, known)
-        config = super().__call__(*args, **options)
-        vars(config).update(absent)
+        faults = [no_such_option(name, known) for name in options if name not in known]
+        try:
+            config = super().__call__(*args, **{name: value for name, value in options.items() if name in known})
+        except InputError as error:
+            raise OptionErrors(*faults, *error.args) from None
+        if faults:
+            raise OptionErrors(*faults)
         return config
 
 
 @dataclass
-class GRPOConfig(metaclass=_RefusesAbsentOptions):
+class GRPOConfig(AbsentOptions, metaclass=_RefusesUnknownOptions):  # type: ignore[misc]
     """The options of `GRPOTrainer`. Those that TRL 1.20 also has mean the same here.
+
+    It also takes TRL's options that only tune TRL's own speed or memory. The trainer names them once, and ignores them.
 
     Args:
         output_dir: The folder for metrics, the reward plot, checkpoints and the saved model.
@@ -82,6 +89,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         activation_checkpointing_kwargs: Keywords for `torch.utils.checkpoint.checkpoint`.
         gradient_checkpointing: The older name of `activation_checkpointing`.
         gradient_checkpointing_kwargs: The older name of `activation_checkpointing_kwargs`.
+        cast_lm_head_to_fp32: Compute the logits in float32, in rollouts and in training.
         share_prompts: Compute a prompt once for all of its completions. The result is the same either way.
         seed: The seed for new adapters, the data order, sampling and replay.
         num_train_epochs: How many times to go through the data, unless `max_steps` is set.
@@ -96,6 +104,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         data_seed: The seed for the data order. If unset, it is `seed`.
         remove_unused_columns: Give reward functions no column of the data but the prompt.
         chat_template_kwargs: Keywords for the tokenizer's `apply_chat_template`.
+        max_prompt_length: Keep only the last tokens of a prompt that has more than this. If unset, none is cut.
         max_completion_length: The most tokens in a completion, with all its turns and tool results. With None, it may
             fill the model's context.
         temperature: The sampling temperature. Training uses the same one for its log-probabilities.
@@ -127,6 +136,14 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         delta: An upper limit on probability ratios that also holds for negative advantages.
         sapo_temperature_pos: The temperature of the sapo loss's gate for positive advantages.
         sapo_temperature_neg: The temperature of the sapo loss's gate for other advantages.
+        vespo_k_pos: The exponent of the vespo loss's weight, for advantages of 0 or more.
+        vespo_lambda_pos: The decay of that weight, for those advantages.
+        vespo_k_neg: The exponent of the vespo loss's weight, for negative advantages.
+        vespo_lambda_neg: The decay of that weight, for negative advantages.
+        top_entropy_quantile: Train only on this share of a step's tokens, those of the highest entropy. Below 1, a
+            step takes one more forward pass.
+        off_policy_mask_threshold: Leave out a completion with a negative advantage if its mean log-probability has
+            fallen by more than this since it was sampled.
         mask_truncated_completions: Leave completions that reach the length limit out of the loss.
         beta: The weight of the KL penalty. With 0, there is no reference model.
         use_bias_correction_kl: Weight each token's KL estimate by its probability ratio.
@@ -134,6 +151,12 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         ref_model_sync_steps: The steps between those moves.
         ref_model_mixup_alpha: The policy's share of the new reference weights in such a move.
         entropy_coef: The weight of the entropy bonus.
+        use_adaptive_entropy: Give the bonus only after a step whose entropy was at most `entropy_target`, and move its
+            weight after each step, from `entropy_coef` on.
+        entropy_target: The mean entropy, in nats, at or below which that weight rises. Above it, the weight falls.
+        entropy_coef_delta: How far that weight moves in a step.
+        entropy_coef_min: The lower bound of that weight.
+        entropy_coef_max: The upper bound of that weight.
         router_aux_loss_coef: The weight of a mixture of experts' load-balancing loss. If unset, it is the model's.
         replay_buffer_size: How many groups to keep, to replace groups whose rewards are all equal. 0 turns replay off.
         replay_max_age: The steps after which a group leaves the replay buffer.
@@ -161,6 +184,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
             out of bounds is truncated or masked.
         vllm_importance_sampling_clip_max: The upper bound of the importance weights.
         vllm_importance_sampling_clip_min: The lower bound of the importance weights.
+        vllm_importance_sampling_cap: The older name of `vllm_importance_sampling_clip_max`, which it overrides.
         use_vllm: Sample on a stock vLLM server. This needs a LoRA adapter.
         vllm_mode: How vLLM runs. Only "server" is supported.
         vllm_server_base_url: The vLLM server's URL. If unset, it is made from the host and the port.
@@ -178,16 +202,21 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         fsdp: With "full_shard" or true, shard weights, gradients and optimiser state with FSDP2.
         sequence_parallel: Split each sequence among several ranks.
         sequence_parallel_size: The ranks that split one sequence. If unset, all do.
+        ddp_timeout: The seconds that a rank waits for the others.
         learning_rate: The peak learning rate.
         lr_scheduler_type: The learning-rate schedule.
         lr_scheduler_kwargs: Keywords for transformers' `get_scheduler`.
         warmup_steps: The warm-up steps. A value below 1 is a share of the run.
-        optim: The optimiser.
+        warmup_ratio: The older way to give that share. `warmup_steps` overrides it.
+        optim: The optimiser, by transformers' name for it.
+        optim_args: More options for that optimiser, as in "momentum=0.9,nesterov=true".
+        optim_target_modules: The layers whose gradients GaLore or APOLLO project.
         weight_decay: The weight decay, for all weights but biases and norms.
         adam_beta1: Adam's decay rate for the first moment.
         adam_beta2: Adam's decay rate for the second moment.
         adam_epsilon: Adam's epsilon.
         max_grad_norm: Clip the gradient to this norm. 0 turns clipping off.
+        do_eval: For a script to read. It is true if `eval_strategy` is set.
         eval_strategy: When to evaluate.
         eval_steps: The steps between evaluations. If unset, it is `logging_steps`.
         eval_delay: The steps or epochs before the first evaluation.
@@ -196,22 +225,42 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         num_generations_eval: The completions for each evaluation prompt. If unset, it is `num_generations`.
         metric_for_best_model: The evaluation metric whose best value is kept in `state.best_metric`.
         greater_is_better: Whether a larger value of that metric is better. If unset, it is true except for a loss.
+        load_best_model_at_end: Save a checkpoint at each new best value of that metric, and end with its weights.
         logging_strategy: When to log to `state.log_history` and the trackers.
         logging_steps: The steps between logs. A value below 1 is a share of the run.
         logging_first_step: Log the first step too.
         log_completions: Print and store the completions at each log. If unset, the best and the worst completion of one
             prompt are printed.
         num_completions_to_print: The most completions to print at a log.
+        log_unique_prompts: Show one completion of each prompt in the terminal and in the trackers' tables.
+        log_level: The level of elbowroom's and transformers' logs on the main process. "passive" leaves them alone.
+        log_level_replica: The same on the other processes.
         disable_tqdm: Hide the progress bar.
-        report_to: The trackers to log to: tensorboard, wandb, both or none.
+        report_to: The trackers to log to, by transformers' names, such as tensorboard, wandb, trackio or mlflow.
+            "all" is those that are installed.
         run_name: The run's name in the trackers.
-        save_strategy: When to write checkpoints.
+        project: The project's name in Trackio.
+        trackio_space_id: The Space that Trackio logs to. If unset, it logs to this machine.
+        trackio_bucket_id: The bucket that holds that Space's logs.
+        trackio_static_space_id: The static Space that Trackio publishes a run to. False publishes none.
+        save_strategy: When to write checkpoints. "best" is at each new best value of `metric_for_best_model`.
+        save_only_model: Leave the optimiser out of checkpoints, so that they cannot be resumed. One that is written
+            because of an error or a signal is still complete.
         save_steps: The steps between checkpoints. A value below 1 is a share of the run.
         save_total_limit: Keep only this many of the run's checkpoints.
         resume_from_checkpoint: The checkpoint folder to resume from, or true for the last one in `output_dir`.
+        push_to_hub: Upload the model to the Hugging Face Hub whenever it is saved.
+        hub_model_id: The repository to upload to. If unset, it has the name of `output_dir`.
+        hub_strategy: What is uploaded during training: nothing, each checkpoint's model, that and the whole checkpoint
+            as last-checkpoint, or that and every checkpoint.
+        hub_token: The Hub's access token, which is never stored. If unset, the one that you logged in with.
+        hub_private_repo: Make a new repository private.
+        hub_always_push: Upload a checkpoint even if the last upload is still under way.
+        hub_revision: The branch to upload to.
 
     Raises:
-        InputError: An option is unknown, is one of TRL's that is not supported, or has a value that cannot be used.
+        InputError: Options are unknown, are among TRL's that are refused, or have values that cannot be used. One
+            error names them all.
     """
 
     output_dir: str | None = "trainer_output"
@@ -230,6 +279,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     activation_checkpointing_kwargs: _MappingOrNone = None
     gradient_checkpointing: bool | None = None
     gradient_checkpointing_kwargs: _MappingOrNone = None
+    cast_lm_head_to_fp32: bool = False
     share_prompts: bool = True
     seed: int = option(42, at_least=0)
 
@@ -246,6 +296,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     data_seed: int | None = option(None, at_least=0)
     remove_unused_columns: bool = False
     chat_template_kwargs: _MappingOrNone = None
+    max_prompt_length: int | None = option(None, at_least=1)
 
     # Sampling
     max_completion_length: int | None = option(512, at_least=1)
@@ -275,6 +326,12 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     delta: float | None = option(None, above=0)
     sapo_temperature_pos: float = option(1.0, above=0)
     sapo_temperature_neg: float = option(1.05, above=0)
+    vespo_k_pos: float = 2.0
+    vespo_lambda_pos: float = 3.0
+    vespo_k_neg: float = 3.0
+    vespo_lambda_neg: float = 2.0
+    top_entropy_quantile: float = option(1.0, at_least=0, at_most=1)
+    off_policy_mask_threshold: float | None = None
     mask_truncated_completions: bool = False
     beta: float = option(0.0, at_least=0)
     use_bias_correction_kl: bool = True
@@ -282,6 +339,11 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     ref_model_sync_steps: int = option(512, at_least=1)
     ref_model_mixup_alpha: float = option(0.6, at_least=0, at_most=1)
     entropy_coef: float = 0.0
+    use_adaptive_entropy: bool = False
+    entropy_target: float = 0.2
+    entropy_coef_delta: float = option(0.005, at_least=0)
+    entropy_coef_min: float = 0.0
+    entropy_coef_max: float = 1.0
     router_aux_loss_coef: float | None = option(None, at_least=0)
 
     # Replay
@@ -311,6 +373,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     vllm_importance_sampling_mode: str = option("sequence_mask", choices=_CORRECTIONS)
     vllm_importance_sampling_clip_max: float | None = option(3.0, above=0)
     vllm_importance_sampling_clip_min: float | None = option(None, at_least=0)
+    vllm_importance_sampling_cap: float | None = option(None, above=0)
 
     # vLLM
     use_vllm: bool = False
@@ -331,13 +394,17 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     fsdp: str | None = None
     sequence_parallel: bool = False
     sequence_parallel_size: int | None = option(None, at_least=1)
+    ddp_timeout: int = option(1800, at_least=1, at_most=10**9)
 
     # Optimiser
     learning_rate: float = option(1e-6, at_least=0)
     lr_scheduler_type: str = option("linear", choices=_SCHEDULES)
     lr_scheduler_kwargs: _MappingOrNone = None
     warmup_steps: float = option(0, at_least=0)
-    optim: str = option("adamw_torch_fused", choices=_OPTIMIZERS)
+    warmup_ratio: float | None = option(None, at_least=0, at_most=1)
+    optim: str = option("adamw_torch_fused", choices=OPTIMIZERS)
+    optim_args: str | None = None
+    optim_target_modules: str | None | list[str] = None  # noqa: RUF036
     weight_decay: float = option(0.0, at_least=0)
     adam_beta1: float = option(0.9, at_least=0, at_most=1)
     adam_beta2: float = option(0.999, at_least=0, at_most=1)
@@ -345,6 +412,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     max_grad_norm: float | None = option(1.0, at_least=0)
 
     # Evaluation
+    do_eval: bool = False
     eval_strategy: str = option("no", choices=_INTERVALS)
     eval_steps: float | None = option(None, above=0)
     eval_delay: float = option(0, at_least=0)
@@ -353,6 +421,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     num_generations_eval: int | None = option(None, at_least=1)
     metric_for_best_model: str | None = None
     greater_is_better: bool | None = None
+    load_best_model_at_end: bool = False
 
     # Reports and saving
     logging_strategy: str = option("steps", choices=_INTERVALS)
@@ -360,14 +429,31 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
     logging_first_step: bool = False
     log_completions: bool | None = None
     num_completions_to_print: int | None = option(None, at_least=0)
+    log_unique_prompts: bool = False
+    log_level: str = option("passive", choices=_LOG_LEVELS)
+    log_level_replica: str = option("warning", choices=_LOG_LEVELS)
     disable_tqdm: bool | None = None
     # In this order, transformers' argument parser can read the type.
     report_to: str | None | list[str] = "none"  # noqa: RUF036
     run_name: str | None = None
-    save_strategy: str = option("steps", choices=_INTERVALS)
+    project: str = "huggingface"
+    trackio_space_id: str | None = None
+    trackio_bucket_id: str | None = None
+    trackio_static_space_id: _TextOrFalse = None
+    save_strategy: str = option("steps", choices=(*_INTERVALS, "best"))
+    save_only_model: bool = False
     save_steps: float = option(500, at_least=0)
     save_total_limit: int | None = option(None, at_least=0)
     resume_from_checkpoint: str | None = None
+
+    # The Hugging Face Hub
+    push_to_hub: bool = False
+    hub_model_id: str | None = None
+    hub_strategy: str = option("every_save", choices=_HUB_STRATEGIES)
+    hub_token: str | None = dataclasses.field(default=None, repr=False)
+    hub_private_repo: bool | None = None
+    hub_always_push: bool = False
+    hub_revision: str | None = None
 
     def __post_init__(self) -> None:
         """Validate the options. The trainer calls this again, for options that were assigned since."""
@@ -375,9 +461,11 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dataclass_fields__ and is_meant_as_option(name, OPTIONS):
-            refuse_unless_harmless(name, value, OPTIONS)
+            raise InputError(no_such_option(name, OPTIONS))
+        if name in vars(self) and (refused := refusals({name: value})):  # `__init__` leaves them to `validate`.
+            raise OptionErrors(*refused)
         if name in _ALIASES and name in vars(self):  # It is not being set by `__init__`.
-            vars(self)[_ALIASES[name]] = value
+            super().__setattr__(_ALIASES[name], value)
         if name == "model_init_kwargs" and isinstance(value, dict) and value.keys() & _TOKEN_KEYS:
             value = _HidesTokens(value)
         if name in ("output_dir", "offload_dir", "vllm_lora_dir") and isinstance(value, str | os.PathLike):
@@ -385,8 +473,13 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         super().__setattr__(name, value)
 
     def get_process_log_level(self) -> int:
-        """Return the level that scripts pass to `logger.setLevel`, which is always `logging.WARNING`."""
-        return logging.WARNING
+        """Return this process's `log_level` or `log_level_replica` as a number. "passive" is `logging.WARNING`."""
+        name = self.log_level_replica if local_rank() else self.log_level
+        return logging.getLevelNamesMapping()[{"passive": "warning", "detail": "debug"}.get(name, name).upper()]
+
+    def keeps_best_checkpoint(self) -> bool:
+        """Return whether each new best value of `metric_for_best_model` is saved as a checkpoint."""
+        return self.load_best_model_at_end or self.save_strategy == "best"
 
     @contextmanager
     def main_process_first(self, local: bool = True, desc: str = "") -> Iterator[None]:
@@ -401,7 +494,7 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
             return
         from torch.distributed import barrier
 
-        group, is_main = join_process_group(self.device), (local_rank() if local else world()[0]) == 0
+        group, is_main = join_process_group(self.device, self.ddp_timeout), (local_rank() if local else world()[0]) == 0
         if not is_main:
             barrier(group)
         try:
@@ -437,20 +530,37 @@ class GRPOConfig(metaclass=_RefusesAbsentOptions):
         def __getattr__(self, name: str) -> Any:
             """Give callbacks that were written for transformers the other attributes of its `TrainingArguments`."""
             rank, count = world()
-            readable = {"world_size": (count,), "process_index": (rank,), "local_process_index": (local_rank(),)}
-            readable |= {"should_log": (rank == 0,), "should_save": (rank == 0,), **HARMLESS_VALUES}
+            readable: dict[str, Any] = {"world_size": count, "process_index": rank, "local_process_index": local_rank()}
+            readable |= {"should_log": rank == 0, "should_save": rank == 0}
+            if name in ("train_batch_size", "eval_batch_size"):
+                return getattr(self, f"per_device_{name}")
             if name not in readable:
                 raise AttributeError(f"GRPOConfig has no option `{name}`.")
-            return readable[name][0]
+            return readable[name]
 
     def to_dict(self) -> dict[str, Any]:
         """Return the options as JSON values, without any Hub token or API key."""
-        options = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        options["vllm_api_key"] = None
+        options = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name not in ABSENT}
+        options["vllm_api_key"] = options["hub_token"] = None
         if self.model_init_kwargs:
             options["model_init_kwargs"] = {k: v for k, v in self.model_init_kwargs.items() if k not in _TOKEN_KEYS}
         plain: dict[str, Any] = json.loads(json.dumps(options, default=str))
         return plain
 
+    def to_json_string(self) -> str:
+        """Return `to_dict()` as JSON text."""
+        return json.dumps(self.to_dict(), indent=2)
+
+    def to_sanitized_dict(self) -> dict[str, Any]:
+        """Return `to_dict()` with only numbers, booleans and text as values, as some trackers need."""
+        return {name: v if isinstance(v, int | float | str) else str(v) for name, v in self.to_dict().items()}
+
 
 OPTIONS = options_of(GRPOConfig)
+
+
+def changed_options(config: GRPOConfig) -> dict[str, Any]:
+    """Return the part of `config.to_dict()` that differs from the defaults."""
+    defaults = {name: declared.default for name, declared in OPTIONS.items()}
+    defaults["report_to"] = []
+    return {name: value for name, value in config.to_dict().items() if value != defaults.get(name)}

@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+from datetime import timedelta
 from functools import cache
 from typing import Any
 
@@ -30,8 +31,11 @@ def default_device(use_cpu: bool) -> Any:
     return torch.device("cuda", local_rank() if world()[1] > 1 else torch.cuda.current_device())
 
 
-def join_process_group(device: Any) -> Any:
-    """Start the default process group unless it is running, and return a gloo group of all ranks."""
+def join_process_group(device: Any, timeout: int) -> Any:
+    """Start the default process group unless it is running, and return a gloo group of all ranks.
+
+    `timeout` is the seconds that a rank waits for the others.
+    """
     import torch
     import torch.distributed as dist
 
@@ -40,14 +44,16 @@ def join_process_group(device: Any) -> Any:
     if not dist.is_initialized():
         if "MASTER_ADDR" not in os.environ:
             raise InputError(f"WORLD_SIZE is {world()[1]}, and there is no MASTER_ADDR. Start the run with torchrun.")
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(seconds=timeout))
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         atexit.register(_gloo_group.cache_clear)
-    return _gloo_group(dist.group.WORLD)
+    return _gloo_group(dist.group.WORLD, timeout)
 
 
 @cache
-def _gloo_group(everyone: Any) -> Any:
+def _gloo_group(everyone: Any, timeout: int) -> Any:
     import torch.distributed as dist
 
-    return everyone if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    return (
+        everyone if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+    )

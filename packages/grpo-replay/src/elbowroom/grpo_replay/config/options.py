@@ -80,13 +80,13 @@ def option(default: Any, **limits: Any) -> Any:
 
 
 def options_of(owner: Any) -> dict[str, Option]:
-    """Describe the fields of a dataclass. Each one's help is its entry under "Args" in the class's docstring.
+    """Describe a dataclass's own fields. Each one's help is its entry under "Args" in the class's docstring.
 
     Call it once for a class. It rewrites the fields' metadata, which transformers' parser hands to argparse.
     """
     entries = re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", inspect.getdoc(owner) or "", re.MULTILINE)
     helps, options = {name: " ".join(text.split()) for name, text in entries}, {}
-    for field in dataclasses.fields(owner):
+    for field in (field for field in dataclasses.fields(owner) if field.name in inspect.get_annotations(owner)):
         members = get_args(field.type) if isinstance(field.type, UnionType) else (field.type,)
         types: Any = tuple(get_origin(member) or member for member in members)
         options[field.name] = Option(field.name, types, field.default, helps.get(field.name, ""), **field.metadata)

@@ -5,7 +5,7 @@ from fractions import Fraction
 from typing import Any, ClassVar, Self, dataclass_transform
 
 from .grpo_config import GRPOConfig
-from .validation import ELEMENTWISE_OPTIMIZERS
+from .optimizers import ELEMENTWISE
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
@@ -41,6 +41,7 @@ class HardwareSettings(Settings):
     fp16: bool
     fsdp: str | None
     ranks_per_sequence: int
+    ddp_timeout: int
 
 
 class LoadingSettings(Settings):
@@ -62,6 +63,7 @@ class PolicySettings(Settings):
 
     share_prompts: bool
     disable_dropout: bool
+    cast_lm_head_to_fp32: bool
     temperature: float
     router_aux_loss_coef: float | None
     activation_checkpointing_kwargs: dict[str, Any] | None
@@ -183,11 +185,22 @@ class LossSettings(Settings):
     delta: float | None
     sapo_temperature_pos: float
     sapo_temperature_neg: float
+    vespo_k_pos: float
+    vespo_lambda_pos: float
+    vespo_k_neg: float
+    vespo_lambda_neg: float
+    top_entropy_quantile: float
+    off_policy_mask_threshold: float | None
     mask_truncated_completions: bool
     max_completion_length: int | None
     beta: float
     use_bias_correction_kl: bool
     entropy_coef: float
+    use_adaptive_entropy: bool
+    entropy_target: float
+    entropy_coef_delta: float
+    entropy_coef_min: float
+    entropy_coef_max: float
     vllm_importance_sampling_mode: str
     vllm_importance_sampling_clip_max: float | None
     vllm_importance_sampling_clip_min: float | None
@@ -197,10 +210,14 @@ class OptimizerSettings(Settings):
     """The optimiser, its schedule and gradient clipping."""
 
     optim: str
+    optim_args: str | None
+    optim_target_modules: str | list[str] | None
     learning_rate: float
     lr_scheduler_type: str
     lr_scheduler_kwargs: dict[str, Any] | None
     warmup_steps: float
+    warmup_ratio: float | None
+    greater_is_better: bool | None
     weight_decay: float
     adam_beta1: float
     adam_beta2: float
@@ -231,9 +248,11 @@ class MemorySettings(Settings):
     batches: BatchSettings
     max_completion_length: int | None
     optim: str
+    optim_args: str | None
     beta: float
     sync_ref_model: bool
     entropy_coef: float
+    use_adaptive_entropy: bool
     async_grpo: bool
     use_vllm: bool
     top_p: float
@@ -249,7 +268,7 @@ class MemorySettings(Settings):
         """What keeps the optimiser's state on the device, if anything does."""
         if self.has_own_optimizer:
             return "your own `optimizers`"
-        if not self.optim.startswith(ELEMENTWISE_OPTIMIZERS):
+        if self.optim not in ELEMENTWISE:
             return f"`optim={self.optim!r}`"
         return "`offload_optimizer=False`" if self.offload_optimizer is False else None
 
@@ -266,6 +285,7 @@ class LoopSettings(Settings):
 
     max_steps: int
     num_train_epochs: float
+    save_only_model: bool
     batches: BatchSettings
 
 
@@ -285,3 +305,4 @@ class ReportSettings(Settings):
     disable_tqdm: bool | None
     log_completions: bool | None
     num_completions_to_print: int | None
+    log_unique_prompts: bool

@@ -1,19 +1,25 @@
-"""Deriving a config's dependent options, and refusing those that do not go together."""
+"""Deriving a config's dependent options, and finding all those that cannot be used."""
 
 import json
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, OptionErrors
 from .launcher import world
 from .limits import TOO_DEEP, check_nesting
+from .optimizers import ELEMENTWISE, IN_BACKWARD, PROJECTING, WITHOUT_ARGUMENTS
 from .options import Option
 from .sizes import byte_count
+from .trl_options import COLOCATION, names_set, refusals
 
 ASYNC_AND_SEQUENCE = "`sequence_parallel` and `async_grpo` cannot be used together. Choose one."
-TRACKERS = ("tensorboard", "wandb")
-ELEMENTWISE_OPTIMIZERS = ("adamw_torch", "sgd")  # An `optim` that starts so can update a weight piece by piece.
+TRACKERS = (
+    *("azure_ml", "clearml", "codecarbon", "comet_ml", "dagshub", "dvclive", "flyte", "kubeflow", "mlflow", "neptune"),
+    *("swanlab", "tensorboard", "trackio", "wandb"),
+)
+METRIC_SCHEDULES = ("reduce_lr_on_plateau", "greedy")  # These follow an evaluation metric.
 # Keys of `generation_kwargs` that override an option, and those that only exist there.
 _GENERATION_OVERRIDES = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
@@ -35,6 +41,12 @@ class _Derived(int):
     """A value that was derived from other options. It is derived again after they change."""
 
 
+class AdjustedBatchSize(int):
+    """A batch size that was changed to hold whole groups. The `given` one is tried again after options change."""
+
+    given: int
+
+
 def scaling_name(scale_rewards: str | bool) -> str:
     return {"true": "group", "false": "none"}.get(str(scale_rewards).lower(), str(scale_rewards))
 
@@ -42,128 +54,171 @@ def scaling_name(scale_rewards: str | bool) -> str:
 def validate(config: Any, options: dict[str, Option]) -> None:
     """Normalize and check the options of a `GRPOConfig` in place, and fill in those that follow from others."""
     vars(config).update({name: None for name, value in vars(config).items() if isinstance(value, _Derived)})
-    _parse_json_options(config, options)
-    _normalize_text_options(config)
-    config.scale_rewards = scaling_name(config.scale_rewards)
-    vars(config).update({name: declared.checked(getattr(config, name)) for name, declared in options.items()})
-    _apply_generation_kwargs(config, options)
-    _resolve_aliases(config)
-    _resolve_batch_sizes(config)
-    _resolve_trackers(config)
-    _check_combinations(config)
-    _check_modes(config)
-
-
-def _parse_json_options(config: Any, options: dict[str, Option]) -> None:
+    if isinstance(size := config.per_device_train_batch_size, AdjustedBatchSize):
+        config.per_device_train_batch_size = size.given
+    faults, invalid = refusals(vars(config)), {}
     for name, declared in options.items():
-        if dict in declared.types and isinstance(text := getattr(config, name), str):
-            try:
-                setattr(config, name, json.loads(text))
-            except RecursionError:
-                raise InputError(f"`{name}`: {TOO_DEEP}.") from None
-            except ValueError as error:
-                raise InputError(f"`{name}` must be a mapping, or one in JSON: {error}.") from None
-            if isinstance(getattr(config, name), str):
-                raise InputError(f"`{name}` must be a mapping, or one in JSON, not {text}.")
-        check_nesting(getattr(config, name), f"`{name}`")
+        try:
+            checked = _checked(getattr(config, name), declared)
+            vars(config)[name] = checked  # `setattr` would set an alias too, before the two are compared.
+        except InputError as error:
+            faults.append(str(error))
+            invalid[name], vars(config)[name] = getattr(config, name), declared.default
+    # The checks below see defaults in place of invalid values, so that they can add their own faults.
+    faults += _apply_generation_kwargs(config, options)
+    for step in (_resolve_aliases, _resolve_batch_sizes, _combinations, _modes, _optimizer):
+        faults += step(config)
+    vars(config).update(invalid)
+    if faults:
+        raise OptionErrors(*faults)
 
 
-def _normalize_text_options(config: Any) -> None:
-    """Turn the numbers and booleans that some text options also accept into text."""
-    for name in ("memory_budget", "weight_budget"):
-        if (size := getattr(config, name)) is not None:
-            count = byte_count(name, size)
-            setattr(config, name, size if isinstance(size, str) else str(count))
-    resume = str(config.resume_from_checkpoint or "false")
-    config.resume_from_checkpoint = {"true": "true", "false": None}.get(resume.lower(), resume)
-    words = set(re.findall(r"\w+", str(config.fsdp or "false").lower()))
-    if not (words == {"false"} or words <= {"true", "full_shard", "auto_wrap"}):
-        raise InputError(f"`fsdp` must be true or 'full_shard', not {config.fsdp!r}.")
-    config.fsdp = None if words == {"false"} else "full_shard"
+def _checked(value: Any, declared: Option) -> Any:
+    """Return one option's value in its normal form, or raise an `InputError`."""
+    name = declared.name
+    if dict in declared.types and isinstance(value, str):
+        value = _from_json(value, name)
+    check_nesting(value, f"`{name}`")
+    if name == "trackio_static_space_id" and str(value).lower() == "false":
+        return False
+    if name == "optim" and value in IN_BACKWARD:
+        raise InputError(f"`optim` {value!r} steps before a gradient is whole. To save memory, set `memory_budget`.")
+    if name in ("vllm_api_key", "hub_token") and not isinstance(value, str | None):
+        raise InputError(f"`{name}` must be text.")
+    return declared.checked(_as_text(name, value))
 
 
-def _apply_generation_kwargs(config: Any, options: dict[str, Option]) -> None:
+def _from_json(text: str, name: str) -> Any:
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise InputError(f"`{name}`: {TOO_DEEP}.") from None
+    except ValueError as error:
+        raise InputError(f"`{name}` must be a mapping, or one in JSON: {error}.") from None
+    if isinstance(value, str):
+        raise InputError(f"`{name}` must be a mapping, or one in JSON, not {text}.")
+    return value
+
+
+def _as_text(name: str, value: Any) -> Any:
+    """Turn the numbers and booleans that some text options also accept into text. Other values stay."""
+    if name in ("memory_budget", "weight_budget") and value is not None:
+        count = byte_count(name, value)
+        return value if isinstance(value, str) else str(count)
+    if name == "resume_from_checkpoint":
+        resume = str(value or "false")
+        return {"true": "true", "false": None}.get(resume.lower(), resume)
+    if name == "fsdp":
+        words = set(re.findall(r"\w+", str(value or "false").lower()))
+        if not (words == {"false"} or words <= {"true", "full_shard", "auto_wrap"}):
+            raise InputError(f"`fsdp` must be true or 'full_shard', not {value!r}.")
+        return None if words == {"false"} else "full_shard"
+    return scaling_name(value) if name == "scale_rewards" else value
+
+
+def _apply_generation_kwargs(config: Any, options: dict[str, Option]) -> Iterator[str]:
     for key, value in (config.generation_kwargs or {}).items():
         if name := _GENERATION_OVERRIDES.get(key):
-            setattr(config, name, options[name].checked(value))
+            try:
+                setattr(config, name, options[name].checked(value))
+            except InputError as error:
+                yield str(error)
         elif key not in _GENERATION_EXTRAS:
-            supported = ", ".join(GENERATION_KEYS)
-            raise InputError(f"`{key}` in `generation_kwargs` is not supported. These are: {supported}.")
+            yield f"`{key}` in `generation_kwargs` is not supported. These are: {', '.join(GENERATION_KEYS)}."
 
 
-def _resolve_aliases(config: Any) -> None:
+def _resolve_aliases(config: Any) -> Iterator[str]:
     config.output_dir = config.output_dir or "trainer_output"
+    config.model_init_kwargs = config.model_init_kwargs  # If it was JSON, this hides a token in it.
     for suffix in ("checkpointing", "checkpointing_kwargs"):
         older, newer = getattr(config, f"gradient_{suffix}"), getattr(config, f"activation_{suffix}")
         if older is not None and newer is not None and older != newer:
-            raise InputError(f"`gradient_{suffix}` and `activation_{suffix}` are one option, and disagree.")
-        for prefix in ("gradient", "activation"):
-            setattr(config, f"{prefix}_{suffix}", newer if older is None else older)
+            yield f"`gradient_{suffix}` and `activation_{suffix}` are one option, and disagree."
+        else:
+            setattr(config, f"gradient_{suffix}", newer if older is None else older)  # This sets both.
+    if config.vllm_importance_sampling_cap is not None:
+        config.vllm_importance_sampling_clip_max = config.vllm_importance_sampling_cap
+    config.do_eval |= config.eval_strategy != "no"
     if config.eval_strategy == "steps" and config.eval_steps is None:
         config.eval_steps = config.logging_steps
+    if config.keeps_best_checkpoint() or config.lr_scheduler_type in METRIC_SCHEDULES:
+        config.metric_for_best_model = config.metric_for_best_model or "loss"
     if config.metric_for_best_model and config.greater_is_better is None:
         config.greater_is_better = not config.metric_for_best_model.endswith("loss")
-
-
-def _resolve_batch_sizes(config: Any) -> None:
-    batch = config.global_batch_size()
-    ranks = "" if batch == config.per_device_train_batch_size else ", over all ranks"
-    total = config.generation_batch_size
-    if total is None:
-        total = batch * (config.steps_per_generation or config.gradient_accumulation_steps)
-    if total % batch:
-        raise InputError(
-            f"`generation_batch_size` ({total}) must be a multiple of `per_device_train_batch_size` ({batch}{ranks})."
-        )
-    if config.steps_per_generation not in (None, total // batch):
-        raise InputError("Set `generation_batch_size` or `steps_per_generation`, not both.")
-    if total % config.num_generations:
-        raise InputError(
-            f"`generation_batch_size` ({total}) must be divisible by `num_generations` "
-            f"({config.num_generations}). Unless set, it is `per_device_train_batch_size` times "
-            f"`gradient_accumulation_steps`{ranks}."
-        )
-    config.generation_batch_size = config.generation_batch_size or _Derived(total)
-    config.steps_per_generation = config.steps_per_generation or _Derived(total // batch)
-
-
-def _resolve_trackers(config: Any) -> None:
     names = [config.report_to] if isinstance(config.report_to, str) else config.report_to or []
     config.report_to = [name for name in names if name != "none"]
-    for name in config.report_to:
-        if name not in (*TRACKERS, "all"):
-            raise InputError(f"`report_to` takes {' and '.join(TRACKERS)}, not {name!r}.")
+    for name in (name for name in config.report_to if name not in (*TRACKERS, "all")):
+        yield f"`report_to` takes {', '.join(TRACKERS)}, all or none, not {name!r}."
 
 
-def _check_combinations(config: Any) -> None:
+def _resolve_batch_sizes(config: Any) -> Iterator[str]:
+    total, per_generation = config.generation_batch_size, config.steps_per_generation
+    in_a_step = config.global_batch_size() * config.gradient_accumulation_steps
+    if total is None and per_generation is None and in_a_step % config.num_generations:
+        given, group = config.per_device_train_batch_size, config.num_generations
+        config.per_device_train_batch_size = AdjustedBatchSize(max(given // group, 1) * group)
+        config.per_device_train_batch_size.given = given
+    batch = config.global_batch_size()
+    ranks = "" if batch == config.per_device_train_batch_size else ", over all ranks"
+    total = total or batch * (per_generation or config.gradient_accumulation_steps)
+    if total % batch:
+        yield f"`generation_batch_size` ({total}) must be a multiple of `per_device_train_batch_size` ({batch}{ranks})."
+    elif per_generation not in (None, total // batch):
+        yield "Set `generation_batch_size` or `steps_per_generation`, not both."
+    elif total % config.num_generations:
+        yield (
+            f"`generation_batch_size` ({total}) must be divisible by `num_generations` ({config.num_generations}). "
+            f"Unless set, it is `per_device_train_batch_size` times `steps_per_generation`{ranks}."
+        )
+    else:
+        config.generation_batch_size = config.generation_batch_size or _Derived(total)
+        config.steps_per_generation = per_generation or _Derived(total // batch)
+
+
+def _combinations(config: Any) -> Iterator[str]:
     if config.bf16 and config.fp16:
-        raise InputError("Set `bf16` or `fp16`, not both.")
+        yield "Set `bf16` or `fp16`, not both."
     if config.sync_ref_model and not config.beta:
-        raise InputError("`sync_ref_model` needs a reference model: set `beta` above 0.")
+        yield "`sync_ref_model` needs a reference model: set `beta` above 0."
     if config.loss_type == "dr_grpo" and config.max_completion_length is None:
-        raise InputError("The dr_grpo loss divides by `max_completion_length`, so that must be set.")
+        yield "The dr_grpo loss divides by `max_completion_length`, so that must be set."
+    if config.entropy_coef_min > config.entropy_coef_max:
+        yield "`entropy_coef_min` is above `entropy_coef_max`."
     for weight in config.reward_weights or []:
         if not isinstance(weight, int | float) or not math.isfinite(weight):
-            raise InputError(f"`reward_weights` must be finite numbers, not {weight!r}.")
+            yield f"`reward_weights` must be finite numbers, not {weight!r}."
     for name in ("logging_steps", "eval_steps", "save_steps"):
         if (steps := getattr(config, name)) and steps > 1 and steps % 1:
-            raise InputError(f"`{name}` must be a whole number, or a share below 1, not {steps}.")
+            yield f"`{name}` must be a whole number, or a share below 1, not {steps}."
 
 
-def _check_modes(config: Any) -> None:
+def _modes(config: Any) -> Iterator[str]:
     if config.sequence_parallel and config.async_grpo:
-        raise InputError(ASYNC_AND_SEQUENCE)
+        yield ASYNC_AND_SEQUENCE
     if config.sequence_parallel and world()[1] % config.ranks_per_sequence():
-        raise InputError(f"`sequence_parallel_size` must divide the number of processes, which is {world()[1]}.")
+        yield f"`sequence_parallel_size` must divide the number of processes, which is {world()[1]}."
     if config.use_vllm and config.vllm_mode != "server":
-        raise InputError("`vllm_mode` 'colocate' is not supported. Start a vLLM server, and use 'server'.")
+        yield "`vllm_mode` 'colocate' is not supported. Start a vLLM server and use 'server', or turn `use_vllm` off."
+    for name in names_set(COLOCATION, vars(config)) if config.use_vllm else ():
+        yield f"`{name}` is for vLLM in this process, which is not supported. Remove it, or turn `use_vllm` off."
     if (config.vllm_importance_sampling_clip_min or 0) > (config.vllm_importance_sampling_clip_max or math.inf):
-        raise InputError("`vllm_importance_sampling_clip_min` is above `vllm_importance_sampling_clip_max`.")
-    is_elementwise = config.optim.startswith(ELEMENTWISE_OPTIMIZERS)
-    if config.offload_optimizer and not is_elementwise:
-        raise InputError(f"`offload_optimizer` is for torch's AdamW and SGD, and `optim` is {config.optim!r}.")
+        yield "`vllm_importance_sampling_clip_min` is above `vllm_importance_sampling_clip_max`."
+    is_corrected = (config.use_vllm or config.async_grpo) and config.vllm_importance_sampling_correction
+    if config.loss_type == "vespo" and is_corrected and config.vllm_importance_sampling_mode.startswith("sequence"):
+        yield "The vespo loss needs `vllm_importance_sampling_mode` to be 'token_truncate' or 'token_mask'."
     savings = "fp8", "weight_budget", "memory_budget", "offload_optimizer"
     unshardable = {name: getattr(config, name) for name in ("async_grpo", "fp16", *savings)}
-    unshardable[f"optim={config.optim!r}"] = not is_elementwise
+    unshardable[f"optim={config.optim!r}"] = config.optim not in ELEMENTWISE
     for name in (name for name, is_set in unshardable.items() if is_set and config.fsdp):
-        raise InputError(f"`fsdp` cannot be used with `{name}`.")
+        yield f"`fsdp` cannot be used with `{name}`."
+
+
+def _optimizer(config: Any) -> Iterator[str]:
+    if config.offload_optimizer and config.optim not in ELEMENTWISE:
+        yield f"`offload_optimizer` is for torch's AdamW and SGD, and `optim` is {config.optim!r}."
+    if config.optim_args and config.optim in WITHOUT_ARGUMENTS:
+        yield f"`optim_args` would be ignored, as {config.optim!r} takes none. Remove it."
+    elif config.optim_args and not re.fullmatch(r"\w+=[^,=]+(,\w+=[^,=]+)*", config.optim_args.replace(" ", "")):
+        yield "`optim_args` must have the form 'name=value,name=value'."
+    if bool(config.optim_target_modules) != (config.optim in PROJECTING):
+        yield "`optim_target_modules` is for GaLore and APOLLO. Give it with those, and with no other `optim`."

@@ -1,5 +1,6 @@
 """Encoding prompts as tokens, and decoding completions for reward functions."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,7 @@ from .tokenizing import ChatTemplate, encode_text, ends_in_answer
 
 LONG_TEXT = 2**16  # A tokenizer is given at most this many characters at once.
 _TOKENS_AT_A_CUT = 32  # Cutting a text, and the tokenizer's special tokens, change its count by at most this.
+_LONGEST_TOKEN = 32  # On average, no text has more characters in a token.
 _MARKER_TOKENS = 16  # Every thinking marker at a prompt's end fits in this many tokens.
 
 
@@ -41,6 +43,7 @@ class PromptCodec:
 
     Attributes:
         context: The model's context length in tokens, or None if it has no limit.
+        max_length: A longer prompt keeps this many of its last tokens. None cuts nothing.
         template: The tokenizer's chat template.
     """
 
@@ -51,13 +54,14 @@ class PromptCodec:
         context: int | None,
         tools: ToolSchemas | None = None,
         images: ImageReader | str = "the model reads only text",
+        max_length: int | None = None,
     ) -> None:
         self._tokenizer, self._tools = tokenizer, tools
         self.image_reader = None if isinstance(images, str) else images
         self.image_obstacle = images if isinstance(images, str) else None
         self._template_options = dict(template_options or {})
         self.template = ChatTemplate(tokenizer, template_options)
-        self.context = context
+        self.context, self.max_length = context, max_length
 
     @property
     def turn_end_text(self) -> str | None:
@@ -70,7 +74,8 @@ class PromptCodec:
         tokenizer = self._tokenizer
         vocabulary = type(tokenizer).__name__, tokenizer.name_or_path, len(tokenizer), tokenizer.all_special_ids
         sees = self.image_reader is not None
-        return vocabulary, tokenizer.chat_template, self._template_options, self.context, self._tools, sees
+        limits = self.context, self.max_length
+        return vocabulary, tokenizer.chat_template, self._template_options, limits, self._tools, sees
 
     def render(self, row: Row, where: str | None = None) -> str:
         """Return a row's prompt as the text that the model reads. `where` names the row in errors."""
@@ -109,6 +114,11 @@ class PromptCodec:
         with naming_row(row, where):
             ids, images = self.image_reader.read(text, [open_picture(block["image"]) for block in image_blocks(chat)])
         self._check_room(len(ids), str(len(ids)), row, where)
+        if self.max_length and len(ids) > self.max_length:
+            raise InputError(
+                f"{location_of(row, where)}The prompt has {len(ids)} tokens with its images, and such a prompt cannot "
+                "be cut. Raise `max_prompt_length`, or leave it out."
+            )
         return Prompt(row, tuple(ids), images=images)
 
     @cached_property
@@ -125,9 +135,12 @@ class PromptCodec:
     def encode(self, row: Row, where: str | None = None) -> Prompt:
         """Tokenize a row's prompt. Raise an `InputError` naming `where` if it has no tokens or fills the context."""
         text, location = self.render(row, where), location_of(row, where)
+        if self.max_length:
+            text = text[-max(LONG_TEXT, _LONGEST_TOKEN * self.max_length) :]
         if len(text) > LONG_TEXT:
             self.bound_tokens(text, row, where)
         ids = self._text_ids(text) if isinstance(row["prompt"], str) else self._bare_ids(text)
+        ids = ids[-self.max_length :] if self.max_length else ids
         if not ids:
             raise InputError(f"{location}The prompt {excerpt(row['prompt'])} has no tokens.")
         self._check_room(len(ids), str(len(ids)), row, where)
@@ -138,6 +151,8 @@ class PromptCodec:
 
         A tokenizer needs 200 bytes of memory for each character of its input, so it gets one piece at a time.
         """
+        if self.max_length and self.max_length < (self.context or math.inf):
+            return self.max_length
         total = error = 0
         for start in range(0, len(text), LONG_TEXT):
             total += self.count_tokens([text[start : start + LONG_TEXT]], add_special_tokens=False)[0]

@@ -160,14 +160,14 @@ class _Lengths:
         with naming_row(row, where):
             size = codec.image_reader.size_of([open_picture(block["image"]) for block in image_blocks(chat)])
         count = len(codec.encode(row, where).token_ids) + size.tokens
-        if count >= self._context and (shown := codec.read_images(row, where)):
+        if count >= min(self._context, codec.max_length or self._context) and (shown := codec.read_images(row, where)):
             count = len(shown.token_ids)
         self._longest = max(self._longest, count)
         return size
 
     def longest(self) -> int:
         self._count_batch()
-        return self._longest
+        return min(self._longest, self._codec.max_length or self._longest)
 
     def _count_batch(self) -> None:
         """Tokenize the waiting prompts, and record their lengths."""

@@ -106,7 +106,13 @@ def join_ranks(settings: HardwareSettings, device: torch.device) -> Ranks:
     if count == 1:
         return Ranks()
     size = settings.ranks_per_sequence
-    return Ranks(index, count, size, bool(settings.fsdp), *_process_groups(join_process_group(device), size))
+    return Ranks(
+        index,
+        count,
+        size,
+        bool(settings.fsdp),
+        *_process_groups(join_process_group(device, settings.ddp_timeout), size),
+    )
 
 
 @cache

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from ..config.optimizers import state_size
 from .plan import MemoryStrategy, Workload
 from .update_footprint import UpdateFootprint
 
@@ -21,8 +22,7 @@ class Below(NamedTuple):
 
 def optimizer_states(workload: Workload) -> float:
     """Return the size of the optimiser's state, as a multiple of the trainable weights'."""
-    optim = workload.settings.optim
-    return {"sgd": 0, "adafactor": 0.1}.get(optim, 0.5 if "8bit" in optim else 2)
+    return state_size(workload.settings.optim, workload.settings.optim_args)
 
 
 def checkpoint_bytes(workload: Workload) -> int:

@@ -61,11 +61,7 @@ class BudgetGuard:
         """Return the measured peak since the process began, and the predicted one."""
         if self._plan is None:
             return {}
-        if self._device.type == "cuda":
-            peak = peak_bytes(self._device)
-        else:  # `ru_maxrss` would start from the parent process's peak.
-            peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-        return {"memory/peak_bytes": peak, "memory/predicted_bytes": self._plan.peak}
+        return {"memory/peak_bytes": measured_peak(self._device), "memory/predicted_bytes": self._plan.peak}
 
     def _after_layer(self, _: object, __: object, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple) else output
@@ -76,6 +72,16 @@ class BudgetGuard:
     def _trim_heap(self, *_: object) -> None:
         if self._memory_utils and self._plan and psutil.Process().memory_info().rss > _OVER_PLAN * self._plan.peak:
             self._memory_utils.clear_device_cache()
+
+
+def measured_peak(device: torch.device) -> int:
+    """Return the most memory that the process has held on the device. On a CPU without /proc, it is the present RSS."""
+    if device.type == "cuda":
+        return peak_bytes(device)
+    if sys.platform != "linux":
+        return int(psutil.Process().memory_info().rss)
+    # `ru_maxrss` would start from the parent process's peak.
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def free_unused_memory() -> None:

@@ -13,7 +13,7 @@ from ..model.policy import Policy
 from ..model.weights import clone_model
 from ..oom_retry import OomRetry
 from .below import checkpoint_bytes
-from .budget import BudgetGuard
+from .budget import BudgetGuard, measured_peak
 from .machine import free_disk
 from .plan import MemoryStrategy, Workload
 from .planner import make_plan
@@ -40,7 +40,7 @@ class MemoryRuntime:
         plan = None if workload is None else make_plan(workload)
         if workload is not None and hardware.ranks.index == 0:
             _warn_of_small_disk(workload)
-        self.settings, self.plan, self._ranks = settings, plan, hardware.ranks
+        self.settings, self.plan, self._ranks, self._device = settings, plan, hardware.ranks, hardware.device
         self.strategy = MemoryStrategy.from_settings(settings) if plan is None else plan.strategy
         self.budget = BudgetGuard(plan, hardware.device)
         self.weights = WeightLoader(settings, hardware, self.strategy.weight_budget)
@@ -63,6 +63,21 @@ class MemoryRuntime:
         """Copy the model's trainable weights. If they are all of it and the optimiser is offloaded, stream the copy."""
         is_streamed = self.strategy.offload_optimizer and self.settings.trains_base
         return self.weights.streamed_copy(model) if is_streamed else clone_model(model)
+
+    def usage(self, model: Any, optimizer: Any) -> tuple[int, int | None, dict[str, int]]:
+        """Return the measured peak, the budget, and the parts of the peak: the plan's, or those that can be counted."""
+        peak = measured_peak(self._device)
+        if self.plan is not None:
+            return peak, self.plan.budget, self.plan.parts
+        shards = self._ranks.count if self._ranks.is_sharded else 1
+        resident = [weight for weight in model.parameters() if not hasattr(weight, "is_streamed")]
+        states = () if self.offloading else (value for state in optimizer.state.values() for value in state.values())
+        parts = {
+            "resident weights": sum(weight.nbytes for weight in resident) // shards,
+            "gradients": sum(weight.nbytes for weight in resident if weight.requires_grad) // shards,
+            "optimiser": sum(getattr(value, "nbytes", 0) for value in states) // shards,
+        }
+        return peak, None, parts | {"activations, KV cache and the process": max(peak - sum(parts.values()), 0)}
 
     def token_limit(self, policy: Policy) -> TokenLimit:
         """Return how the policy's micro-batches are cut."""

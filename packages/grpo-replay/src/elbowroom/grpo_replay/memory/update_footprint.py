@@ -76,7 +76,8 @@ class UpdateFootprint:
         running = self._backward_buffers() + dequantized_bytes(self._workload)
         hidden = (self._tokens + 2 * self._scored) * profile.width * self._residual_itemsize
         # These bytes are for the tensors as wide as the vocabulary that a chunk holds at once.
-        per_logit = 24 if self._workload.settings.entropy_coef else (12 if head else 10) + 6 * profile.caps_logits
+        has_bonus = self._workload.settings.entropy_coef or self._workload.settings.use_adaptive_entropy
+        per_logit = 24 if has_bonus else (12 if head else 10) + 6 * profile.caps_logits
         logits = per_logit * self._chunk * profile.vocabulary
         # A tied head's gradient waits for the embedding's. Another is added to that of earlier micro-batches at once.
         waiting = head if profile.is_tied or not accumulates else 0

@@ -17,6 +17,7 @@ from ..types import Completion, Group, Prompt, completions_of
 from .architecture import rotary_switch_length, unwrapped
 from .forward.attention import shared_attention
 from .forward.attention_kernels import gpu_attention_for_any_length
+from .forward.float32_head import float32_forward
 from .forward.head import OutputHead
 from .forward.head_gradient import has_plain_trainable_weight, trainable_head_logprobs
 from .forward.hub_kernels import use_training_kernels
@@ -74,6 +75,12 @@ class Policy:
         self.version = 0
         self.update_lock = threading.Lock()
         self.router_loss_weight = _router_loss_weight(model, settings)
+        self._head_forward = []
+        if settings.cast_lm_head_to_fp32:
+            projection = unwrapped(model).get_output_embeddings()
+            forward = float32_forward(projection)
+            if hardware.mixed_dtype or projection.weight.dtype != torch.float32:
+                self._head_forward = [(projection, forward)]
         with self.running(training=False), hardware.autocast():
             check_is_causal(model)
             self.head = OutputHead(model)
@@ -244,6 +251,7 @@ class Policy:
         use_training_kernels(self.model)  # In rollout too, so that it samples what training scores.
         with (
             training_without_dropout(self.model) if without_dropout else in_mode(self.model, training),
+            overridden("forward", self._head_forward),  # The faster forwards leave such a layer alone.
             overridden("forward", forwards),
             # Fast linear layers would keep a shard as their weight.
             nullcontext() if self._sharded else fast_linear_layers(self.model),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.bias import CausalBias, CausalVariant
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import cached_file
 
 from .overrides import overridden
@@ -107,3 +108,9 @@ def optional_file(name: str, file_name: str, hub_options: Mapping[str, Any]) -> 
     quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
     path = cached_file(name, file_name, **hub_options, **quiet)
     return None if path is None else Path(path)
+
+
+def in_checkpoint_layout(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename and split some of a model's weights as `save_pretrained` would."""
+    converted: dict[str, Tensor] = revert_weight_conversion(model, weights)
+    return converted

@@ -33,6 +33,11 @@ class Reference:
         if settings.sync_ref_model or not _adapter_adds_nothing(policy.model):
             self._make_clone()
 
+    @property
+    def model(self) -> Any:
+        """The clone, or None if the reference is the policy with its adapter off."""
+        return self._clone and self._clone.model
+
     def with_logps(self, groups: Sequence[Group]) -> list[Group]:
         """Return the groups with `ref_logps` in every completion."""
         policy = self._clone or self._trained

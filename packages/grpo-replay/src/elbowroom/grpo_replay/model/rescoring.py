@@ -18,13 +18,20 @@ class Rescorer:
 
     def with_logps(self, field: str, groups: Sequence[Group], policy: Policy) -> list[Group]:
         """Return the groups with the policy's log-probabilities in `field` of each completion. All ranks call it."""
+        return self._with(field, "logps", groups, policy)
+
+    def with_entropies(self, groups: Sequence[Group], policy: Policy) -> list[Group]:
+        """Return the groups with the policy's `entropies` in each completion. All ranks call it."""
+        return self._with("entropies", "entropy", groups, policy)
+
+    def _with(self, field: str, score_name: str, groups: Sequence[Group], policy: Policy) -> list[Group]:
         ranks = policy.hardware.ranks
 
         def score(size: int) -> tuple[list[list[list[Group]]], list[list[float]]]:
             by_rank, rows = assign_micro_batches(groups, ranks, self._batch_size, size, self.token_limit), []
             for batch in by_rank[ranks.data_parallel_rank]:
                 with policy.scoring(batch, training=False) as scores:
-                    rows += scores.logps.tolist()
+                    rows += getattr(scores, score_name).tolist()
             return by_rank, rows
 
         by_rank, rows = self._oom_retry.run(score, self._batch_size)

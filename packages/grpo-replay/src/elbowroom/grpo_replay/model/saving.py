@@ -18,6 +18,7 @@ from ..distributed.sharding import gathered
 from ..files.output_dir import SAVING, backup_path, report_set_aside, scratch_folder
 from .architecture import active_adapter, adapter_names, unwrapped
 from .loading.base_edits import complete_adapter, edited_base_weights
+from .loading.base_record import BASE_RECORD, write_base_record
 from .overrides import overridden
 from .private_api import mark_as_edited, optional_file
 from .towers import tower_names
@@ -28,7 +29,7 @@ _MODEL_FILES = (
     *("config.json", "model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin"),
 )
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin", BASE_RECORD)
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
@@ -148,6 +149,7 @@ class ModelSaver:
             complete_adapter(folder / adapter if has_subfolder else folder, model, state)
             if has_subfolder and not (folder / "adapter_config.json").exists():
                 shutil.copytree(folder / adapter, folder, dirs_exist_ok=True)
+            write_base_record(folder, base)
         for name, content in self._files.items():
             (folder / name).write_bytes(content)
         for preprocessor in self._preprocessors:

@@ -16,6 +16,8 @@ from ..files.output_dir import backup_path, report_set_aside
 logger = logging.getLogger(__name__)
 
 METRICS, EVAL_METRICS, COMPLETIONS, PLOT = ("metrics.jsonl", "eval_metrics.jsonl", "completions.jsonl", "reward.png")
+SAMPLES, REPORT = "samples.jsonl", "report.html"
+WITH_DATA = COMPLETIONS, SAMPLES, REPORT  # These quote the data set.
 _TREND_SHARE = 0.1  # The plot's moving average spans this share of the run.
 
 
@@ -55,15 +57,19 @@ class RunFiles:
         with (self._folder / name).open("a", encoding="utf-8") as file:
             file.writelines(f"{_json_line(record)}\n" for record in records)
 
+    @property
+    def has_written(self) -> bool:
+        return self._is_ours
+
     def _take_over(self) -> None:
         """Move an earlier run's files aside, or truncate a resumed run's files to its checkpoint."""
         folder, last_line, self._is_ours = self._folder, self._last_line, True
-        earlier = [folder / name for name in (METRICS, EVAL_METRICS, COMPLETIONS, PLOT) if (folder / name).exists()]
+        earlier = [folder / name for name in (METRICS, EVAL_METRICS, PLOT, *WITH_DATA) if (folder / name).exists()]
         kept: dict[Path, int] = {}
         if last_line and folder / METRICS in earlier:
             with (folder / METRICS).open(encoding="utf-8", errors="replace") as lines:
                 if f"{_json_line(last_line)}\n" in lines:
-                    kept = {file: _size_up_to(file, last_line["step"]) for file in earlier if file.name != PLOT}
+                    kept = {file: _size_up_to(file, last_line["step"]) for file in earlier if file.suffix == ".jsonl"}
         if all(kept.get(file) == file.stat().st_size for file in kept or earlier):
             return
         (aside := backup_path(folder, "run")).mkdir()

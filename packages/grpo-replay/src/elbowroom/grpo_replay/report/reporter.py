@@ -1,9 +1,12 @@
 """Collecting a run's metrics, and passing them to the terminal, the files and the trackers."""
 
 import json
+import logging
 import math
 import sys
-from collections.abc import Mapping
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +17,18 @@ from ..data.rows import excerpt
 from ..rollout.collector import GenerationBatch
 from ..types import Messages, Metrics
 from .averages import Averages
-from .files import COMPLETIONS, EVAL_METRICS, METRICS, RunFiles
+from .diagnosis import Diagnosis
+from .files import COMPLETIONS, EVAL_METRICS, METRICS, SAMPLES, RunFiles
+from .page import RunDescription, write_page
 from .rollout_metrics import RolloutMetrics, with_finished_length
+from .samples import sample_records
 from .trackers import Table, Trackers
 
+logger = logging.getLogger(__name__)
+
 _PRINTED_METRICS = ("reward", "reward_std", "loss", "kl", "entropy", "grad_norm", "completions/mean_length")
+_SAMPLED_STEPS, _TRAINING_GROUPS, _EVAL_GROUPS = 100, 4, 8  # The report has this many steps, with this many groups.
+_PAGE_SECONDS = 60  # During a run, the report is written at most this often.
 _BAR = "{percentage:3.0f}%|{bar}| step {n_fmt}/{total_fmt}{postfix} [{elapsed}, {remaining} left]"
 
 
@@ -41,6 +51,7 @@ class Reporter:
         self._latest: GenerationBatch | None = None
         self._learning_rate = math.nan
         self._has_logged_rewards = False
+        self._diagnosis, self._eval_groups, self._page_time = Diagnosis(), Counter[tuple[str, int]](), time.monotonic()
 
     def state_dict(self) -> dict[str, Any]:
         rollout = {"rollout": self._rollout_metrics, "rollout_shares": self._rollout_shares}
@@ -51,9 +62,10 @@ class Reporter:
         self._last_line = state["last_line"]
         self._since_log.load_state_dict(state)
 
-    def open(self, trackers: Trackers) -> None:
+    def open(self, trackers: Trackers, describe: Callable[[], RunDescription]) -> None:
         """On rank 0, take over the files in `output_dir` and show the progress bar. Load any state first."""
         self._files, self._trackers = RunFiles(Path(self._settings.output_dir), self._last_line), trackers
+        self._describe, self._sampled_at = describe, -math.inf
         total, done = self._state.max_steps, self._state.global_step
         self._bar = tqdm(total=total, initial=done, disable=bool(self._settings.disable_tqdm), bar_format=_BAR)
 
@@ -65,10 +77,16 @@ class Reporter:
         self._step_replay.add(replay_metrics)
         self._latest = batch
 
+    def add_eval_batch(self, name: str, batch: GenerationBatch) -> None:
+        """Keep the first groups of each evaluation as samples. `name` is its data set's."""
+        key = name, self._state.global_step
+        self._add_samples(name, batch, max(_EVAL_GROUPS - self._eval_groups[key], 0))
+        self._eval_groups[key] += len(batch.groups)
+
     def add_step(self, update_metrics: Metrics) -> None:
         """Finish a step: add its metrics to the averages, write its line and advance the progress bar."""
         # A step that sampled nothing new trained on the last rollouts, so it reports those.
-        if self._step_rollouts:
+        if has_sampled := bool(self._step_rollouts):
             self._rollout_metrics = self._step_rollouts.take() | self._step_replay.take()
             self._rollout_shares, self._step_rollouts = self._step_rollouts.shares(), RolloutMetrics()
         metrics = self._rollout_metrics | update_metrics
@@ -81,6 +99,8 @@ class Reporter:
             self._bar.set_postfix_str(f"reward {metrics['reward']:.3f}", refresh=False)
             self._bar.update()
         self._last_line = line  # A resumed run recognizes its file by this line, so it is written first.
+        if self._files is not None and has_sampled:
+            self._report_rollouts(metrics)
 
     def take_averages(self) -> Metrics:
         """Return the mean metrics since the last call, or an empty dict if there has been no step."""
@@ -99,7 +119,9 @@ class Reporter:
             self._files.append(EVAL_METRICS, [logs])
         if stored:
             self._files.append(COMPLETIONS, stored)
-        self._trackers.log(self._state, logs, stored)
+        if self._settings.log_unique_prompts and self._settings.log_completions:
+            completions = stored = list({str(row["prompt"]): row for row in stored}.values())
+        self._trackers.log(logs, stored)
 
         shown = [
             f"{name} {value:.3g}"
@@ -111,7 +133,7 @@ class Reporter:
             print_above_bar("\n".join([f"step {step}: {', '.join(shown)}", *self._sample_lines(completions)]))
 
     def close(self) -> None:
-        """On rank 0, close the progress bar and the trackers, and plot the reward."""
+        """On rank 0, close the progress bar and the trackers, plot the reward, and write the report."""
         if self._files is None:
             return
         if not self._has_logged_rewards and (lines := self._sample_lines(self._completions())):
@@ -120,7 +142,34 @@ class Reporter:
         try:
             self._trackers.close()
         finally:
+            self._write_page()
             self._files.plot_reward()
+
+    def _report_rollouts(self, metrics: Metrics) -> None:
+        """After a step that sampled, say if the run cannot be learning, keep samples, and update the report."""
+        for finding in self._diagnosis.add_step(metrics):
+            logger.warning(finding)
+        step, steps = self._state.global_step, self._state.max_steps
+        if self._latest and (step == steps or step - self._sampled_at >= steps / _SAMPLED_STEPS):
+            self._add_samples("training", self._latest, _TRAINING_GROUPS)
+            self._sampled_at = step
+        if time.monotonic() - self._page_time > _PAGE_SECONDS:
+            self._write_page()
+
+    def _add_samples(self, split: str, batch: GenerationBatch, count: int) -> None:
+        if self._files is not None:
+            place = {"step": self._state.global_step, "split": split}
+            self._files.append(SAMPLES, (place | record for record in sample_records(batch, count)))
+
+    def _write_page(self) -> None:
+        """Write report.html. The run goes on without it, as when a viewer holds the file on Windows."""
+        try:
+            if self._files is not None and self._files.has_written:
+                findings = self._diagnosis.findings.values()
+                write_page(Path(self._settings.output_dir), self._describe(), self._state.global_step, findings)
+        except (OSError, ValueError) as error:
+            logger.warning("report.html could not be written: %s", error)
+        self._page_time = time.monotonic()
 
     def _latest_values(self) -> Metrics:
         return {"learning_rate": self._learning_rate, "num_tokens": self._state.num_input_tokens_seen}

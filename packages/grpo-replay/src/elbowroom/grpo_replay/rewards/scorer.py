@@ -62,6 +62,11 @@ class Scorer:
         self._workers = Workers(self._in_workers, settings.reward_num_workers, settings.reward_timeout)
         self._settings = settings
 
+    @property
+    def names(self) -> list[str]:
+        """The rewards' names in the metrics."""
+        return list(self._functions)
+
     def check_arguments(self, columns: Collection[str]) -> None:
         """Refuse a reward that needs a column that the data lacks. Empty `columns` are unknown, and pass."""
         self._note_columns(columns)

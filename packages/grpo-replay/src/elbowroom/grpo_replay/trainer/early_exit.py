@@ -69,7 +69,7 @@ def _save(loop: TrainingLoop, is_asked: bool) -> str:
     step, ranks, checkpoints, is_torn = loop.state.global_step, loop.ranks, loop.checkpoints, False
     if step == checkpoints.first_step and not is_asked:
         return ""
-    if checkpoints.last_step != step:
+    if checkpoints.needs_saving(step):
         are_all_here = ranks.all_exit_at(step)
         if not are_all_here and ranks.is_sharded:
             raise RuntimeError(f"Under `fsdp` that needs every rank. {checkpoints.describe_last()}")

@@ -97,7 +97,9 @@ class Inputs:
         self.tokenizer = load_tokenizer(model, processing_class, loading, source)
         images = _image_obstacle(args) or image_reader_for(source, self.tokenizer, processing_class, loading)
         schemas = agent.schemas if agent else None
-        self.codec = PromptCodec(self.tokenizer, args.chat_template_kwargs, context_length(source), schemas, images)
+        self.codec = PromptCodec(
+            self.tokenizer, args.chat_template_kwargs, context_length(source), schemas, images, args.max_prompt_length
+        )
         if agent and agent.has_tools:
             agent.chat = ToolChat(self.tokenizer, self.codec, args.response_template)
         to_plan = to_plan or args.memory_budget is not None

@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..algorithms.losses import importance_weights, policy_loss
+from ..algorithms.entropy import EntropyBonus, entropy_threshold
+from ..algorithms.losses import importance_weights, policy_loss, vespo_weights
 from ..config.settings import LossSettings
 from ..memory.runtime import MemoryRuntime
 from ..model.forward.packing import padded
@@ -29,6 +30,7 @@ class Learner:
         reference: The KL reference, or None if `beta` is 0.
         batches: The batch sizes of the present run.
         oom_retry: Holds the present micro-batch size for training.
+        entropy_bonus: The weight of the entropy bonus, with its state if it is adaptive.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class Learner:
         self.policy, self.reference, self.optimizer, self.settings = policy, reference, optimizer, settings
         self._rescorer, self._memory, self.batches = rescorer, memory, memory.settings.batches
         self.ranks, size = policy.hardware.ranks, memory.strategy.micro_batch_size
+        self.entropy_bonus = EntropyBonus()
         self.oom_retry = memory.oom_retry("A step", size, is_collective=True)
         is_limited = memory.plan is not None or memory.settings.micro_batch_size is not None
         self._eval_oom_retry = memory.oom_retry("An evaluation", size if is_limited else None, is_collective=True)
@@ -66,6 +69,7 @@ class Learner:
 
     def accumulate(self, groups: Sequence[Group], policy_version: int) -> Metrics:
         """Leave one step's gradient in the trainable weights, and return the step's metrics."""
+        groups = self._with_entropies(groups)
 
         def attempt(size: int) -> StepMetrics:
             self.optimizer.clear_gradients()
@@ -76,14 +80,25 @@ class Learner:
             results.append(run())
         else:  # If one rank fails, rank 0 has to hear of it to save the run.
             self.ranks.gather_results(lambda: results.append(run()))
-        return results[0].reduce(self.settings, self.ranks)
+        metrics = results[0].reduce(self.settings, self.ranks)
+        if self.settings.use_adaptive_entropy:
+            metrics["entropy_coef"] = self.entropy_bonus.follow(results[0].bonus_entropy, self.settings)
+        return metrics
 
     def measure(self, groups: list[Group], batch_size: int) -> tuple[Metrics, Metrics]:
         """Return the metrics of fresh groups with no gradient, and how many tokens or completions each is a mean of."""
-        attempt = partial(self._run_micro_batches, self.prepare(groups), groups[0].policy_version, training=False)
+        prepared = self._with_entropies(self.prepare(groups))
+        attempt = partial(self._run_micro_batches, prepared, groups[0].policy_version, training=False)
         sums = self._eval_oom_retry.run(attempt, batch_size)
         metrics = sums.reduce(self.settings, self.ranks)
         return metrics, {name: sums.count_for(name, self.settings) for name in metrics}
+
+    def _with_entropies(self, groups: Sequence[Group]) -> Sequence[Group]:
+        """Add each token's entropy if a quantile is needed. It is the whole step's, so micro-batches do not matter."""
+        if self.settings.top_entropy_quantile == 1:
+            return groups
+        self._prepare_images(groups)
+        return self._rescorer.with_entropies(groups, self.policy)
 
     def _start_checkpointing(self) -> None:
         logger.warning("A step ran out of memory. It is done again with activation checkpointing, which stays on.")
@@ -94,9 +109,11 @@ class Learner:
         unmasked = [c for c in completions if not self._is_masked(c)]
         skipped = [c for c in unmasked if not self._has_gradient(c)]
         sums = StepMetrics(len(completions), sum(c.length for c in unmasked), skipped)
+        if self.settings.top_entropy_quantile < 1:
+            sums.entropy_threshold, sums.bonus_tokens = entropy_threshold(unmasked, self.settings.top_entropy_quantile)
 
         needed = [g.with_completions([c for c in g.completions if self._has_gradient(c)]) for g in groups]
-        entropy_grad = bool(self.settings.entropy_coef)
+        entropy_grad = bool(self.entropy_bonus.weight(self.settings))
         limits = self.batches.per_device_train_batch_size, size, self._rescorer.token_limit
         batches, vision = (
             assign_micro_batches(needed, self.ranks, *limits)[self.ranks.data_parallel_rank],
@@ -136,7 +153,8 @@ class Learner:
         return (self.settings.mask_truncated_completions and completion.truncated) or not completion.length
 
     def _has_gradient(self, completion: Completion) -> bool:
-        has_gradient = completion.advantage or self.settings.beta or self.settings.entropy_coef
+        settings = self.settings
+        has_gradient = completion.advantage or settings.beta or settings.entropy_coef or settings.use_adaptive_entropy
         return bool(has_gradient) and not self._is_masked(completion)
 
     def _loss(self, groups: Sequence[Group], scores: Scores, version: int, sums: StepMetrics) -> Tensor:
@@ -147,16 +165,24 @@ class Learner:
             ref_logps = padded([c.ref_logps or () for c in completions], torch.float32, device)
         sampled = padded([c.sampling_logps for c in completions], torch.float32, device)
         old_logps, weights = _old_logps(groups, scores.logps.detach(), sampled, version), None
+        drawn_from = old_logps
         if any(group.is_corrected for group in groups):
             is_corrected = _by_completion(groups, lambda group: group.is_corrected, device)[:, None]
             weights = importance_weights(old_logps, sampled, scores.mask, settings).where(is_corrected, 1.0)
+            drawn_from = sampled.where(is_corrected, old_logps)
             counted = scores.mask & is_corrected
             gap = (old_logps - sampled).abs()
             sums.add(corrected=counted.sum(), weight=weights.where(counted, 0).sum(), gap=gap.where(counted, 0).sum())
+        advantages, entropy_mask = torch.tensor([c.advantage for c in completions], device=device), None
+        if sums.entropy_threshold is not None:
+            entropies = padded([c.entropies or () for c in completions], torch.float32, device)
+            entropy_mask = entropies >= sums.entropy_threshold
+        if settings.loss_type == "vespo":
+            sums.add(vespo=vespo_weights(scores.logps - old_logps, advantages, scores.mask, weights, settings).sum())
         result = policy_loss(
             scores.logps,
             old_logps,
-            torch.tensor([c.advantage for c in completions], device=device),
+            advantages,
             scores.mask,
             settings,
             ref_logps=ref_logps,
@@ -164,15 +190,18 @@ class Learner:
             step_tokens=sums.tokens,
             replayed=_by_completion(groups, lambda group: group.replayed, device),
             weights=weights,
+            sampling_logps=drawn_from,
+            entropy_mask=entropy_mask,
         )
         loss, entropy = result.loss, scores.entropy.sum() / sums.tokens
-        if settings.entropy_coef:
-            loss = loss - settings.entropy_coef * entropy
+        bonus = entropy if entropy_mask is None else (scores.entropy * entropy_mask).sum() / sums.bonus_tokens
+        if bonus_weight := self.entropy_bonus.weight(settings):
+            loss = loss - bonus_weight * bonus
         if scores.router_loss is not None:
             share = scores.router_loss.to(device) * len(completions) / sums.completions
             loss = loss + self.policy.router_loss_weight * share / self.ranks.sequence_parallel_size
             sums.add(aux_loss=share)
-        sums.add(loss=loss, policy_loss=result.loss, entropy=entropy, kl=result.kl.sum() / sums.tokens)
+        sums.add(loss=loss, policy_loss=result.loss, entropy=entropy, bonus=bonus, kl=result.kl.sum() / sums.tokens)
         sums.add_clipping(result.clipped_low, result.clipped_high, scores.mask)
         return loss
 

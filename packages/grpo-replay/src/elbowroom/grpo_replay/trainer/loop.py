@@ -48,7 +48,7 @@ class TrainingLoop:
         self._host, self._source, self._learner, self._reporter = host, source, learner, reporter
         self.state, self.checkpoints, self.ranks = state, checkpoints, learner.ranks
         self._batches = StepBatches(settings.batches, source.batches_per_epoch)
-        self.total_loss, self._is_in_epoch = 0.0, False
+        self.total_loss, self._is_in_epoch, self._saves_only_model = 0.0, False, settings.save_only_model
         self._before_step: Snapshot | None = None
 
         steps, steps_per_epoch = settings.max_steps, self._batches.steps_per_epoch
@@ -104,12 +104,14 @@ class TrainingLoop:
 
     def state_dict(self) -> dict[str, Any]:
         position, report = self._source.state_dict() | self._batches.state_dict(), self._reporter.state_dict()
-        return {"position": position, "total_loss": self.total_loss, "report": report, "is_in_epoch": self._is_in_epoch}
+        parts = {"position": position, "report": report, "entropy_bonus": self._learner.entropy_bonus.state_dict()}
+        return parts | {"total_loss": self.total_loss, "is_in_epoch": self._is_in_epoch}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._source.load_state_dict(state["position"])
         self._batches.load_state_dict(state["position"])
         self._reporter.load_state_dict(state["report"])
+        self._learner.entropy_bonus.load_state_dict(state.get("entropy_bonus", {}))
         self.total_loss, self._is_in_epoch = state["total_loss"], state["is_in_epoch"]
 
     def save_last_step(self, alone: bool) -> bool:
@@ -144,15 +146,16 @@ class TrainingLoop:
             host.evaluate()
         with stop_requests.uninterruptible():
             if any(self.ranks.gather(host.control.should_save)):
-                self._save()
+                self.save()
             if signal := max(self.ranks.gather(stop_requests.received)):
                 stop_requests.stop_grace_timer()
-                if self.checkpoints.last_step != self.state.global_step:
-                    self._save()
+                if self.checkpoints.needs_saving(self.state.global_step):
+                    self.save(to_resume=True)
                 exit_for_signal(signal)
 
-    def _save(self) -> None:
-        self.checkpoints.save(snapshot := self._snapshot())
+    def save(self, to_resume: bool = False) -> None:
+        """Write a checkpoint of the present step. One that is `to_resume` ignores `save_only_model`."""
+        self.checkpoints.save(snapshot := self._snapshot(), only_model=self._saves_only_model and not to_resume)
         self.state.best_model_checkpoint = snapshot.state.best_model_checkpoint
         self._host._notify("on_save")
 

@@ -3,26 +3,27 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
-from importlib.util import find_spec
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import get_scheduler
 
 from ..config.settings import OptimizerSettings
 from ..distributed.replicas import sum_gradients
 from ..distributed.sharding import gathered, shard_like
-from ..errors import InputError
 from ..model.policy import Policy
 from ..model.weights import trainable
 from ..types import Metrics
 from .missing_gradients import GradientWatch
+from .optimizer_factory import follows_a_metric, make_optimizer, make_schedule, names_by_decay
 from .schedule_start import ScheduleStart
 
 logger = logging.getLogger(__name__)
+
+_HYPERPARAMETERS = "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"
 
 
 class OptimizerRunner:
@@ -44,10 +45,12 @@ class OptimizerRunner:
         self._dimensions = {name: weight.dim() for name, weight in trainable(policy.model).items()}
         self._owns_optimizer = optimizer is None
         self._watch = GradientWatch(policy.model)
-        self.optimizer = optimizer or _optimizer(policy.model, settings)
-        self._is_offloaded = offload is not None
-        if offload is not None:
-            self.optimizer = offload(self.optimizer)
+        self._is_offloaded, self._offload, self._made_with = (
+            offload is not None,
+            offload or (lambda plain: plain),
+            settings,
+        )
+        self.optimizer = self._offload(optimizer or make_optimizer(policy.model, settings))
         self.schedule = self._given_schedule = schedule
         is_fp16 = policy.hardware.mixed_dtype == torch.float16
         self._scaler = torch.amp.GradScaler(policy.hardware.device.type, enabled=is_fp16)
@@ -59,17 +62,26 @@ class OptimizerRunner:
         self._policy.version, self._is_updating = done, False
         self.clear_gradients()
         if self._given_schedule is None:
-            settings = self.settings
-            warmup = (
-                math.ceil(settings.warmup_steps * steps) if settings.warmup_steps < 1 else int(settings.warmup_steps)
-            )
-            try:
-                self.schedule = get_scheduler(
-                    settings.lr_scheduler_type, self.optimizer, warmup, steps, settings.lr_scheduler_kwargs
-                )
-            except (TypeError, ValueError) as error:
-                raise InputError(f"`lr_scheduler_kwargs` do not fit {settings.lr_scheduler_type}: {error}") from error
+            self._follow_settings()
+            self.schedule = make_schedule(self.optimizer, self.settings, steps)
             self._start = ScheduleStart(self.optimizer, self.schedule)
+
+    def _follow_settings(self) -> None:
+        """Apply the options that a script has changed since the optimiser was made. A new rate keeps its state."""
+        before, now = self._made_with, self.settings
+        changed = {name: getattr(now, name) for name in _HYPERPARAMETERS if getattr(now, name) != getattr(before, name)}
+        self._made_with = replace(before, learning_rate=now.learning_rate, **changed)
+        if self._owns_optimizer and changed:
+            self.optimizer = self._offload(make_optimizer(self._policy.model, self._made_with))
+        elif self._owns_optimizer and now.learning_rate != before.learning_rate:
+            for group in self.optimizer.param_groups:
+                group["lr"] = group["initial_lr"] = now.learning_rate
+
+    def use_weights_for(self, training: bool) -> None:
+        """A schedule-free optimiser trains one point, and has another to evaluate and save. Put that one in place."""
+        if switch := getattr(self.optimizer, "train" if training else "eval", None):
+            with self._policy.update_lock:
+                switch()
 
     def backward(self, loss: Tensor) -> None:
         # FSDP takes the mean over ranks, and each loss is a share of a sum.
@@ -111,7 +123,8 @@ class OptimizerRunner:
             state.get("schedule_start", str(self._start)) == str(self._start) and stored_rates == self._start.peaks
         )
         # A function's schedule is in no state dict, and may have changed. One of another class may keep any state.
-        if (is_same and not isinstance(self.schedule, LambdaLR)) or "last_epoch" not in state["schedule"]:
+        can_replay = "last_epoch" in state["schedule"] and not follows_a_metric(self.schedule)
+        if (is_same and not isinstance(self.schedule, LambdaLR)) or not can_replay:
             self.schedule.load_state_dict(state["schedule"])
         else:
             self._start.advance_to(state["schedule"]["last_epoch"])
@@ -152,7 +165,8 @@ class OptimizerRunner:
             if is_finite := math.isfinite(norm):
                 self._is_updating = True
                 self._scaler.step(self.optimizer)
-                self.schedule.step()
+                if not follows_a_metric(self.schedule):
+                    self.schedule.step()
             self._policy.version, self._is_updating = self._policy.version + 1, False
         if not is_finite and not self._scaler.is_enabled():  # Loss scaling finds its scale that way.
             logger.warning("The gradient of step %d is not finite, so the step changes nothing.", self._policy.version)
@@ -163,7 +177,7 @@ class OptimizerRunner:
 
     def _renumbered(self, stored: dict[str, Any], dimensions: Mapping[str, int]) -> dict[str, Any]:
         """Map a stored optimiser state to this run's weights. The state knows a weight only by its index."""
-        old, new = (_names_by_decay(run, self.settings) for run in (dimensions, self._dimensions))
+        old, new = (names_by_decay(run, self.settings) for run in (dimensions, self._dimensions))
         old_place, new_place = ({n: i for i, n in enumerate(chain(*run.values()))} for run in (old, new))
         groups = dict(zip(old, stored["param_groups"], strict=True))
         kept = {name: place for name, place in old_place.items() if name in new_place and place in stored["state"]}
@@ -171,37 +185,3 @@ class OptimizerRunner:
             "state": {new_place[name]: stored["state"][place] for name, place in kept.items()},
             "param_groups": [groups[decay] | {"params": [new_place[n] for n in names]} for decay, names in new.items()],
         }
-
-
-def _names_by_decay(dimensions: Mapping[str, int], settings: OptimizerSettings) -> dict[float, list[str]]:
-    """Group the weights' names by their weight decay. Biases and norms have none."""
-    groups: dict[float, list[str]] = {}
-    for name, count in dimensions.items():
-        groups.setdefault(0.0 if count < 2 or "bias" in name.lower() else settings.weight_decay, []).append(name)
-    return groups
-
-
-def _optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
-    weights = trainable(model)
-    by_decay = _names_by_decay({name: weight.dim() for name, weight in weights.items()}, settings)
-    groups = [{"params": [weights[name] for name in names], "weight_decay": decay} for decay, names in by_decay.items()]
-    adam: dict[str, Any] = {
-        "lr": settings.learning_rate,
-        "betas": (float(settings.adam_beta1), float(settings.adam_beta2)),
-        "eps": settings.adam_epsilon,
-    }
-    if settings.optim.startswith("adamw_torch"):
-        return torch.optim.AdamW(groups, **adam, fused=settings.optim.endswith("fused") or None)
-    if settings.optim == "sgd":
-        return torch.optim.SGD(groups, lr=settings.learning_rate)
-    if settings.optim == "adafactor":
-        from transformers.optimization import Adafactor
-
-        return Adafactor(groups, lr=settings.learning_rate, scale_parameter=False, relative_step=False)
-    if find_spec("bitsandbytes") is None:
-        raise InputError(f"`optim` {settings.optim!r} needs bitsandbytes: pip install bitsandbytes")
-    from bitsandbytes.optim import AdamW8bit, PagedAdamW8bit, PagedAdamW32bit
-
-    paged = {"paged_adamw_8bit": PagedAdamW8bit, "paged_adamw_32bit": PagedAdamW32bit}
-    optimizer: torch.optim.Optimizer = paged.get(settings.optim, AdamW8bit)(groups, **adam)
-    return optimizer

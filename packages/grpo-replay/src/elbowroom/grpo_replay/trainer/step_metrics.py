@@ -10,11 +10,19 @@ from ..config.settings import LossSettings
 from ..distributed.ranks import Ranks
 from ..types import Completion, Metrics
 
+_BY_COMPLETION = ("grpo", "dr_grpo", "sapo", "luspo")
+_VESPO_WEIGHT = "vespo/phi_seq_mean"
+
 
 class StepMetrics:
     """A step's running sums. They stay on the device until `reduce`, so that no micro-batch waits for the GPU.
 
     `completions` and `tokens` are the whole step's counts. `skipped` have no gradient, and so get no forward pass.
+
+    Attributes:
+        entropy_threshold: The least entropy of a token that is trained on, or None if all are.
+        bonus_tokens: How many tokens reach that.
+        bonus_entropy: Their mean entropy, once `reduce` has run.
     """
 
     def __init__(self, completions: int, tokens: int, skipped: Sequence[Completion]) -> None:
@@ -22,6 +30,8 @@ class StepMetrics:
         self._shares: dict[str, list[Tensor]] = defaultdict(list)
         self._clipped: list[Tensor] = []  # Each is [completions, 2]: the shares clipped low and high.
         self._skipped = skipped
+        self.entropy_threshold: float | None = None
+        self.bonus_tokens, self.bonus_entropy = self.tokens, 0.0
 
     def add(self, **shares: Tensor) -> None:
         for name, share in shares.items():
@@ -33,8 +43,8 @@ class StepMetrics:
 
     def count_for(self, metric: str, settings: LossSettings) -> int:
         """Return how many tokens or completions a metric is the mean of."""
-        is_loss_by_completion = metric in ("loss", "policy_loss") and settings.loss_type in ("grpo", "dr_grpo", "sapo")
-        return self.completions if is_loss_by_completion or metric == "aux_loss" else self._real_tokens
+        is_loss_by_completion = metric in ("loss", "policy_loss") and settings.loss_type in _BY_COMPLETION
+        return self.completions if is_loss_by_completion or metric in ("aux_loss", _VESPO_WEIGHT) else self._real_tokens
 
     def reduce(self, settings: LossSettings, ranks: Ranks) -> Metrics:
         """Sum over the micro-batches and the ranks, and return the metrics under TRL's names."""
@@ -50,7 +60,8 @@ class StepMetrics:
         metrics = {"loss": sums["loss"], "entropy": sums["entropy"] + skipped_entropy}
         if settings.beta:
             metrics["kl"] = sums["kl"]
-        if settings.entropy_coef:
+        self.bonus_entropy = sums["bonus"]
+        if settings.entropy_coef or settings.use_adaptive_entropy:
             metrics |= {"policy_loss": sums["policy_loss"], "entropy_coef": settings.entropy_coef}
         if sums["corrected"]:
             metrics["sampling/importance_sampling_ratio/mean"] = sums["weight"] / sums["corrected"]
@@ -59,6 +70,9 @@ class StepMetrics:
             metrics["aux_loss"] = sums["aux_loss"]
         if settings.loss_type == "cispo":
             metrics["cispo_clip_ratio"] = sums["high"]
+        elif settings.loss_type == "vespo":  # A completion that was not scored counts with the neutral weight of 1.
+            scored = sum(len(rank_rows) for _, rank_rows in by_rank)
+            metrics[_VESPO_WEIGHT] = (sums["vespo"] + self.completions - scored) / self.completions
         elif settings.loss_type != "sapo":
             rows = [row for _, rank_rows in by_rank for row in rank_rows]
             rows += [[0.0, 0.0]] * len(self._skipped)

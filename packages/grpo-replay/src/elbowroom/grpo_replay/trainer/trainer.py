@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from functools import wraps
+from functools import partial, wraps
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
@@ -19,8 +19,10 @@ from ..checkpoint.identity import ModelIdentity
 from ..checkpoint.manager import CheckpointManager, Snapshot
 from ..checkpoint.signals import StopRequests
 from ..config import GRPOConfig, settings
+from ..config.grpo_config import changed_options
 from ..config.launcher import world
 from ..config.sizes import size_text
+from ..config.validation import METRIC_SCHEDULES
 from ..data.feed import checked_rows
 from ..environments.pool import Factory
 from ..environments.tools import Tool
@@ -30,21 +32,28 @@ from ..memory.runtime import MemoryRuntime
 from ..model.loading.spec import ModelSource, ModelSpec, hub_options
 from ..model.saving import ModelSaver, processor_files, unsharded_state
 from ..report.files import without_nan
+from ..report.page import RunDescription
 from ..report.reporter import Reporter, print_above_bar
 from ..report.trackers import Trackers, tracker_names
+from ..rollout.collector import GenerationBatch
 from ..rollout.custom import RolloutFunc
 from ..rollout.source import AsyncGroupSource, GroupSource
 from ..types import Metrics
 from .assembly import build_collector, build_learner, choose_sampling, load_policy
+from .best_model import follow_metric, load_best_model
+from .compatibility.late_changes import LateChanges
+from .compatibility.overrides import refuse_overrides
+from .compatibility.script_helpers import ScriptHelpers
 from .early_exit import close_quietly, saving_on_exit
 from .evaluation import evaluate_rows
 from .inputs import Inputs, Reward, named_parts, rows_of
 from .loop import TrainingLoop
-from .script_helpers import ScriptHelpers
+from .optimizer_factory import follows_a_metric
 
 logger = logging.getLogger(__name__)
 
 _MODES = ("async_grpo", "sequence_parallel")
+_NOT_AT_THE_END = ("loss", "grad_norm", "learning_rate")
 
 _Init = TypeVar("_Init", bound=Callable[..., None])
 
@@ -97,9 +106,12 @@ class GRPOTrainer(ScriptHelpers):
     Attributes:
         model: The model that trains, with its adapter.
         state: transformers' `TrainerState`, with `global_step` and `log_history`.
+        reward_funcs: The rewards, as a list. `reward_func_names` has their names in the metrics.
+        ref_model: The KL reference, or None if there is none or it is `model` with its adapter off.
 
     Raises:
-        InputError: An option, the model or a row cannot be used, or the run does not fit in `memory_budget`.
+        InputError: An option, the model or a row cannot be used, the run does not fit in `memory_budget`, or a
+            subclass overrides one of TRL's methods that this trainer never calls.
         ServerError: `use_vllm` is set, and the server cannot be used.
     """
 
@@ -123,9 +135,11 @@ class GRPOTrainer(ScriptHelpers):
         rollout_func: RolloutFunc | None = None,
         environment_factory: Factory | Mapping[str, Factory] | None = None,
     ) -> None:
+        refuse_overrides(type(self), GRPOTrainer)
         self.args = args = self._validated(GRPOConfig() if args is None else args)
         self.eval_dataset = eval_dataset
-        self._check_arguments(optimizers[0])
+        self._check_arguments(*optimizers)
+        self._apply_script_options()
         if args.tf32 is not None and args.device.type == "cuda":
             torch.backends.cuda.matmul.fp32_precision = "tf32" if args.tf32 else "ieee"
         inputs = Inputs(
@@ -144,6 +158,8 @@ class GRPOTrainer(ScriptHelpers):
             has_own_optimizer=optimizers[0] is not None,
         )
         self.train_dataset, self._agent = inputs.train_dataset, inputs.agent
+        self._rewards, self.reward_func_names = list(inputs.rewards), inputs.scorer.names
+        self.reward_funcs = list(self._rewards)
         self._ranks, self.processing_class = inputs.hardware.ranks, inputs.tokenizer
         if inputs.loading.has_images and inputs.codec.image_reader:
             self.processing_class = inputs.codec.image_reader.processor
@@ -165,12 +181,13 @@ class GRPOTrainer(ScriptHelpers):
             self.model, preprocessors, files, sampling.stop_ids, args.to_dict, memory.weights.saving
         )
 
-        self.state, self.control = TrainerState(), TrainerControl()
+        self.state, self.control, self._late_changes = TrainerState(), TrainerControl(), LateChanges(args)
         self.callback_handler = CallbackHandler(
             [DefaultFlowCallback, *(callbacks or ())], self.model, self.processing_class, self.optimizer, None
         )
         self._reporter: Reporter | None = None  # It is set only while `train` runs.
         self._checkpoints: CheckpointManager | None = None  # These are the last run's.
+        self._trackers: Trackers | None = None  # So are these, on rank 0.
         self._notify("on_init_end")
 
     @property
@@ -253,31 +270,31 @@ class GRPOTrainer(ScriptHelpers):
                 resources.enter_context(self._memory.budget.enforced(self.model))
             for name, part in named_parts(dataset, metric_key_prefix):
                 rows = checked_rows(rows_of(part, self.environments is not None), "eval_dataset")
-                means = evaluate_rows(
-                    rows, self._collector, self._learner, settings.EvalSettings.of(self.args), self.state
-                )
+                parts = self._collector, self._learner, settings.EvalSettings.of(self.args), self.state
+                means = evaluate_rows(rows, *parts, partial(self._after_eval_batch, name))
                 metrics |= without_nan({f"{name}_{key}": value for key, value in means.items()})
         self.log(metrics)
         self._notify("on_evaluate", metrics=metrics)
-        self._note_best(metrics)  # This comes after the callbacks, which compare with the best so far.
+        # This comes after the callbacks, which compare with the best so far.
+        if self._reporter is not None and metric_key_prefix == "eval":
+            follow_metric(metrics, self.args, self.state, self.control, self.lr_scheduler)
         return metrics
 
-    def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
+    def save_model(self, output_dir: str | PathLike[str] | None = None, _internal_call: bool = False) -> None:
         """Write the adapter or the full model, with its tokenizer, for plain peft or transformers to load.
 
-        Every rank must call it. Another run's weights in the folder are moved aside, and not deleted.
+        Every rank must call it. Another run's weights in the folder are moved aside, and not deleted. With
+        `push_to_hub`, the model is uploaded too.
 
         Args:
             output_dir: The folder to write to. If None, the option of the same name.
+            _internal_call: Upload nothing, as in transformers.
         """
-        folder, state = Path(output_dir or self._output_dir).expanduser(), unsharded_state(self.model, self._ranks)
-        try:
-            if self.is_world_process_zero():
-                self._saver.save(folder, state)
-        except OSError as error:
-            if self._checkpoints is not None:
-                error.add_note(self._checkpoints.describe_last())
-            raise
+        self._save_model(folder := Path(output_dir or self._output_dir).expanduser())
+        if self.args.push_to_hub and not _internal_call:
+            if folder.resolve() != self._output_dir.resolve():
+                self._save_model(self._output_dir)
+            self._upload("Model save")
 
     def save_state(self) -> None:
         """Write `state` to trainer_state.json in `output_dir`."""
@@ -285,11 +302,12 @@ class GRPOTrainer(ScriptHelpers):
             self._output_dir.mkdir(parents=True, exist_ok=True)
             self.state.save_to_json(str(self._output_dir / "trainer_state.json"))
 
-    def log(self, logs: Mapping[str, Any]) -> None:
+    def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
         """Add an entry to `state.log_history`, and pass it to the trackers and the callbacks.
 
         Args:
             logs: Values by name. NaN and infinity are logged as None.
+            start_time: Accepted for compatibility with transformers, and not used.
         """
         logs = without_nan(logs) | {"epoch": self.state.epoch}
         self.state.log_history.append(logs | {"step": self.state.global_step})
@@ -297,21 +315,15 @@ class GRPOTrainer(ScriptHelpers):
             self._reporter.log(self.state.log_history[-1])
         self._notify("on_log", logs=logs)
 
-    def add_callback(self, callback: Any) -> None:
-        """Add a callback.
-
-        Args:
-            callback: A `TrainerCallback`, or its class.
-        """
-        self.callback_handler.add_callback(callback)
-
-    def remove_callback(self, callback: Any) -> None:
-        """Remove a callback.
-
-        Args:
-            callback: A `TrainerCallback`, or a class, of which the first instance is removed.
-        """
-        self.callback_handler.remove_callback(callback)
+    def _save_model(self, folder: Path) -> None:
+        state = unsharded_state(self.model, self._ranks)
+        try:
+            if self.is_world_process_zero():
+                self._saver.save(folder, state)
+        except OSError as error:
+            if self._checkpoints is not None:
+                error.add_note(self._checkpoints.describe_last())
+            raise
 
     def _make_loop(
         self, resume_from: str | PathLike[str] | bool | None, resources: ExitStack
@@ -340,6 +352,7 @@ class GRPOTrainer(ScriptHelpers):
         source = source_class(rows, self._collector, settings.SourceSettings.of(args))
         resources.callback(close_quietly, source.close)
         reporter = Reporter(settings.ReportSettings.of(args), state)
+        learner.entropy_bonus.load_state_dict({})
         loop = TrainingLoop(self, state, source, learner, reporter, checkpoints, settings.LoopSettings.of(args))
         state.compute_steps(args, state.max_steps)
         if args.save_strategy != "no":
@@ -349,9 +362,13 @@ class GRPOTrainer(ScriptHelpers):
         learner.optimizer.start(state.max_steps, state.global_step)
         if resumed:
             checkpoints.restore_tensors(resumed)
-        self.state, self.control, self.callback_handler.lr_scheduler = state, TrainerControl(), self.lr_scheduler
+        self.state, self.control = state, TrainerControl()
+        self.callback_handler.optimizer, self.callback_handler.lr_scheduler = self.optimizer, self.lr_scheduler
         if self.is_world_process_zero():
-            reporter.open(Trackers(args, self.state, self.model))
+            self._trackers = Trackers(args, self.state, self.model, self.processing_class)
+            reporter.open(self._trackers, partial(self._describe_run, changed_options(args)))
+        if self._hub is not None:
+            resources.callback(self._hub.wait)
         self._reporter = reporter
         resources.callback(setattr, self, "_reporter", None)
         resources.callback(close_quietly, reporter.close)
@@ -370,6 +387,9 @@ class GRPOTrainer(ScriptHelpers):
         elif self.args.eval_on_start:
             self.evaluate()
         loop.run(stop_requests)
+        if self.args.load_best_model_at_end:
+            with stop_requests.uninterruptible():
+                self._print(load_best_model(loop, self._learner.policy))
 
         seconds, steps = time.perf_counter() - started, self.state.global_step - loop.checkpoints.first_step
         completions = steps * self.args.global_batch_size() * self.args.gradient_accumulation_steps
@@ -379,21 +399,41 @@ class GRPOTrainer(ScriptHelpers):
             "train_steps_per_second": steps / seconds,
             "train_loss": loop.total_loss / max(self.state.global_step, 1),
         }
-        self.log(metrics := metrics | (peaks := self._memory.budget.peaks()))
+        metrics |= (peaks := self._memory.budget.peaks())
+        assert self._reporter is not None
+        # As in TRL, the last entry also has the means of any steps that have not been logged.
+        unlogged = {name: mean for name, mean in self._reporter.take_averages().items() if name not in _NOT_AT_THE_END}
+        self.log(unlogged | metrics)
         if peaks:
             self._print("Peak memory: {} measured, {} predicted.".format(*map(size_text, peaks.values())))
         self._notify("on_train_end")
         return metrics
 
     def _notify(self, event: str, **details: Any) -> None:
+        """Pass an event to the callbacks and the trackers, and do what goes with it."""
+        if event == "on_pre_optimizer_step":  # transformers has one for each of a step's batches but the last.
+            for _ in range(self.args.gradient_accumulation_steps - 1):
+                self._notify("on_substep_end")
+        if event in ("on_step_begin", "on_step_end"):
+            self._learner.optimizer.use_weights_for(training=event == "on_step_begin")
         self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control, **details)
+        if self._trackers is not None:
+            self._trackers.notify(event, self.control, **details)
         if event == "on_step_begin":
             self._follow_args()
+        if event == "on_save" and self._checkpoints and self._checkpoints.last_folder:
+            self._upload_checkpoint(self._checkpoints.last_folder)
+
+    def _describe_run(self, options: dict[str, Any]) -> RunDescription:
+        held = self._memory.usage(self.model, self.optimizer)
+        return RunDescription(self.model.name_or_path or type(self.model).__name__, options, *held)
 
     def _follow_args(self) -> None:
         """Copy the options again that a script may schedule while it trains, such as `beta` or `reward_weights`."""
         if self.args.beta and self._learner.reference is None:
             raise InputError("`beta` was 0 when the trainer was made, so it has no reference model. Start above 0.")
+        self._late_changes.warn(self.args)
+        self._follow_attributes()
         for part in (self._learner, self._learner.optimizer, self._collector):
             part.settings = part.settings.of(self.args)
 
@@ -401,15 +441,10 @@ class GRPOTrainer(ScriptHelpers):
         if self.is_world_process_zero():
             print_above_bar(text)
 
-    def _note_best(self, metrics: Mapping[str, Any]) -> None:
-        if not self.args.metric_for_best_model or self._reporter is None:
-            return
-        name = "eval_" + self.args.metric_for_best_model.removeprefix("eval_")
-        if name not in metrics:
-            raise InputError(f"`metric_for_best_model` is {name!r}, and the metrics are {sorted(metrics)}.")
-        value, best = metrics[name], self.state.best_metric
-        if value is not None and (best is None or (value > best if self.args.greater_is_better else value < best)):
-            self.state.best_metric, self.state.best_global_step = value, self.state.global_step
+    def _after_eval_batch(self, name: str, batch: GenerationBatch) -> None:
+        if self._reporter is not None:
+            self._reporter.add_eval_batch(name, batch)
+        self._notify("on_prediction_step")
 
     def _validated(self, args: GRPOConfig) -> GRPOConfig:
         """Validate `args` again. If this class's mode is not set in it, set that in a copy."""
@@ -427,7 +462,7 @@ class GRPOTrainer(ScriptHelpers):
                 )
         return args
 
-    def _check_arguments(self, optimizer: Any) -> None:
+    def _check_arguments(self, optimizer: Any, schedule: Any) -> None:
         args = self.args
         if args.fsdp and world()[1] > 1 and optimizer is not None:
             raise InputError(
@@ -435,6 +470,10 @@ class GRPOTrainer(ScriptHelpers):
             )
         if self.eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
             raise InputError("`eval_strategy` or `eval_on_start` is set, but there is no `eval_dataset`.")
+        follows = args.lr_scheduler_type in METRIC_SCHEDULES if schedule is None else follows_a_metric(schedule)
+        if args.eval_strategy == "no" and (follows or args.keeps_best_checkpoint()):
+            needs = "This learning-rate schedule" if follows else "Keeping the best checkpoint"
+            raise InputError(f"{needs} goes by an evaluation metric. Set `eval_strategy`, and give an `eval_dataset`.")
         if args.sequence_parallel and world()[1] == 1:
             logger.warning("There is one process, so sequences are not split. Start several with torchrun.")
         tracker_names(args.report_to)

@@ -1,6 +1,7 @@
 """Putting a new or a stored peft adapter on a model."""
 
 import copy
+import pickle
 import re
 import warnings
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from typing import Any
 
 import peft
 from peft.tuners.tuners_utils import check_target_module_exists
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from ...config.settings import LoadingSettings
@@ -39,8 +41,20 @@ def add_adapter(model: Any, peft_config: Any, covers_towers: bool, revision: str
 
 def load_adapter(model: Any, name: str, peft_config: Any, hub_options: Mapping[str, Any]) -> Any:
     """Load a stored adapter for training. Raise an `InputError` if a tensor is missing, unused or misshapen."""
+    return attach_adapter(model, name, peft_config, read_adapter(model, name, hub_options))
+
+
+def read_adapter(model: Any, name: str, hub_options: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Read a stored adapter's tensors, under the names that they have on `model`."""
     renamed = TextOnlyNames(model)
-    stored = {renamed(key): tensor for key, tensor in peft.load_peft_weights(name, "cpu", **hub_options).items()}
+    try:
+        return {renamed(key): tensor for key, tensor in peft.load_peft_weights(name, "cpu", **hub_options).items()}
+    except (SafetensorError, pickle.UnpicklingError) as error:
+        raise InputError(f"{name}: the adapter's weights cannot be read: {error}") from None
+
+
+def attach_adapter(model: Any, name: str, peft_config: Any, stored: dict[str, Tensor]) -> Any:
+    """Put an adapter with these tensors on a model. `name` is for errors."""
     covers_towers = any(tower.rpartition(".")[2] in key.split(".") for tower in tower_names(model) for key in stored)
     fitted = _fitted_config(peft_config, model, covers_towers)
     fitted.inference_mode = False

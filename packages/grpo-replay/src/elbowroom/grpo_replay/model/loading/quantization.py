@@ -86,17 +86,19 @@ def quantized_sizes(model: Any, settings: Quantization) -> dict[int, int]:
     sizes: dict[int, int] = {}
     for name, module in model.named_modules():
         name = name.replace(".base_layer", "")
-        is_linear = isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+        # transformers gives bitsandbytes no subclass of a linear layer, such as a router.
+        is_linear = type(module) is nn.Linear if method == "bitsandbytes" else isinstance(module, nn.Linear)
+        is_linear |= type(module).__name__ == "Conv1D"
         weights: list[Tensor] = [module.weight] if is_linear and method != "mxfp4" else []
         if held_as == "fp8" and hasattr(module, "is_transposed"):  # Only FP8 covers stacked experts.
             weights = [weight for weight in module.parameters(recurse=False) if weight.ndim == 3]
-        if weights and not _is_skipped(name, skipped) and (module is not head or method == "bitsandbytes"):
+        if weights and not is_skipped(name, skipped) and (module is not head or method == "bitsandbytes"):
             size = 33 / 32 if method == "mxfp4" else _BYTES_PER_WEIGHT[held_as]
             sizes |= {id(weight): int(weight.numel() * size) for weight in weights if not weight.requires_grad}
     return sizes
 
 
-def _is_skipped(name: str, patterns: list[str]) -> bool:
+def is_skipped(name: str, patterns: list[str]) -> bool:
     """Match a module's name against regular expressions, with or without `re:`, or shell patterns."""
     plain = [pattern.removeprefix("re:") for pattern in patterns if not pattern.startswith("*")]
     return any(fnmatchcase(name, pattern) for pattern in patterns) or not should_convert_module(name, plain)
