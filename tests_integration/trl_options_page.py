@@ -26,8 +26,7 @@ spellings, and the cases where results differ. This page is written by `tests_in
 
 ## Needless
 
-These only tune TRL's speed or memory, or do nothing in its GRPO trainer. The options of vLLM in the trainer's
-process are refused if `use_vllm` is on.
+These only tune TRL's speed or memory, or do nothing in its GRPO trainer.
 
 | Options | Why |
 |---|---|

@@ -1,6 +1,7 @@
 """For test_parallel: runs each case on however many ranks it is started with, and writes what came of it."""
 
 import json
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -29,6 +30,9 @@ CASES = {
     "split": SPLIT | {"entropy_coef": 0.1, "loss_type": "grpo", "importance_sampling_level": "sequence", "beta": 0.1},
     "split, with groups skipped and replayed": SPLIT | PATCHY | {"lora": True, "activation_checkpointing": True},
     "split, with a rank that holds only the prompt": SPLIT | {"max_completion_length": 1, "fsdp": True},
+    "ddp, with a share replayed": {"replay_share": 0.5, "skip_prompts_after": 1, "max_steps": 5},
+    "ddp, on vLLM": {"use_vllm": True, "eval_strategy": "epoch"},
+    "fsdp, on vLLM with LoRA merged": {"use_vllm": True, "fsdp": True, "lora": True},
     "ddp, in an environment": {"agent": True, "beta": 0.1, "eval_strategy": "epoch"},
     "fsdp, in an environment": {"agent": True, "fsdp": True},
     "split, in an environment": SPLIT | {"agent": True, "loss_type": "grpo"},
@@ -68,6 +72,8 @@ def trainer_for(model, folder, options, reward=reward, **arguments):
         "bf16": False,
     }
     model, rows = str(model), ROWS
+    if options.get("use_vllm"):  # test_parallel has started the server.
+        settings |= {"vllm_server_base_url": os.environ["STAND_IN_URL"], "max_completion_length": 3}
     if options.pop("agent", False):
         model, rows, settings["max_completion_length"] = AGENTS["make_model"](), AGENTS["rows"](), 60
         arguments |= {"processing_class": AGENTS["make_tokenizer"](), "environment_factory": AGENTS["Counter"]}

@@ -320,7 +320,7 @@ def test_vespo_and_the_off_policy_mask_with_importance_weights(make_pair, digit_
     inputs = dict.fromkeys(("prompt_ids", "prompt_mask", "completion_ids", "completion_mask"), mask.long())
     inputs |= {"advantages": advantages, "old_per_token_logps": old, "sampling_per_token_logps": sampled}
     expected = theirs._compute_loss(theirs.model, inputs | {"num_items_in_batch": mask.sum()})
-    weights = importance_weights(old, sampled, mask, mine.args)
+    weights = importance_weights(old, sampled, torch.ones(len(mask)), mask, mine.args)
     loss = ours.policy_loss(logps, old, advantages, mask, mine.args, weights=weights, sampling_logps=sampled).loss
     torch.testing.assert_close(torch.autograd.grad(loss, logps), torch.autograd.grad(expected, logps))
 

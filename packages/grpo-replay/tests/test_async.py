@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import random
 import statistics
 import threading
 import time
@@ -15,6 +16,7 @@ from transformers import TrainerCallback
 import elbowroom.grpo_replay as grpo
 from elbowroom.grpo_replay.inference.engine import LocalEngine
 from elbowroom.grpo_replay.rollout.producer import Producer
+from elbowroom.grpo_replay.rollout.source import GroupSource
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing_running")
 
@@ -104,6 +106,52 @@ def test_the_corrected_gradient_equals_its_definition(make_trainer, make_group, 
     group = replace(make_group(prompt, completions, advantage=gains, sampling_logps=sampled), is_corrected=True)
     trainer._learner.accumulate([group], 2)
     torch.testing.assert_close(*([each.grad for each in own.parameters()] for own in (trainer.model, model)))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_probability_mask_equals_its_definition(make_trainer, make_group, make_model, plain_logps, device, seed):
+    trainer = make_trainer(async_grpo=True, max_probability_change=0.02, use_cpu=device == "cpu", bf16=False)
+    rng, model, prompt, gains = random.Random(seed), make_model(), [5, 6], [1.0, -2.0, 0.5, -0.5]
+    completions = [[rng.randrange(4, 40) for _ in range(6)] for _ in gains]
+    total, masked, sampled = 0, 0, []
+    for ids, gain in zip(completions, gains, strict=True):
+        logps = plain_logps(model, prompt, ids)
+        sampled.append(tuple(min(logp + rng.uniform(-2, 2), 0) for logp in logps.tolist()))
+        for logp, earlier in zip(logps, sampled[-1], strict=True):
+            now, then = math.exp(logp.item()), math.exp(earlier)
+            if (now - then if gain > 0 else then - now) > 0.02:
+                masked += 1
+            else:
+                total -= min(max(now / then, 1 if gain > 0 else 0), 3) * gain * logp / 24
+    total.backward()
+    group = replace(make_group(prompt, completions, advantage=gains, sampling_logps=sampled), is_corrected=True)
+    assert 0 < trainer._learner.accumulate([group], 2)["sampling/masked_token_share"] == masked / 24
+    gradients = ([weight.grad.cpu() for weight in own.parameters()] for own in (trainer.model, model))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_the_default_correction_is_by_token_for_async_and_for_long_replayed_completions():
+    replaying = grpo.GRPOConfig(replay_share=0.5, gradient_accumulation_steps=2)
+    assert replaying.vllm_importance_sampling_mode == "probability_mask"
+    assert replace(replaying, max_completion_length=128).vllm_importance_sampling_mode == "sequence_mask"
+    config = grpo.GRPOConfig(use_vllm=True)
+    assert config.vllm_importance_sampling_mode == "sequence_mask"
+    assert replace(config, async_grpo=True).vllm_importance_sampling_mode == "probability_mask"
+    given = replace(config, async_grpo=True, vllm_importance_sampling_mode="sequence_mask")
+    assert replace(given).vllm_importance_sampling_mode == "sequence_mask"
+
+
+def test_the_plain_trainer_makes_the_same_updates_from_the_same_lagged_samples(
+    make_trainer, weights_of, same, monkeypatch
+):
+    recorded, collect = [], GroupSource.collect
+    options = {"max_steps": 8, "max_staleness": 3, "vllm_importance_sampling_mode": "probability_mask"}
+    monkeypatch.setattr(GroupSource, "collect", lambda *given: recorded.append(collect(*given)) or recorded[-1])
+    (ahead := make_trainer(async_grpo=True, **options)).train()
+    assert any(metrics["async/staleness"] for *_, metrics in recorded)
+    monkeypatch.setattr(GroupSource, "collect", lambda *_: recorded.pop(0))
+    (plain := make_trainer(**options)).train()
+    same(weights_of(plain), weights_of(ahead))
 
 
 @pytest.mark.parametrize("options", [{"replay_buffer_size": 4}, {"num_iterations": 2, "max_staleness": 4}])
@@ -249,3 +297,9 @@ def test_on_a_gpu_the_producer_has_its_own_stream_and_takes_weights_in_the_train
     ]  # Graphs have a third.
     assert producers not in (trainers, torch.cuda.default_stream())
     assert events == [(trainers, producers), ("copies", trainers), (producers, trainers), ("samples", producers)] * 2
+
+
+@pytest.mark.parametrize(("staleness", "is_said"), [(2, True), (4, False)])
+def test_it_says_so_if_replay_leaves_nothing_to_sample_ahead(make_trainer, caplog, staleness, is_said):
+    make_trainer(async_grpo=True, replay_share=0.75, per_device_train_batch_size=16, max_staleness=staleness).train()
+    assert ("Set `max_staleness` to 4" in caplog.text) == is_said

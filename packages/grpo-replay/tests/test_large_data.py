@@ -89,7 +89,7 @@ def test_a_mapped_data_set_stays_out_of_the_rss_and_is_measured_once(tokenizer, 
     datasets.Dataset.from_dict(columns).save_to_disk(tmp_path / "saved")
     dataset, codec = datasets.load_from_disk(tmp_path / "saved"), PromptCodec(tokenizer, None, 10**6)
     found = scan_datasets([("rows", dataset)], codec, exact=False)
-    assert len(RowFeed(dataset, 8, SourceSettings.of(GRPOConfig())).take(1000)) == 1000
+    assert len(RowFeed(dataset, 8, SourceSettings.of(GRPOConfig())).take(1000, lambda index: False)) == 1000
     assert sum(part.rss for part in psutil.Process().memory_maps() if "saved" in part.path) < 2**23
     monkeypatch.setattr("elbowroom.grpo_replay.data.scan._measure", lambda *_: 1 / 0)
     assert scan_datasets([("rows", datasets.load_from_disk(tmp_path / "saved"))], codec, exact=False) == found

@@ -26,6 +26,16 @@ def environment():
     )
 
 
+@pytest.fixture
+def server(model_folder, environment, monkeypatch):
+    stand_in = runpy.run_path(str(SCRIPT.with_name("vllm_stand_in.py")))["StandIn"](model_folder, is_for_trl=True)
+    monkeypatch.setenv("STAND_IN_URL", stand_in.url)
+    environment["STAND_IN_URL"] = stand_in.url
+    yield
+    stand_in.stop()
+
+
+@pytest.mark.usefixtures("server")
 def test_two_ranks_equal_one(model_folder, tmp_path, environment, same):
     (two := tmp_path / "two").mkdir()
     done = subprocess.run(

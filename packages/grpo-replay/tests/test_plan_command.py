@@ -91,3 +91,14 @@ def test_streamed_weights_that_the_page_cache_cannot_hold_wait_for_the_disk(plan
     roomy, short = (plan(f"--gpu 8GiB --lora-r 16 --host-memory {size} --json") for size in ("64GiB", "6GiB"))
     assert roomy["host"]["parts"]["page cache"] == 2 * WEIGHTS - roomy["strategy"]["weight_budget"]
     assert (roomy["step_time"]["bound_by"], short["step_time"]["bound_by"]) == ("the PCIe link", "the disk")
+
+
+def test_a_colocated_vllm_has_its_share_of_the_card_unless_it_sleeps(plan):
+    run = "--gpu rtx4090 --lora-r 16 --use-vllm --vllm-gpu-memory-utilization 0.75"
+    awake, asleep = (plan(f"{run} --json {flag}") for flag in ("", "--vllm-enable-sleep-mode"))
+    assert awake["device"]["parts"]["vLLM"] == 0.75 * 23.5 * GIB
+    assert max(awake["device"]["bytes"], asleep["device"]["bytes"]) <= 23.5 * GIB
+    assert asleep["strategy"]["weight_budget"] > awake["strategy"]["weight_budget"]
+    assert asleep["host"]["parts"]["sleeping vLLM's weights"] == 2 * WEIGHTS
+    refusal = plan(f"{run} --memory-budget 16GiB", status=2)
+    assert "Lower `vllm_gpu_memory_utilization`, or set `vllm_enable_sleep_mode`" in refusal

@@ -33,7 +33,7 @@ def test_one_error_names_every_fault():
             lerning_rate=1,
             temperature=-1,
             use_vllm=True,
-            vllm_mode="colocate",
+            vllm_mode="nearby",
         )
     lines = str(caught.value).splitlines()
     assert lines[0] == "There are 5 faults in the options:"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,19 @@ def train(model_folder, tmp_path, monkeypatch):
 
 def saved(name):
     return json.loads(Path("out", name).read_text())
+
+
+def test_open_r1s_recipe_trains_all_weights_on_trls_server(train, model_folder):
+    pytest.importorskip("math_verify")
+    server = runpy.run_path(str(Path(__file__).with_name("vllm_stand_in.py")))["StandIn"](model_folder, is_for_trl=True)
+    try:
+        flags = f"--dataset rows.jsonl --push-to-hub false --report-to none --vllm-server-port {server.port}"
+        assert train(OPEN_R1, flags) == 0
+    finally:
+        server.stop()
+    steps = [json.loads(line) for line in Path("out/metrics.jsonl").read_text().splitlines()]
+    assert len(steps) == 2
+    assert server.version != "default"
 
 
 def test_open_r1s_recipe(train):

@@ -1,13 +1,14 @@
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
 
 from elbowroom.grpo_replay import GRPOConfig, ReplayBuffer
 from elbowroom.grpo_replay.config.settings import ReplaySettings
-from elbowroom.grpo_replay.rollout.replay import replay_groups
+from elbowroom.grpo_replay.rollout.replay import Replay
 
 
 def filled(scores, max_size=100):
@@ -65,24 +66,116 @@ def test_a_bad_score_is_refused(score):
         ReplayBuffer(1).add(score, "data")
 
 
+def next_batch(replay, groups, step):
+    assert replay.needs_groups(step)
+    replay.add(groups)
+    return replay.take_batch()
+
+
 def test_stored_groups_replace_flat_ones_whole_until_they_age_out(make_group):
-    config, buffer = ReplaySettings.of(GRPOConfig(replay_max_age=2)), ReplayBuffer(4, seed=0)
+    replay = Replay(ReplaySettings.of(GRPOConfig(replay_max_age=2, replay_buffer_size=4)), 2, seed=0)
     useful = make_group([5], [[6, 7, 8, 9, 1], [1]], reward=[1, 0], advantage=[1, -1])
     flat = make_group([4, 4, 4], [[6, 1], [7, 1]], reward=[0.7, 0.7])
 
-    assert replay_groups([useful, flat], buffer, 0, config) == [useful, flat]  # not twice in its own step
-    replayed, left = replay_groups([flat, flat], buffer, 2, config)
+    assert next_batch(replay, [useful, flat], 0) == [useful, flat]  # not twice in its own step
+    replayed, left = next_batch(replay, [flat, flat], 2)
     assert (replayed.replayed, replayed.completions, replayed.prompt) == (True, useful.completions, useful.prompt)
     assert left is flat
-    assert replay_groups([flat], buffer, 3, config) == [flat]
-    assert len(buffer) == 0
+    assert next_batch(replay, [flat, flat], 3) == [flat, flat]
+    assert replay.metrics([])["replay/buffer_size"] == 0
 
 
 def test_a_group_whose_signal_is_all_masked_is_not_stored(make_group):
     group = make_group([5], [[6], [7]], reward=[1, 0], advantage=[1, -1], truncated=[True, True])
-    buffer = ReplayBuffer(4)
-    replay_groups([group], buffer, 0, ReplaySettings.of(GRPOConfig(mask_truncated_completions=True)))
-    assert len(buffer) == 0
+    replay = Replay(ReplaySettings.of(GRPOConfig(mask_truncated_completions=True, replay_buffer_size=4)), 1, seed=0)
+    assert replay.metrics(next_batch(replay, [group], 0))["replay/buffer_size"] == 0
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_with_a_share_every_fresh_group_is_used_once_and_none_twice_in_a_batch(make_group, seed):
+    rng = random.Random(seed)
+    size, age, kept = rng.randint(2, 9), rng.randint(1, 6), rng.choice([0, 0, 8, 50])
+    share = rng.randint(1, size - 1)
+    options = {"replay_share": share / size, "replay_max_age": age, "replay_buffer_size": kept}
+    replay = Replay(ReplaySettings.of(GRPOConfig(per_device_train_batch_size=8 * size, **options)), size, seed)
+    made, used = [], []
+    for step in range(30):
+        if replay.needs_groups(step):
+            gains = [rng.choice([0, 1, 1]) for _ in range(size)]
+            fields = [{"reward": [gain, 0], "advantage": [gain, -gain]} for gain in gains]
+            made += [make_group([len(made) + n], [[6], [7]], step, **own) for n, own in enumerate(fields)]
+            replay.add(made[-size:])
+        available = [g for g in used if g.completions[0].advantage and step - g.policy_version <= age]
+        batch = replay.take_batch()
+        assert len({group.prompt for group in batch}) == len(batch) == size
+        replayed = [replace(group, replayed=False) for group in batch if group.replayed]
+        assert all(group in available for group in replayed)
+        assert kept or len(replayed) == min(share, len(available))
+        used += [group for group in batch if not group.replayed]
+    useful = [group for group in used if group.completions[0].advantage]
+    assert useful == [group for group in made if group.completions[0].advantage][: len(useful)]
+    assert kept or used == made[: len(used)]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_share_samples_whole_batches_less_often_and_corrects_what_is_old(make_trainer, column, device, is_async):
+    sampled, seen = [], []
+
+    def reward(completion_ids):
+        sampled.append(len(completion_ids))
+        return list(range(len(completion_ids)))
+
+    options = {"replay_share": 0.5, "per_device_train_batch_size": 16, "max_steps": 7, "async_grpo": is_async}
+    trainer = make_trainer(reward=reward, use_cpu=device == "cpu", **options)
+    accumulate = trainer._learner.accumulate
+    trainer._learner.accumulate = lambda groups, step: seen.append(groups) or accumulate(groups, step)
+    trainer.train()
+    assert sampled == [16] * 4
+    assert column(trainer, "replay/replaced_groups") == [0] + [2] * 6
+    assert all(g.is_corrected == (g.policy_version < step) for step, groups in enumerate(seen) for g in groups)
+    assert all(gap > 0 for gap in column(trainer, "sampling/sampling_logp_difference/mean"))
+
+
+def test_prompts_with_no_signal_are_skipped_and_tried_again(make_trainer, column):
+    visits = []
+
+    def p0_is_flat_until_its_fourth_group(prompts):
+        visits.append(prompts[0])
+        return [n * (prompts[0] != "p0" or visits.count("p0") > 3) for n in range(4)]
+
+    options = {"per_device_train_batch_size": 4, "shuffle_dataset": False, "max_steps": 16, "skip_prompts_after": 2}
+    trainer = make_trainer(
+        reward=p0_is_flat_until_its_fourth_group, rows=[{"prompt": "p0"}, {"prompt": "p1"}], **options
+    )
+    trainer.train()
+    assert "".join(prompt[1] for prompt in visits) == "0101" + "11" + "01" + "11" + "010101"
+    assert column(trainer, "replay/skipped_prompts")[-1] == 4
+
+
+def test_a_run_goes_on_when_every_prompt_is_skipped_and_a_stream_is_refused(make_trainer):
+    options = {"reward": lambda prompts: [0] * len(prompts), "skip_prompts_after": 1, "max_steps": 4}
+    assert make_trainer(rows=[{"prompt": "a"}], **options).train().global_step == 4
+
+    class Stream:
+        def __iter__(self):
+            return iter([{"prompt": "a"}] * 9)
+
+    with pytest.raises(ValueError, match="cannot be a stream"):
+        make_trainer(rows=Stream(), **options).train()
+
+
+@pytest.mark.parametrize("step", [4, 5])
+def test_a_share_and_skipping_resume_bit_for_bit(make_trainer, digit_reward, weights_of, same, column, tmp_path, step):
+    def reward(prompts, completion_ids):
+        return [value * ("x" in prompt) for prompt, value in zip(prompts, digit_reward(completion_ids), strict=True)]
+
+    options = {"replay_share": 0.5, "skip_prompts_after": 1, "per_device_train_batch_size": 16, "max_steps": 10}
+    (whole := make_trainer(reward=reward, save_strategy="steps", save_steps=step, **options)).train()
+    (resumed := make_trainer(reward=reward, output_dir=tmp_path / "again", **options)).train(
+        tmp_path / f"run/checkpoint-{step}"
+    )
+    same(weights_of(resumed), weights_of(whole))
+    assert column(resumed, "replay/skipped_prompts")[-1] == column(whole, "replay/skipped_prompts")[-1] > 0
 
 
 @pytest.mark.parametrize("size", [0, 8])

@@ -8,7 +8,12 @@ import pytest
 from elbowroom.grpo_replay.report.diagnosis import Diagnosis
 
 MARKUP = "</script><img src=x onerror=alert(1)><!-- <script> RUN_DATA \u2028 é & \"'"
-HEALTHY = {"completions/clipped_ratio": 0.5, "frac_reward_zero_std": 0.9, "entropy": 0.5, "reward": 0.25}
+HEALTHY = {"sampling/masked_token_share": 0.0, "sampling/importance_sampling_ratio/mean": 1.0} | {
+    "completions/clipped_ratio": 0.5,
+    "frac_reward_zero_std": 0.9,
+    "entropy": 0.5,
+    "reward": 0.25,
+}
 HEALTHY |= {"rewards/mine/mean": 0.25, "rewards/mine/std": 0.1}
 
 
@@ -66,6 +71,8 @@ def test_a_resumed_run_has_each_steps_groups_once(make_trainer, tmp_path):
         ({"completions/clipped_ratio": 0.97}, 10, "`max_completion_length`"),
         ({"frac_reward_zero_std": 1.0}, 20, "`num_generations`"),
         ({"rewards/mine/std": 0.0}, 20, "The reward `mine` has given every completion 0.25"),
+        ({"sampling/masked_token_share": 0.22}, 10, "masked 22% of the off-policy tokens"),
+        ({"sampling/importance_sampling_ratio/mean": 0.25}, 10, "off-policy tokens was 0.25"),
         ({"entropy": 0.01}, 10, "`entropy_coef`"),
     ],
 )

@@ -13,6 +13,7 @@ import threading
 import urllib.request
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, TrainerCallback
@@ -132,9 +133,11 @@ def test_a_crash_does_not_wait_for_a_slow_server(on_stand_in, server):
             {},
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora",
         ),
-        (lambda server: server.stop(), {"vllm_server_timeout": 0}, "no healthy vLLM server"),
+        (lambda server: server.stop(), {"vllm_server_timeout": 0}, "no healthy vLLM.*'colocate'.*`use_vllm=False`"),
+        (lambda server: setattr(server, "ignored", ""), {}, "does not take up the adapter"),
+        (lambda server: setattr(server, "ignored", "mlp"), {}, "does not take up the adapter"),
         (id, {"vllm_api_key": "wrong"}, "`vllm_api_key`"),
-        (id, {"peft_config": None}, "cannot train all weights"),
+        (id, {"peft_config": None}, "no LoRA adapter. They cannot go whole, as .* VLLM_SERVER_DEV_MODE=1"),
         (id, {"vllm_server_base_url": "127.0.0.1:1"}, "must look like"),
     ],
 )
@@ -156,3 +159,35 @@ def test_a_stop_string_ends_a_completion_on_the_server(on_stand_in, column):
     trainer.train()
     assert not any(character.isdigit() for text in seen for character in text[:-1])
     assert column(trainer, "completions/clipped_ratio") == [0, 0]
+
+
+@pytest.mark.parametrize(("sampling", "tolerance"), [({}, 9.0), ({"top_p": 0.5}, 9.0), ({}, 0.15)])
+def test_a_server_that_starts_to_ignore_the_adapter_stops_the_run_at_once(on_stand_in, server, sampling, tolerance):
+    class Ignore(TrainerCallback):
+        def on_step_end(self, _, state, *__, **___):
+            server.ignored = "" if state.global_step == 2 else None
+
+    trainer = on_stand_in(callbacks=[Ignore()], max_steps=4, vllm_logprob_tolerance=tolerance, **sampling)
+    with pytest.raises(ConnectionError, match=r"After step 2, .* samples from the base model"):
+        trainer.train()
+    assert trainer.state.global_step == 2
+
+
+def test_the_checks_leave_the_weights_as_they_were(on_stand_in, make_trainer, lora, weights_of, same):
+    same(weights_of(on_stand_in()), weights_of(make_trainer(peft_config=lora)))
+
+
+def test_lora_on_stacked_experts_is_marked_and_checked_apart(make_model, make_trainer, tokenizer, tmp_path):
+    make_model("mixtral", num_local_experts=2).save_pretrained(folder := tmp_path / "experts")
+    tokenizer.save_pretrained(folder)
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=["gate_up_proj", "down_proj"])
+    server = StandIn(folder)
+    try:
+        options = {"use_vllm": True, "vllm_server_base_url": server.url, "peft_config": lora}
+        make_trainer(str(folder), **options)
+        assert all(body["is_3d_lora_weight"] for path, body in server.requests if path == LOAD)
+        server.ignored = "experts"
+        with pytest.raises(ValueError, match="does not take up the adapter on the experts"):
+            make_trainer(str(folder), **options)
+    finally:
+        server.stop()

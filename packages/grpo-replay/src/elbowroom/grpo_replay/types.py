@@ -44,6 +44,7 @@ class Prompt:
         token_ids: The tokens that the model reads.
         rerolls: How often the prompt has been queued again because no completion solved it.
         serial: The row's position among all the rows that the run has taken.
+        index: The row's index in the data set, or None in a stream.
         images: Its images. They are read at rollout, and until then `token_ids` has one placeholder for each.
     """
 
@@ -52,6 +53,7 @@ class Prompt:
     rerolls: int = 0
     serial: int = -1
     images: Images | None = None
+    index: int | None = None
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,10 @@ class Group:
     @property
     def rewards(self) -> list[float]:
         return [c.reward for c in self.completions if c.reward is not None]
+
+    def has_signal(self, masks_truncated: bool) -> bool:
+        """Tell whether any completion that the loss counts has an advantage, so that there is a policy gradient."""
+        return any(c.advantage and not (masks_truncated and c.truncated) for c in self.completions)
 
     @property
     def longest_sequence(self) -> int:

@@ -143,13 +143,24 @@ def policy_loss(
     return PolicyLoss(loss, kl.detach(), clipped_low & mask, clipped_high & mask)
 
 
-def importance_weights(logps: Tensor, sampling_logps: Tensor, mask: Tensor, config: LossSettings) -> Tensor:
-    """Compute the bounded ratio of a policy to the one that sampled, for each token or for its whole completion."""
+def importance_weights(
+    logps: Tensor, sampling_logps: Tensor, advantages: Tensor, mask: Tensor, config: LossSettings
+) -> Tensor:
+    """Compute the bounded ratio of a policy to the one that sampled, for each token or for its whole completion.
+
+    A masked token has the weight 0. "probability_mask" masks by the change in probability, as DPPO does. It also keeps
+    the weight at 1 or more where the advantage is positive, after TOPR (arXiv:2503.14286). If an update has made a
+    good token unlikely, older samples hold no failure to show it, and its ratio would take away the only pull back.
+    """
     level, bounding = config.vllm_importance_sampling_mode.split("_")
     log_ratio = (logps - sampling_logps).where(mask, 0.0)
     ratio = (log_ratio.sum(1, keepdim=True).expand_as(mask) if level == "sequence" else log_ratio).exp()
     high = config.vllm_importance_sampling_clip_max or torch.finfo(ratio.dtype).max
     bounded = ratio.clamp(config.vllm_importance_sampling_clip_min, high)
+    if level == "probability":
+        change = (logps.exp() - sampling_logps.exp()) * advantages.sign()[:, None]
+        bounded = bounded.clamp(min=1).where(advantages[:, None] > 0, bounded)
+        return bounded.where(change <= config.max_probability_change, 0.0)
     return bounded if bounding == "truncate" else ratio.where(ratio == bounded, 0.0)
 
 

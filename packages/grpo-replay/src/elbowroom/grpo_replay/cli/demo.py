@@ -22,7 +22,7 @@ _HELD_OUT, _SHOWN = 96, 5
 def demo_trainer(output_dir: str, seed: int, **overrides: Any) -> tuple[GRPOTrainer, list[dict[str, Any]]]:
     """Return the demo's trainer and its held-out rows. `overrides` replace `GRPOConfig` options."""
     options: dict[str, Any] = {
-        "max_steps": 30,
+        "max_steps": 60,
         "per_device_train_batch_size": 32,
         "num_generations": 8,
         "max_completion_length": 10,

@@ -49,7 +49,7 @@ _AXOLOTL_REFUSED = {
     "saves_per_epoch": "Set `save_strategy` and `save_steps`.",
     "special_tokens": "Save a tokenizer that has them with the model.",
     "plugins": "Remove it.",
-    "vllm_sync_interval": "The server gets every new adapter. `max_staleness` bounds a rollout's age.",
+    "vllm_sync_interval": "vLLM gets the weights of every step. `max_staleness` bounds a rollout's age.",
     "reroll_start_fraction": "Use `max_rerolls` and `reroll_delay`.",
     "reroll_max_groups": "Use `max_rerolls` and `reroll_delay`.",
     "replay_recompute_logps": "Remove it. A replayed group's ratio is against the policy that sampled it.",

@@ -15,12 +15,12 @@ from .launcher import default_device, join_process_group, local_rank, world
 from .optimizers import OPTIMIZERS
 from .options import option, options_of
 from .trl_options import ABSENT, AbsentOptions, is_meant_as_option, no_such_option, refusals
-from .validation import METRIC_SCHEDULES, validate
+from .validation import DEFAULT_SERVER, METRIC_SCHEDULES, TRL_CORRECTION, validate
 
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 REWARD_SCALINGS = ("group", "batch", "none")
 AGGREGATIONS = ("sum_then_normalize", "normalize_then_sum")
-_CORRECTIONS = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
+_CORRECTIONS = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "probability_mask")
 _INTERVALS = ("no", "steps", "epoch")
 _LOG_LEVELS = ("passive", "detail", "debug", "info", "warning", "error", "critical")
 _HUB_STRATEGIES = ("end", "every_save", "checkpoint", "all_checkpoints")
@@ -158,8 +158,11 @@ class GRPOConfig(AbsentOptions, metaclass=_RefusesUnknownOptions):  # type: igno
         entropy_coef_min: The lower bound of that weight.
         entropy_coef_max: The upper bound of that weight.
         router_aux_loss_coef: The weight of a mixture of experts' load-balancing loss. If unset, it is the model's.
-        replay_buffer_size: How many groups to keep, to replace groups whose rewards are all equal. 0 turns replay off.
+        replay_share: The share of each batch that is drawn from recent groups, so that less is generated for a step.
+        replay_buffer_size: How many groups to keep, to replace groups whose rewards are all equal. 0 replaces none.
         replay_max_age: The steps after which a group leaves the replay buffer.
+        skip_prompts_after: Skip a prompt once this many of its groups in a row have had no signal. 0 skips none.
+        skip_prompts_for: How many times such a prompt is skipped before it is tried again.
         max_rerolls: How many times an unsolved prompt is queued again. 0 turns re-rolls off.
         reroll_delay: The steps that an unsolved prompt waits in that queue.
         solved_reward: A prompt counts as solved once a completion's reward reaches this.
@@ -181,24 +184,35 @@ class GRPOConfig(AbsentOptions, metaclass=_RefusesUnknownOptions):  # type: igno
         reward_timeout: The seconds after which a reward in a worker, or an async reward, is stopped and gives None.
         vllm_importance_sampling_correction: Give importance weights to groups from vLLM or from an older policy.
         vllm_importance_sampling_mode: Whether those weights are for a token or a completion, and whether one that is
-            out of bounds is truncated or masked.
+            out of bounds is truncated or masked. "probability_mask" masks tokens by `max_probability_change`, and
+            truncates the rest. If unset, it is that with `async_grpo`, or with `replay_share` and a
+            `max_completion_length` over 128. Otherwise it is "sequence_mask", as in TRL.
+        max_probability_change: With "probability_mask", leave out a token whose probability has moved by more than
+            this since it was sampled, in the direction that its advantage would move it further.
         vllm_importance_sampling_clip_max: The upper bound of the importance weights.
         vllm_importance_sampling_clip_min: The lower bound of the importance weights.
         vllm_importance_sampling_cap: The older name of `vllm_importance_sampling_clip_max`, which it overrides.
-        use_vllm: Sample on a stock vLLM server. This needs a LoRA adapter.
-        vllm_mode: How vLLM runs. Only "server" is supported.
+        use_vllm: Sample with vLLM, on a stock server or in this process.
+        vllm_mode: Where vLLM runs. If unset, it is "server", unless no server is named and one of the next six
+            options differs from its default.
+        vllm_gpu_memory_utilization: The share of the device's memory that a colocated vLLM takes.
+        vllm_enable_sleep_mode: Make a colocated vLLM give up that memory between rollouts.
+        vllm_max_model_length: The most tokens in a colocated vLLM's sequence. If unset, it is the model's context.
+        vllm_model_impl: Whether a colocated vLLM runs its own code for the model, or transformers'.
+        vllm_tensor_parallel_size: The devices that share a colocated vLLM. Only a server can have more than one.
+        vllm_engine_kwargs: More keywords for a colocated vLLM's `LLM`, such as `enforce_eager`.
         vllm_server_base_url: The vLLM server's URL. If unset, it is made from the host and the port.
-        vllm_server_host: The vLLM server's host.
-        vllm_server_port: The vLLM server's port.
+        vllm_server_host: The vLLM server's host. If unset, it is 127.0.0.1.
+        vllm_server_port: The vLLM server's port. If unset, it is 8000.
+        vllm_group_port: The port on which a server's workers reach the trainer, to get whole weights over NCCL.
         vllm_api_key: The vLLM server's API key, which is never stored. If unset, VLLM_API_KEY is read.
         vllm_server_timeout: The seconds to wait for the vLLM server to start or restart.
         vllm_request_timeout: The seconds to wait for one reply from the vLLM server.
         vllm_max_retries: How many times a failed request is sent again.
         vllm_max_concurrency: The most requests under way at once. Each is for a group, or for a later turn.
-        vllm_lora_dir: The folder where adapters are written for the vLLM server. If unset, it is in `output_dir`.
+        vllm_lora_dir: The folder where adapters or weights are written for vLLM. If unset, it is in `output_dir`.
         vllm_server_lora_dir: That folder's path on the vLLM server, if it differs.
-        vllm_logprob_tolerance: The mean difference between the server's log-probabilities and the trainer's that the
-            check at the start allows.
+        vllm_logprob_tolerance: The mean difference between vLLM's log-probabilities and the trainer's that is allowed.
         fsdp: With "full_shard" or true, shard weights, gradients and optimiser state with FSDP2.
         sequence_parallel: Split each sequence among several ranks.
         sequence_parallel_size: The ranks that split one sequence. If unset, all do.
@@ -347,8 +361,11 @@ class GRPOConfig(AbsentOptions, metaclass=_RefusesUnknownOptions):  # type: igno
     router_aux_loss_coef: float | None = option(None, at_least=0)
 
     # Replay
+    replay_share: float = option(0.0, at_least=0, at_most=1)
     replay_buffer_size: int = option(0, at_least=0)
     replay_max_age: int = option(8, at_least=1)
+    skip_prompts_after: int = option(0, at_least=0)
+    skip_prompts_for: int = option(2, at_least=1)
     max_rerolls: int = option(0, at_least=0)
     reroll_delay: int = option(8, at_least=1)
     solved_reward: float = 1.0
@@ -370,17 +387,25 @@ class GRPOConfig(AbsentOptions, metaclass=_RefusesUnknownOptions):  # type: igno
     reward_num_workers: int = option(0, at_least=0)
     reward_timeout: float | None = option(None, above=0)
     vllm_importance_sampling_correction: bool = True
-    vllm_importance_sampling_mode: str = option("sequence_mask", choices=_CORRECTIONS)
+    vllm_importance_sampling_mode: str | None = option(None, choices=_CORRECTIONS)
+    max_probability_change: float = option(0.2, above=0, at_most=1)
     vllm_importance_sampling_clip_max: float | None = option(3.0, above=0)
     vllm_importance_sampling_clip_min: float | None = option(None, at_least=0)
     vllm_importance_sampling_cap: float | None = option(None, above=0)
 
     # vLLM
     use_vllm: bool = False
-    vllm_mode: str = option("server", choices=("server", "colocate"))
+    vllm_mode: str | None = option(None, choices=("server", "colocate"))
+    vllm_gpu_memory_utilization: float = option(0.3, above=0, at_most=1)
+    vllm_enable_sleep_mode: bool = False
+    vllm_max_model_length: int | None = option(None, at_least=1)
+    vllm_model_impl: str = option("vllm", choices=("vllm", "transformers", "auto"))
+    vllm_tensor_parallel_size: int = option(1, at_least=1)
+    vllm_engine_kwargs: _MappingOrNone = None
     vllm_server_base_url: str | None = None
-    vllm_server_host: str = "127.0.0.1"
-    vllm_server_port: int = option(8000, at_least=1, at_most=65535)
+    vllm_server_host: str | None = None
+    vllm_server_port: int | None = option(None, at_least=1, at_most=65535)
+    vllm_group_port: int = option(51216, at_least=1, at_most=65535)
     vllm_api_key: str | None = dataclasses.field(default=None, repr=False)
     vllm_server_timeout: float = option(240.0, at_least=0)
     vllm_request_timeout: float = option(600.0, above=0, at_most=1e9)
@@ -515,6 +540,14 @@ class GRPOConfig(AbsentOptions, metaclass=_RefusesUnknownOptions):  # type: igno
         """Return the number of optimiser steps that train on one generation batch. It may be below 1."""
         return Fraction((self.steps_per_generation or 1) * self.num_iterations, self.gradient_accumulation_steps)
 
+    def is_colocated(self) -> bool:
+        """Return whether vLLM runs in the trainer's process."""
+        return self.use_vllm and self.vllm_mode == "colocate"
+
+    def replayed_groups(self) -> int:
+        """Return how many groups of a generation batch `replay_share` stands for."""
+        return round(self.replay_share * (self.generation_batch_size or 0) / self.num_generations)
+
     @property
     def device(self) -> Any:
         """The `torch.device` that this rank trains on."""
@@ -563,4 +596,5 @@ def changed_options(config: GRPOConfig) -> dict[str, Any]:
     """Return the part of `config.to_dict()` that differs from the defaults."""
     defaults = {name: declared.default for name, declared in OPTIONS.items()}
     defaults["report_to"] = []
+    defaults |= {"vllm_importance_sampling_mode": TRL_CORRECTION, "vllm_mode": "server", **DEFAULT_SERVER}
     return {name: value for name, value in config.to_dict().items() if value != defaults.get(name)}

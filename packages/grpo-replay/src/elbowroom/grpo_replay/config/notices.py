@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .trl_options import NEEDLESS, OLDER_NEEDLESS, names_set
+from .trl_options import NEEDLESS, OLDER_NEEDLESS, colocation_options, names_set
 from .validation import AdjustedBatchSize
 
 _BY_TOKEN = ("bnpo", "dr_grpo", "dapo", "cispo")
@@ -11,7 +11,8 @@ _BY_TOKEN = ("bnpo", "dr_grpo", "dapo", "cispo")
 def notices(config: Any) -> list[str]:
     """Return the sentences to log for a validated `GRPOConfig`."""
     found = []
-    if needless := names_set(NEEDLESS | OLDER_NEEDLESS, vars(config)):
+    idle = [] if config.is_colocated() else colocation_options(config)
+    if needless := names_set(NEEDLESS | OLDER_NEEDLESS, vars(config)) + idle:
         names = ", ".join(f"`{name}`" for name in needless)
         found.append(f"These options are needless here, and change nothing: {names}.")
     if isinstance(size := config.per_device_train_batch_size, AdjustedBatchSize):

@@ -114,7 +114,7 @@ class ToolSettings(Settings):
 
 
 class VllmSettings(Settings):
-    """How to reach a vLLM server."""
+    """How to reach a vLLM server, and how weights get to any vLLM."""
 
     output_dir: str
     vllm_server_base_url: str | None
@@ -128,6 +128,20 @@ class VllmSettings(Settings):
     vllm_lora_dir: str | None
     vllm_server_lora_dir: str | None
     vllm_logprob_tolerance: float
+    vllm_group_port: int
+
+
+class ColocationSettings(Settings):
+    """How vLLM is started in the trainer's process."""
+
+    seed: int
+    vllm_gpu_memory_utilization: float
+    vllm_enable_sleep_mode: bool
+    vllm_max_model_length: int | None
+    vllm_model_impl: str
+    vllm_engine_kwargs: dict[str, Any] | None
+    vllm: VllmSettings
+    loading: LoadingSettings
 
 
 class RewardSettings(Settings):
@@ -151,8 +165,11 @@ class AdvantageSettings(Settings):
 
 
 class ReplaySettings(Settings):
-    """The replay buffer and re-rolls."""
+    """The replay buffer, re-rolls and skipped prompts."""
 
+    replayed_groups: int
+    skip_prompts_after: int
+    skip_prompts_for: int
     replay_buffer_size: int
     replay_max_age: int
     max_rerolls: int
@@ -202,6 +219,7 @@ class LossSettings(Settings):
     entropy_coef_min: float
     entropy_coef_max: float
     vllm_importance_sampling_mode: str
+    max_probability_change: float
     vllm_importance_sampling_clip_max: float | None
     vllm_importance_sampling_clip_min: float | None
 
@@ -255,6 +273,9 @@ class MemorySettings(Settings):
     use_adaptive_entropy: bool
     async_grpo: bool
     use_vllm: bool
+    is_colocated: bool
+    vllm_gpu_memory_utilization: float
+    vllm_enable_sleep_mode: bool
     top_p: float
     share_prompts: bool
     ranks_per_sequence: int

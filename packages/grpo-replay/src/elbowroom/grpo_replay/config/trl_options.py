@@ -27,7 +27,8 @@ IMPLEMENTED = """
     use_bias_correction_kl use_cpu use_vllm vespo_k_neg vespo_k_pos vespo_lambda_neg vespo_lambda_pos
     vllm_importance_sampling_cap vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min
     vllm_importance_sampling_correction vllm_importance_sampling_mode vllm_mode vllm_server_base_url vllm_server_host
-    vllm_server_port vllm_server_timeout warmup_steps weight_decay
+    vllm_server_port vllm_server_timeout warmup_steps weight_decay vllm_enable_sleep_mode vllm_gpu_memory_utilization
+    vllm_group_port vllm_max_model_length vllm_model_impl vllm_tensor_parallel_size
 """.split()  # noqa: SIM905
 
 
@@ -48,14 +49,14 @@ def _group(note: str, **defaults: Any) -> dict[str, Absent]:
     return {name: Absent(default, note) for name, default in defaults.items()}
 
 
-COLOCATION = _group(
-    "It is for vLLM in the trainer's own process.",
-    vllm_enable_sleep_mode=False,
-    vllm_gpu_memory_utilization=0.3,
-    vllm_max_model_length=None,
-    vllm_model_impl="vllm",
-    vllm_tensor_parallel_size=1,
-)
+_COLOCATION_DEFAULTS = {
+    "vllm_enable_sleep_mode": False,
+    "vllm_gpu_memory_utilization": 0.3,
+    "vllm_max_model_length": None,
+    "vllm_model_impl": "vllm",
+    "vllm_tensor_parallel_size": 1,
+    "vllm_engine_kwargs": None,
+}
 NEEDLESS = {
     **_group(
         "The trainer has its own fast loss and layers.",
@@ -129,8 +130,6 @@ NEEDLESS = {
         train_sampling_strategy="random",
     ),
     **_group("A signal always saves a checkpoint.", enable_jit_checkpoint=False),
-    **_group("Adapters reach a vLLM server through a folder.", vllm_group_port=51216),
-    **COLOCATION,
 }
 REFUSED = {
     **_group("Set `fsdp=True` to shard over several GPUs, or `memory_budget` to fit one.", deepspeed=None),
@@ -150,7 +149,7 @@ REFUSED = {
 # TRL 1.20 has dropped these, but recipes still have them.
 OLDER_NEEDLESS = {
     **_group("What an earlier run left is moved aside.", overwrite_output_dir=False),
-    **_group("A vLLM server is started on its own device.", vllm_device=None),
+    **_group("A colocated vLLM is on the trainer's device, and a server on its own.", vllm_device=None),
     "use_liger_loss": NEEDLESS["use_liger_kernel"],
 }
 _ALL_REFUSED = {
@@ -189,3 +188,8 @@ def refusals(values: Mapping[str, Any]) -> list[str]:
 
 def names_set(options: Mapping[str, Absent], values: Mapping[str, Any]) -> list[str]:
     return [name for name, option in options.items() if name in values and option.is_set(values[name])]
+
+
+def colocation_options(config: Any) -> list[str]:
+    """Return the names of the options for a colocated vLLM that differ from their defaults."""
+    return [name for name, default in _COLOCATION_DEFAULTS.items() if getattr(config, name) != default]

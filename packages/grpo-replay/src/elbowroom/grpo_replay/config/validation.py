@@ -12,13 +12,17 @@ from .limits import TOO_DEEP, check_nesting
 from .optimizers import ELEMENTWISE, IN_BACKWARD, PROJECTING, WITHOUT_ARGUMENTS
 from .options import Option
 from .sizes import byte_count
-from .trl_options import COLOCATION, names_set, refusals
+from .trl_options import colocation_options, refusals
 
 ASYNC_AND_SEQUENCE = "`sequence_parallel` and `async_grpo` cannot be used together. Choose one."
 TRACKERS = (
     *("azure_ml", "clearml", "codecarbon", "comet_ml", "dagshub", "dvclive", "flyte", "kubeflow", "mlflow", "neptune"),
     *("swanlab", "tensorboard", "trackio", "wandb"),
 )
+DEFAULT_SERVER: dict[str, Any] = {"vllm_server_host": "127.0.0.1", "vllm_server_port": 8000}
+TRL_CORRECTION = "sequence_mask"
+# In bench_replay_share.py, whole completions' ratios did best at 65 tokens. At 300, most of their weight is lost.
+_SHORT_COMPLETION = 128
 METRIC_SCHEDULES = ("reduce_lr_on_plateau", "greedy")  # These follow an evaluation metric.
 # Keys of `generation_kwargs` that override an option, and those that only exist there.
 _GENERATION_OVERRIDES = {
@@ -38,7 +42,11 @@ GENERATION_KEYS = (*_GENERATION_OVERRIDES, *_GENERATION_EXTRAS)
 
 
 class _Derived(int):
-    """A value that was derived from other options. It is derived again after they change."""
+    """A number that was derived from other options. It is derived again after they change."""
+
+
+class _DerivedText(str):
+    """The same for an option whose value is text."""
 
 
 class AdjustedBatchSize(int):
@@ -53,7 +61,8 @@ def scaling_name(scale_rewards: str | bool) -> str:
 
 def validate(config: Any, options: dict[str, Option]) -> None:
     """Normalize and check the options of a `GRPOConfig` in place, and fill in those that follow from others."""
-    vars(config).update({name: None for name, value in vars(config).items() if isinstance(value, _Derived)})
+    derived = [name for name, value in vars(config).items() if isinstance(value, _Derived | _DerivedText)]
+    vars(config).update(dict.fromkeys(derived))
     if isinstance(size := config.per_device_train_batch_size, AdjustedBatchSize):
         config.per_device_train_batch_size = size.given
     faults, invalid = refusals(vars(config)), {}
@@ -66,7 +75,16 @@ def validate(config: Any, options: dict[str, Option]) -> None:
             invalid[name], vars(config)[name] = getattr(config, name), declared.default
     # The checks below see defaults in place of invalid values, so that they can add their own faults.
     faults += _apply_generation_kwargs(config, options)
-    for step in (_resolve_aliases, _resolve_batch_sizes, _combinations, _modes, _optimizer):
+    for step in (
+        _resolve_aliases,
+        _resolve_batch_sizes,
+        _combinations,
+        _modes,
+        _vllm,
+        _off_policy,
+        _replay_share,
+        _optimizer,
+    ):
         faults += step(config)
     vars(config).update(invalid)
     if faults:
@@ -197,20 +215,52 @@ def _modes(config: Any) -> Iterator[str]:
         yield ASYNC_AND_SEQUENCE
     if config.sequence_parallel and world()[1] % config.ranks_per_sequence():
         yield f"`sequence_parallel_size` must divide the number of processes, which is {world()[1]}."
-    if config.use_vllm and config.vllm_mode != "server":
-        yield "`vllm_mode` 'colocate' is not supported. Start a vLLM server and use 'server', or turn `use_vllm` off."
-    for name in names_set(COLOCATION, vars(config)) if config.use_vllm else ():
-        yield f"`{name}` is for vLLM in this process, which is not supported. Remove it, or turn `use_vllm` off."
-    if (config.vllm_importance_sampling_clip_min or 0) > (config.vllm_importance_sampling_clip_max or math.inf):
-        yield "`vllm_importance_sampling_clip_min` is above `vllm_importance_sampling_clip_max`."
-    is_corrected = (config.use_vllm or config.async_grpo) and config.vllm_importance_sampling_correction
-    if config.loss_type == "vespo" and is_corrected and config.vllm_importance_sampling_mode.startswith("sequence"):
-        yield "The vespo loss needs `vllm_importance_sampling_mode` to be 'token_truncate' or 'token_mask'."
     savings = "fp8", "weight_budget", "memory_budget", "offload_optimizer"
     unshardable = {name: getattr(config, name) for name in ("async_grpo", "fp16", *savings)}
     unshardable[f"optim={config.optim!r}"] = config.optim not in ELEMENTWISE
     for name in (name for name, is_set in unshardable.items() if is_set and config.fsdp):
         yield f"`fsdp` cannot be used with `{name}`."
+
+
+def _vllm(config: Any) -> Iterator[str]:
+    if config.vllm_mode is None:
+        names_server = any(getattr(config, name) for name in ("vllm_server_base_url", *DEFAULT_SERVER))
+        config.vllm_mode = _DerivedText("colocate" if colocation_options(config) and not names_server else "server")
+    config.vllm_server_host = config.vllm_server_host or _DerivedText(DEFAULT_SERVER["vllm_server_host"])
+    config.vllm_server_port = config.vllm_server_port or _Derived(DEFAULT_SERVER["vllm_server_port"])
+    if config.is_colocated() and config.async_grpo:
+        yield "`async_grpo` cannot go with a colocated vLLM, as they would share one device. Use `vllm_mode='server'`."
+    if config.is_colocated() and config.vllm_tensor_parallel_size > 1:
+        yield "`vllm_tensor_parallel_size` must be 1 for a colocated vLLM. Give a server `--tensor-parallel-size`."
+
+
+def _off_policy(config: Any) -> Iterator[str]:
+    if config.vllm_importance_sampling_mode is None:
+        replays_long = config.replay_share and (config.max_completion_length or math.inf) > _SHORT_COMPLETION
+        by_token = config.async_grpo or replays_long
+        config.vllm_importance_sampling_mode = _DerivedText("probability_mask" if by_token else TRL_CORRECTION)
+    if (config.vllm_importance_sampling_clip_min or 0) > (config.vllm_importance_sampling_clip_max or math.inf):
+        yield "`vllm_importance_sampling_clip_min` is above `vllm_importance_sampling_clip_max`."
+    is_off_policy = config.use_vllm or config.async_grpo or config.replay_share
+    is_corrected = is_off_policy and config.vllm_importance_sampling_correction
+    if config.loss_type == "vespo" and is_corrected and config.vllm_importance_sampling_mode.startswith("sequence"):
+        yield "The vespo loss needs `vllm_importance_sampling_mode` to be 'token_truncate' or 'token_mask'."
+
+
+def _replay_share(config: Any) -> Iterator[str]:
+    groups, replayed = (config.generation_batch_size or 0) // config.num_generations, config.replayed_groups()
+    if not (config.replay_share and groups):
+        return
+    if not 0 < replayed < groups:
+        yield (
+            f"`replay_share` needs both fresh and replayed groups in a generation batch. That has {groups}, and a "
+            f"share of {config.replay_share:g} rounds to {replayed}. Raise `gradient_accumulation_steps` for more "
+            "groups: a share of 0.75 needs 4."
+        )
+    elif 0 < config.replay_buffer_size < replayed:
+        yield f"`replay_share` draws {replayed} groups at once, so `replay_buffer_size` must be 0 or at least that."
+    if (steps := math.ceil(config.steps_per_generation_batch())) > config.replay_max_age:
+        yield f"A generation batch lasts {steps} steps, so `replay_share` needs a `replay_max_age` of at least that."
 
 
 def _optimizer(config: Any) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import random
 from array import array
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from itertools import count, islice
 from typing import Any
 
@@ -56,10 +56,16 @@ class RowFeed:
         self._taken = 0
         self._rows = (row for epoch in count() for row in self._epoch(epoch, rows_per_batch))
 
-    def take(self, rows: int) -> list[tuple[int, Row]]:
-        """Return the next `rows` rows as pairs of a serial number and a row."""
-        self._taken += rows
-        return list(enumerate(map(self._row, islice(self._rows, rows)), self._taken - rows))
+    def take(self, rows: int, skips: Callable[[int], bool]) -> list[tuple[int, int | None, Row]]:
+        """Return the next `rows` rows, each after its serial number and its index. `skips` is asked of each index."""
+        taken: list[tuple[int, int | None, Row]] = []
+        while len(taken) < rows:
+            entry = next(self._rows)
+            index = entry if isinstance(entry, int) else None
+            if index is None or not skips(index):
+                taken.append((self._taken, index, self._row(entry)))
+            self._taken += 1
+        return taken
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self._length, "rows_taken": self._taken}

@@ -36,6 +36,8 @@ def place_below(workload: Workload, strategy: MemoryStrategy) -> Below:
     """Predict where offloaded values go. The stores choose one after another, each by what is then free."""
     uses_host = workload.is_gpu and workload.settings.offload_dir is None
     below = Below({"process": workload.host_held_bytes, "rows": workload.row_bytes} if workload.is_gpu else {}, {})
+    if workload.sleeping_bytes and workload.is_gpu and workload.profile.is_adapted:
+        below.host["sleeping vLLM's weights"] = min(workload.profile.frozen.total, workload.vllm_bytes)
     for parts in _stores(workload, strategy):
         free = (workload.host_bytes or math.inf) - sum(below.host.values())
         (below.host if uses_host and sum(parts.values()) <= _HOST_SHARE * free else below.disk).update(parts)

@@ -39,7 +39,8 @@ class BudgetGuard:
             return
         limit, is_gpu = int(self._plan.budget * (1 - _UNGUARDED)), self._device.type == "cuda"
         if is_gpu:
-            self._gpu_limit = limit = self._plan.budget - expected_overhead(self._device)
+            # PyTorch's allocator still counts the memory that a sleeping vLLM has unmapped.
+            self._gpu_limit = limit = self._plan.budget - expected_overhead(self._device) + self._plan.sleeping_bytes
         try:
             with self._memory_utils.memory_budget(limit, self._device), ExitStack() as hooks:
                 for layer in () if model is None or is_gpu else model.modules():

@@ -39,11 +39,12 @@ def memory_by_phase(workload: Workload, strategy: MemoryStrategy) -> dict[str, d
         "images": _held_images(workload),
         "optimiser state": int(profile.trainable_bytes * states),
         "reference model": reference,
+        "vLLM": workload.vllm_bytes - workload.sleeping_bytes,
         "sampler's weights": profile.trainable_bytes * settings.async_grpo,
     }
     footprint = UpdateFootprint(workload, strategy)
     update = footprint.gpu_parts() if workload.is_gpu else footprint.cpu_parts()
-    sampling = {"KV cache": 0, "rollout": 0} if settings.use_vllm else _rollout(workload, strategy)
+    sampling = _vllm_rollout(workload) if settings.use_vllm else _rollout(workload, strategy)
     scoring = {"reward models' activations": workload.scoring_bytes}
     stepping = {"gradients": profile.trainable_bytes, "optimiser's step": _optimizer_step(workload, strategy)}
     encoding, tower_update = _tower(workload, strategy)
@@ -147,6 +148,14 @@ def _optimizer_step(workload: Workload, strategy: MemoryStrategy) -> int:
         return workload.profile.trainable_bytes
     copies = _STEP_COPIES.get(workload.settings.optim, 0 if workload.is_gpu else _BITSANDBYTES_CPU_COPIES)
     return copies * workload.profile.largest_trainable
+
+
+def _vllm_rollout(workload: Workload) -> dict[str, int]:
+    """Return any colocated vLLM's memory, with the larger of a weight on its way there and the check's forward pass."""
+    profile = workload.profile
+    checking = workload.prompt_tokens * (3 * profile.inner_width + 4 * profile.width) * profile.itemsize
+    checking += dequantized_bytes(workload) + _PROBE_ROWS * 4 * profile.vocabulary
+    return {"vLLM": workload.vllm_bytes, "KV cache": 0, "rollout": max(checking, 3 * profile.streamable.largest)}
 
 
 def _rollout(workload: Workload, strategy: MemoryStrategy) -> dict[str, int]:

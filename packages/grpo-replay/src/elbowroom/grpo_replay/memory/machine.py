@@ -47,7 +47,9 @@ class OtherMachine:
         if self.card is None:
             return workload
         size = int(self.card.gib * 2**30)
-        return replace(workload, held_bytes=USUAL_OVERHEAD, device_bytes=size, host_held_bytes=_HOST_PROCESS)
+        return replace(workload, held_bytes=USUAL_OVERHEAD, device_bytes=size, host_held_bytes=_HOST_PROCESS).with_vllm(
+            size
+        )
 
 
 def with_room_here(workload: Workload, hardware: Hardware) -> Workload:
@@ -60,10 +62,11 @@ def with_room_here(workload: Workload, hardware: Hardware) -> Workload:
         disk = min(ranks.gather(free_disk(offload_folder(settings)) // _ranks_here(ranks)))
     host = min(ranks.gather(host))
     if not workload.is_gpu:
-        return replace(workload, device_bytes=host, disk_bytes=disk)
+        return replace(workload, device_bytes=host, disk_bytes=disk).with_vllm(psutil.virtual_memory().total)
     free, total = torch.cuda.mem_get_info(hardware.device)
     on_gpu = min(free + torch.cuda.memory_reserved(hardware.device) + expected_overhead(hardware.device), total)
     sizes = {"device_bytes": min(ranks.gather(on_gpu)), "host_held_bytes": max(ranks.gather(rss))}
+    workload = workload.with_vllm(total)
     return replace(workload, host_bytes=host, disk_bytes=disk, **sizes)  # type: ignore[arg-type]
 
 

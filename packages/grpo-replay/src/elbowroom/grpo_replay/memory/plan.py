@@ -11,6 +11,8 @@ from ..inference.capacity import Capacity, choose_capacity
 from ..model.micro_batches import ENOUGH_CPU_TOKENS, part_tokens
 from .profile import ModelProfile
 
+_SLEEPING_VLLM = 2**30  # This allows for its CUDA graphs and buffers, which stay. It was not measured on a card.
+
 
 @dataclass(frozen=True)
 class MemoryStrategy:
@@ -61,6 +63,7 @@ class Workload:
         prompts: The number of prompts that this rank samples at once.
         held_bytes: What the process holds before any model is loaded.
         device_bytes: The most that the process could hold.
+        vllm_bytes: What a colocated vLLM takes of the device while it is awake.
         reward_bytes: The size of the reward models' weights.
         reward_loading_bytes: What is held beside those while they load.
         scoring_bytes: The activations of one batch in a reward model.
@@ -82,6 +85,7 @@ class Workload:
     is_gpu: bool
     held_bytes: int = 0
     device_bytes: int | None = None
+    vllm_bytes: int = 0
     reward_bytes: int = 0
     reward_loading_bytes: int = 0
     scoring_bytes: int = 0
@@ -102,6 +106,16 @@ class Workload:
         if not self.streams_trainable(strategy):
             return self
         return replace(self, profile=replace(self.profile, frozen=self.profile.streamable, trainable_bytes=0))
+
+    @property
+    def sleeping_bytes(self) -> int:
+        """The part of a colocated vLLM's memory that is free between rollouts."""
+        return max(self.vllm_bytes - _SLEEPING_VLLM, 0) if self.settings.vllm_enable_sleep_mode else 0
+
+    def with_vllm(self, total_bytes: int) -> "Workload":
+        """Add a colocated vLLM, if the run has one. It takes its share of the whole device, whatever the budget."""
+        share = self.settings.vllm_gpu_memory_utilization if self.settings.is_colocated else 0
+        return replace(self, vllm_bytes=int(share * total_bytes))
 
     @property
     def rows(self) -> int:
@@ -171,6 +185,7 @@ class Plan:
     """A strategy, the bytes by part that it is predicted to hold at its peak, and advice for the user.
 
     `row_multiple` is as for `TokenLimit`. `host` and `disk` have the bytes below the device, by part.
+    `sleeping_bytes` is what a colocated vLLM gives up between rollouts.
     """
 
     strategy: MemoryStrategy
@@ -180,6 +195,7 @@ class Plan:
     row_multiple: int = 1
     host: dict[str, int] = field(default_factory=dict)
     disk: dict[str, int] = field(default_factory=dict)
+    sleeping_bytes: int = 0
 
     @property
     def peak(self) -> int:

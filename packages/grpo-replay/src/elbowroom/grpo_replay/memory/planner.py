@@ -42,7 +42,8 @@ def make_plan(workload: Workload) -> Plan:
         parts["kept by the allocator"] = kept if budget is None else min(kept, _spare(workload, strategy, budget))
     if shortage := _shortage_below(workload, strategy):
         raise InputError(shortage)
-    return Plan(strategy, parts, budget, advice, workload.profile.saved.chunk, *place_below(workload, strategy))
+    host, disk = place_below(workload, strategy)
+    return Plan(strategy, parts, budget, advice, workload.profile.saved.chunk, host, disk, workload.sleeping_bytes)
 
 
 def _advice(workload: Workload, strategy: MemoryStrategy, budget: int) -> str:
@@ -68,6 +69,9 @@ def _refuse(workload: Workload, budget: int, opening: str) -> NoReturn:
         message += " LoRA would need less."
     elif in_fp8 and (other := smallest_budget(in_fp8)) < max(budget, _WORTH_FP8 * smallest):
         message += f" With `fp8`, which changes the numbers, it is {size_text(other)}."
+    if workload.vllm_bytes:
+        sleep = "" if workload.settings.vllm_enable_sleep_mode else ", or set `vllm_enable_sleep_mode`"
+        message += f" vLLM takes {size_text(workload.vllm_bytes)} of that. Lower `vllm_gpu_memory_utilization`{sleep}."
     options = "activation_checkpointing", "offload_activations", "weight_budget", "offload_optimizer"
     if fixed := [f"`{name}`" for name in options if getattr(workload.settings, name) is not None]:
         message += f" What you have set was left as it is: {', '.join(fixed)}."

@@ -42,7 +42,7 @@ class Reference:
         """Return the groups with `ref_logps` in every completion."""
         policy = self._clone or self._trained
         with (
-            self._adapter_off() if self._clone is None else nullcontext(),
+            adapter_off(self._trained.model) if self._clone is None else nullcontext(),
             policy.vision.as_reference() if policy.vision else nullcontext(),
         ):
             return self._rescorer.with_logps("ref_logps", groups, policy)
@@ -89,18 +89,18 @@ class Reference:
         if self._clone.hardware.ranks.is_sharded:
             self._clone.shard()
 
-    @contextmanager
-    def _adapter_off(self) -> Iterator[None]:
-        """Disable the adapter inside. peft makes all of it trainable again on exit, so frozen parts are refrozen."""
-        model = self._trained.model
-        frozen = [weight for weight in model.parameters() if not weight.requires_grad]
-        try:
-            with model.disable_adapter():
-                yield
-        finally:
-            for weight in frozen:
-                if weight.requires_grad:
-                    weight.requires_grad_(False)
+
+@contextmanager
+def adapter_off(model: Any) -> Iterator[None]:
+    """Disable a PeftModel's adapter inside. peft makes all of it trainable on exit, so frozen parts are refrozen."""
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
+    try:
+        with model.disable_adapter():
+            yield
+    finally:
+        for weight in frozen:
+            if weight.requires_grad:
+                weight.requires_grad_(False)
 
 
 def _adapter_adds_nothing(model: Any) -> bool:

@@ -9,6 +9,11 @@ from ..types import Metrics
 
 _LONG, _SHORT = 20, 10  # A finding must hold for this many steps that sampled.
 _NEARLY_ALL = 0.95
+_MANY_MASKED, _LOW_WEIGHT = 0.2, 0.3
+_OFF_POLICY_ADVICE = (
+    "So much of what was generated teaches nothing. Lower `learning_rate`, `max_staleness` or `replay_max_age`. If "
+    "`vllm_importance_sampling_mode` is one of the sequence modes, try 'probability_mask'."
+)
 _COLLAPSED = 0.02  # At this entropy in nats, the likeliest token has about 99.8% of the probability.
 
 
@@ -62,3 +67,9 @@ class Diagnosis:
                 "answers. Unless it has solved the task, lower `learning_rate`, or raise `entropy_coef`, "
                 "`epsilon_high` or `temperature`.",
             )
+        if (share := fmean(self._last("sampling/masked_token_share", _SHORT))) >= _MANY_MASKED:
+            message = f"In the last {_SHORT} steps, importance correction masked {share:.0%} of the off-policy tokens."
+            yield "masked", f"{message} {_OFF_POLICY_ADVICE}"
+        elif (weight := fmean(self._last("sampling/importance_sampling_ratio/mean", _SHORT))) < _LOW_WEIGHT:
+            message = f"In the last {_SHORT} steps, the mean importance weight of off-policy tokens was {weight:.2f}."
+            yield "masked", f"{message} {_OFF_POLICY_ADVICE}"

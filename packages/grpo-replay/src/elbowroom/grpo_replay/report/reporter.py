@@ -69,12 +69,14 @@ class Reporter:
         total, done = self._state.max_steps, self._state.global_step
         self._bar = tqdm(total=total, initial=done, disable=bool(self._settings.disable_tqdm), bar_format=_BAR)
 
-    def add_rollout(self, batch: GenerationBatch, replay_metrics: Metrics) -> None:
-        """Record a generation batch and its replay metrics for the current step."""
+    def add_rollout(self, batch: GenerationBatch | None, replay_metrics: Metrics) -> None:
+        """Record a generation batch, if one was sampled, and replay's metrics for the current step."""
+        self._step_replay.add(replay_metrics)
+        if batch is None:
+            return
         lengths = (len((c.prompt or g.prompt).token_ids) + c.length for g in batch.groups for c in g.completions)
         self._state.num_input_tokens_seen += sum(lengths)
         self._step_rollouts.add(batch)
-        self._step_replay.add(replay_metrics)
         self._latest = batch
 
     def add_eval_batch(self, name: str, batch: GenerationBatch) -> None:
@@ -87,8 +89,9 @@ class Reporter:
         """Finish a step: add its metrics to the averages, write its line and advance the progress bar."""
         # A step that sampled nothing new trained on the last rollouts, so it reports those.
         if has_sampled := bool(self._step_rollouts):
-            self._rollout_metrics = self._step_rollouts.take() | self._step_replay.take()
+            self._rollout_metrics = self._step_rollouts.take()
             self._rollout_shares, self._step_rollouts = self._step_rollouts.shares(), RolloutMetrics()
+        self._rollout_metrics = self._rollout_metrics | self._step_replay.take()
         metrics = self._rollout_metrics | update_metrics
         self._learning_rate = metrics["learning_rate"]
         self._since_log.add(metrics, weights=self._rollout_shares)

@@ -1,16 +1,17 @@
-"""Replay and re-rolls: two ways to get a gradient from a batch in which some groups have equal rewards."""
+"""Replay: training on stored groups, in place of generating new ones or of those that have no signal."""
 
 import heapq
 import math
 import random
 import statistics
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from ..config.settings import ReplaySettings
-from ..types import Group, Prompt
+from ..types import Group, Metrics
 
 Item = TypeVar("Item")
 
@@ -105,47 +106,57 @@ class ReplayBuffer(Generic[Item]):
             self._random.setstate(state["replay_random"])
 
 
-def replay_groups(
-    groups: Sequence[Group], buffer: ReplayBuffer[Group], policy_version: int, settings: ReplaySettings
-) -> list[Group]:
-    """Replace the groups that give no policy gradient with stored ones, and store the rest. No group appears twice."""
-    buffer.discard(lambda stored: policy_version - stored.policy_version > settings.replay_max_age)
-    masks = settings.mask_truncated_completions
-    has_signal = [any(c.advantage and not (masks and c.truncated) for c in group.completions) for group in groups]
-    stored = buffer.sample(min(has_signal.count(False), len(buffer))) or []
-    batch = []
-    for group, is_useful in zip(groups, has_signal, strict=True):
-        if is_useful:
-            buffer.add(statistics.pstdev(group.rewards), replace(group, replayed=True))
-        batch.append(stored.pop() if stored and not is_useful else group)
-    return batch
+class Replay:
+    """Makes batches from fresh groups and stored ones. No group appears twice in a batch.
 
+    With `replay_share`, a generation batch is sampled whole and spread over several batches. Sampling fewer rows more
+    often would save little time, as a decode step reads all the weights however few its rows are.
+    """
 
-class RerollQueue:
-    """Prompts that no completion solved, waiting to be tried again by a later policy."""
+    def __init__(self, settings: ReplaySettings, groups_per_batch: int, seed: int) -> None:
+        self._settings, self._groups_per_batch = settings, groups_per_batch
+        size = settings.replay_buffer_size or (sys.maxsize if settings.replayed_groups else 0)
+        self._buffer: ReplayBuffer[Group] = ReplayBuffer(size, seed=seed)
+        self._fresh: deque[Group] = deque()  # These have not been trained on.
 
-    def __init__(self, settings: ReplaySettings) -> None:
-        self._settings = settings
-        self._waiting: deque[tuple[int, Prompt]] = deque()  # Each has the step at which it is due.
+    def needs_groups(self, step: int) -> bool:
+        """Drop the stored groups that are too old, and return whether too few are left for the next batch."""
+        self._buffer.discard(lambda stored: step - stored.policy_version > self._settings.replay_max_age)
+        return len(self._fresh) < self._fresh_in_batch()
 
-    def __len__(self) -> int:
-        return len(self._waiting)
+    def add(self, groups: Sequence[Group]) -> None:
+        self._fresh.extend(groups)
 
-    def add_unsolved(self, groups: Sequence[Group]) -> None:
-        for group in groups:
-            unsolved = group.rewards and max(group.rewards) < self._settings.solved_reward
-            if unsolved and group.prompt.rerolls < self._settings.max_rerolls:
-                prompt = replace(group.prompt, rerolls=group.prompt.rerolls + 1)
-                self._waiting.append((group.policy_version + self._settings.reroll_delay, prompt))
+    def take_batch(self) -> list[Group]:
+        """Return the next batch, and store its fresh groups that have signal."""
+        settings, fresh = self._settings, [self._fresh.popleft() for _ in range(self._fresh_in_batch())]
+        has_signal = [group.has_signal(settings.mask_truncated_completions) for group in fresh]
+        share = self._groups_per_batch - len(fresh)
+        replaced = has_signal.count(False) if settings.replay_buffer_size else 0
+        stored = self._buffer.sample(min(share + replaced, len(self._buffer))) or []
+        batch = []
+        for group, is_useful in zip(fresh, has_signal, strict=True):
+            if is_useful:
+                priority = statistics.pstdev(group.rewards) if settings.replay_buffer_size else 1.0
+                self._buffer.add(priority, replace(group, replayed=True))
+            batch.append(stored.pop() if len(stored) > share and not is_useful else group)
+        # A generation batch may last for several steps, and each gets its share.
+        for place, group in enumerate(stored):
+            batch.insert((place + 1) * self._groups_per_batch // share - 1, group)
+        return batch
 
-    def take_due(self, step: int, limit: int) -> list[Prompt]:
-        due: list[Prompt] = []
-        while self._waiting and self._waiting[0][0] <= step and len(due) < limit:
-            due.append(self._waiting.popleft()[1])
-        return due
+    def metrics(self, batch: Sequence[Group]) -> Metrics:
+        if not self._buffer.max_size:
+            return {}
+        replayed = sum(group.replayed for group in batch)
+        return {"replay/replaced_groups": replayed, "replay/buffer_size": len(self._buffer)}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rerolls": list(self._waiting)}
+        return self._buffer.state_dict() | {"fresh": list(self._fresh)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._waiting = deque(state["rerolls"])
+        self._buffer.load_state_dict(state)
+        self._fresh = deque(state.get("fresh", ()))
+
+    def _fresh_in_batch(self) -> int:
+        return self._groups_per_batch - min(self._settings.replayed_groups, len(self._buffer))

@@ -1,9 +1,11 @@
 """Where the training loop gets its groups: the next prompts, their rollouts, then replay."""
 
+import logging
 import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -13,8 +15,11 @@ from ..errors import InputError
 from ..types import Group, Images, Metrics, Prompt, images_of
 from .collector import Collector, GenerationBatch, RankShare
 from .producer import Producer
-from .replay import ReplayBuffer, RerollQueue, replay_groups
+from .prompt_choice import PromptSkipper, RerollQueue
+from .replay import Replay
 from .rollout_policy import RolloutPolicy
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -40,33 +45,25 @@ class GroupSource:
         self._prompts_per_batch = settings.batches.generation_batch_size // settings.batches.num_generations
         self._feed = RowFeed(dataset, self._prompts_per_batch, settings)
         self.batches_per_epoch = self._feed.batches_per_epoch
-        self._buffer: ReplayBuffer[Group] = ReplayBuffer(settings.replay.replay_buffer_size, seed=settings.seed)
-        self._rerolls = RerollQueue(settings.replay)
+        if settings.replay.skip_prompts_after and self.batches_per_epoch is None:
+            raise InputError("`skip_prompts_after` knows a row by its index, so `train_dataset` cannot be a stream.")
+        self._replay = Replay(settings.replay, self._prompts_per_batch, settings.seed)
+        self._rerolls, self._skipper = RerollQueue(settings.replay), PromptSkipper(settings.replay)
+        # With `replay_share`, what is sampled at once lasts for more steps.
+        self._fresh_share = 1 - Fraction(settings.replay.replayed_groups, self._prompts_per_batch)
         self._requests: deque[_Request] = deque()
         self._requested = 0
         self._prefetch_depth = 0
         self._last_images: list[Images] = []
 
-    def collect(self, state: Any) -> tuple[list[Group], GenerationBatch, Metrics]:
-        """Return the next groups to train on, the batch as it was before replay, and metrics of replay."""
-        settings, step, (sampled, metrics) = self._settings, state.global_step, self._next_batch(state)
-        for images in self._last_images:  # Replay would keep their pixels, which are far larger than the pictures.
-            images.pixels = None
-        self._last_images = images_of(sampled.groups)
-        self._rerolls.add_unsolved(sampled.groups)
-        groups = replay_groups(sampled.groups, self._buffer, step, settings.replay)
+    def collect(self, state: Any) -> tuple[list[Group], GenerationBatch | None, Metrics]:
+        """Return the next groups to train on, what was newly sampled for them if anything, and metrics of replay."""
+        settings, step = self._settings, state.global_step
+        sampled, metrics = self._sample(state) if self._replay.needs_groups(step) else (None, {})
+        groups = self._replay.take_batch()
         if settings.vllm_importance_sampling_correction:
-            groups = [
-                replace(group, is_corrected=not group.replayed and (settings.use_vllm or group.policy_version < step))
-                for group in groups
-            ]
-        if settings.replay.replay_buffer_size:
-            metrics["replay/replaced_groups"] = sum(group.replayed for group in groups)
-            metrics["replay/buffer_size"] = len(self._buffer)
-        if settings.replay.max_rerolls:
-            metrics["replay/rerolled_prompts"] = sum(group.prompt.rerolls > 0 for group in sampled.groups)
-            metrics["replay/queued_prompts"] = len(self._rerolls)
-        return groups, sampled, metrics
+            groups = [replace(group, is_corrected=self._needs_correction(group, step)) for group in groups]
+        return groups, sampled, metrics | self._replay.metrics(groups)
 
     def close(self) -> None:
         self._collector.close()
@@ -74,7 +71,8 @@ class GroupSource:
     def state_dict(self) -> dict[str, Any]:
         """A batch that is still being sampled is stored as its prompts, and is sampled again after resuming."""
         requests = {"ordered": self._requested, "orders": [(r.prompts, r.number) for r in self._requests]}
-        return requests | self._feed.state_dict() | self._rerolls.state_dict() | self._buffer.state_dict()
+        choice = self._rerolls.state_dict() | self._skipper.state_dict()
+        return requests | self._feed.state_dict() | choice | self._replay.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Prompts that still need rewards get their rows back from the data set."""
@@ -90,11 +88,33 @@ class GroupSource:
         self._requested = state["ordered"]
         self._requests = deque(_Request(list(map(with_row, prompts)), number) for prompts, number in state["orders"])
         self._rerolls.load_state_dict({"rerolls": [(due, with_row(prompt)) for due, prompt in state["rerolls"]]})
-        self._buffer.load_state_dict(state)
+        self._skipper.load_state_dict(state)
+        self._replay.load_state_dict(state)
+
+    def _sample(self, state: Any) -> tuple[GenerationBatch, Metrics]:
+        sampled, metrics = self._next_batch(state)
+        for images in self._last_images:  # Replay would keep their pixels, which are far larger than the pictures.
+            images.pixels = None
+        self._last_images = images_of(sampled.groups)
+        self._rerolls.add_unsolved(sampled.groups)
+        self._skipper.record(sampled.groups)
+        self._replay.add(sampled.groups)
+        if self._settings.replay.max_rerolls:
+            metrics["replay/rerolled_prompts"] = sum(group.prompt.rerolls > 0 for group in sampled.groups)
+            metrics["replay/queued_prompts"] = len(self._rerolls)
+        if self._settings.replay.skip_prompts_after:
+            metrics["replay/skipped_prompts"] = self._skipper.skipped
+        return sampled, metrics
+
+    def _needs_correction(self, group: Group, step: int) -> bool:
+        if group.replayed:  # With `replay_buffer_size` alone, the loss clips against the sampler instead.
+            return self._settings.replay.replayed_groups > 0
+        return self._settings.use_vllm or group.policy_version < step
 
     def _next_batch(self, state: Any) -> tuple[GenerationBatch, Metrics]:
         batches = self._settings.batches
-        still_needed = math.ceil((state.max_steps - state.global_step) / batches.steps_per_generation_batch)
+        steps_left = state.max_steps - state.global_step
+        still_needed = math.ceil(steps_left * self._fresh_share / batches.steps_per_generation_batch)
         while len(self._requests) < max(min(1 + self._prefetch_depth, still_needed), 1):
             self._requested += 1
             self._requests.append(_Request(self._next_prompts(state.global_step), self._requested))
@@ -109,8 +129,9 @@ class GroupSource:
     def _next_prompts(self, step: int) -> list[Prompt]:
         # Re-rolls take at most half of a batch. With an odd size, they get the spare place in every other batch.
         prompts = self._rerolls.take_due(step, (self._prompts_per_batch + self._requested % 2) // 2)
-        rows = self._feed.take(self._prompts_per_batch - len(prompts))
-        return prompts + [replace(self._collector.codec.encode(row), serial=serial) for serial, row in rows]
+        rows = self._feed.take(self._prompts_per_batch - len(prompts), self._skipper.skips)
+        encode = self._collector.codec.encode
+        return prompts + [replace(encode(row), serial=serial, index=index) for serial, index, row in rows]
 
     def _submit(self, sample: Callable[[], RankShare]) -> Callable[[], RankShare]:
         return sample
@@ -121,8 +142,15 @@ class AsyncGroupSource(GroupSource):
 
     def __init__(self, dataset: Any, collector: Collector, settings: SourceSettings) -> None:
         super().__init__(dataset, collector, settings)
-        usable_depth = int(settings.max_staleness / settings.batches.steps_per_generation_batch)
+        steps_per_rollout = settings.batches.steps_per_generation_batch * math.ceil(1 / self._fresh_share)
+        usable_depth = int(settings.max_staleness / steps_per_rollout)
         self._prefetch_depth = usable_depth if settings.prefetch_depth is None else settings.prefetch_depth
+        if settings.max_staleness and settings.prefetch_depth is None and not usable_depth:
+            logger.warning(
+                "What is sampled at once lasts longer than `max_staleness`, so nothing is sampled ahead. Set "
+                "`max_staleness` to %d or more.",
+                math.ceil(steps_per_rollout),
+            )
         assert isinstance(collector.policy, RolloutPolicy)
         collector.policy.follow_this_thread()
         self._producer = Producer(collector.policy.stream)

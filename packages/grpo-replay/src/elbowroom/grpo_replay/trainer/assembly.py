@@ -9,7 +9,10 @@ from ..distributed.replicas import broadcast_weights
 from ..errors import InputError
 from ..inference.engine import LocalEngine
 from ..inference.sampler import Sampling
+from ..inference.vllm.backend import Backend
+from ..inference.vllm.colocated import ColocatedBackend
 from ..inference.vllm.engine import VllmEngine
+from ..inference.vllm.server import ServerBackend
 from ..memory.runtime import MemoryRuntime
 from ..model.architecture import adapter_names, unwrapped
 from ..model.loading.prepare import prepare_model
@@ -88,7 +91,13 @@ def build_collector(
     strategy = memory.strategy
     limits = strategy.micro_batch_size, memory.token_limit(policy)
     if args.use_vllm:
-        engine = VllmEngine(policy, sampling, settings.VllmSettings.of(args), *limits)
+        vllm, samples_apart = settings.VllmSettings.of(args), args.async_grpo or inputs.rollout_func is not None
+        backend: Backend
+        if args.is_colocated():
+            backend = ColocatedBackend(policy, settings.ColocationSettings.of(args))
+        else:
+            backend = ServerBackend(policy, vllm, samples_apart)
+        engine = VllmEngine(policy, backend, sampling, vllm, limits)
     else:
         oom_retry = memory.oom_retry("A rollout", strategy.rollout_batch_size)
         engine = LocalEngine(

@@ -136,6 +136,12 @@ class Inputs:
         # The run holds this batch's rows, the last one's, those sampled ahead, and those in the replay buffer.
         batches = 2 + (args.prefetch_depth or args.max_staleness if args.async_grpo else 0)
         rows = batches * workload.prompts * self.hardware.ranks.count + args.replay_buffer_size
+        if args.replay_share and not args.replay_buffer_size:
+            fresh = workload.prompts * self.hardware.ranks.count - args.replayed_groups()
+            rows += (
+                math.ceil((args.replay_max_age + 1) / args.steps_per_generation_batch()) * fresh
+                + args.replayed_groups()
+            )
         has_tool_images = bool(self.agent and self.agent.has_tools and images.tokens)
         per_row = args.num_generations if self._has_environments else 1
         if has_tool_images:

@@ -165,15 +165,16 @@ class Learner:
             ref_logps = padded([c.ref_logps or () for c in completions], torch.float32, device)
         sampled = padded([c.sampling_logps for c in completions], torch.float32, device)
         old_logps, weights = _old_logps(groups, scores.logps.detach(), sampled, version), None
-        drawn_from = old_logps
+        drawn_from, advantages = old_logps, torch.tensor([c.advantage for c in completions], device=device)
         if any(group.is_corrected for group in groups):
             is_corrected = _by_completion(groups, lambda group: group.is_corrected, device)[:, None]
-            weights = importance_weights(old_logps, sampled, scores.mask, settings).where(is_corrected, 1.0)
+            weights = importance_weights(old_logps, sampled, advantages, scores.mask, settings).where(is_corrected, 1.0)
             drawn_from = sampled.where(is_corrected, old_logps)
             counted = scores.mask & is_corrected
             gap = (old_logps - sampled).abs()
             sums.add(corrected=counted.sum(), weight=weights.where(counted, 0).sum(), gap=gap.where(counted, 0).sum())
-        advantages, entropy_mask = torch.tensor([c.advantage for c in completions], device=device), None
+            sums.add(masked=(counted & (weights == 0)).sum())
+        entropy_mask = None
         if sums.entropy_threshold is not None:
             entropies = padded([c.entropies or () for c in completions], torch.float32, device)
             entropy_mask = entropies >= sums.entropy_threshold

@@ -67,7 +67,8 @@ class TrainingLoop:
             # Collect: sample completions, score them, compute advantages, and swap in replayed groups.
             asked_at = time.perf_counter()
             groups, sampled, source_metrics = self._source.collect(self.state)
-            times.add_rollout(sampled, asked_at)
+            if sampled is not None:
+                times.add_rollout(sampled, asked_at)
             self._reporter.add_rollout(sampled, source_metrics)
             # Prepare: add the log-probabilities that have to be taken before the weights change.
             self._batches.add(self._learner.prepare(groups))

@@ -66,6 +66,7 @@ class StepMetrics:
         if sums["corrected"]:
             metrics["sampling/importance_sampling_ratio/mean"] = sums["weight"] / sums["corrected"]
             metrics["sampling/sampling_logp_difference/mean"] = sums["gap"] / sums["corrected"]
+            metrics["sampling/masked_token_share"] = sums["masked"] / sums["corrected"]
         if "aux_loss" in sums:
             metrics["aux_loss"] = sums["aux_loss"]
         if settings.loss_type == "cispo":

@@ -28,6 +28,7 @@ from ..environments.pool import Factory
 from ..environments.tools import Tool
 from ..errors import InputError
 from ..files.output_dir import lock_output_dir
+from ..inference.vllm.colocated import check_is_installed
 from ..memory.runtime import MemoryRuntime
 from ..model.loading.spec import ModelSource, ModelSpec, hub_options
 from ..model.saving import ModelSaver, processor_files, unsharded_state
@@ -222,7 +223,7 @@ class GRPOTrainer(ScriptHelpers):
             RewardError: A reward function failed.
             RolloutError: An environment or `rollout_func` failed.
             CheckpointWriteError: A checkpoint could not be written.
-            ServerError: The vLLM server failed, and retries did not help.
+            ServerError: vLLM failed and retries did not help, or it no longer samples from the policy.
         """
         if self.train_dataset is None:
             raise InputError("`train()` needs a `train_dataset`.")
@@ -474,6 +475,8 @@ class GRPOTrainer(ScriptHelpers):
         if args.eval_strategy == "no" and (follows or args.keeps_best_checkpoint()):
             needs = "This learning-rate schedule" if follows else "Keeping the best checkpoint"
             raise InputError(f"{needs} goes by an evaluation metric. Set `eval_strategy`, and give an `eval_dataset`.")
+        if args.is_colocated():
+            check_is_installed()
         if args.sequence_parallel and world()[1] == 1:
             logger.warning("There is one process, so sequences are not split. Start several with torchrun.")
         tracker_names(args.report_to)

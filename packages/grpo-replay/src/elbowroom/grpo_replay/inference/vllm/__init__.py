@@ -1,1 +1,1 @@
-"""Rollouts from a stock vLLM server, with the adapter loaded into it."""
+"""Rollouts from vLLM, on a stock server or in this process."""

@@ -71,6 +71,13 @@ class Client:
         except ValueError:
             return reply.text
 
+    def complete(self, model: str, body: dict[str, Any]) -> Any:
+        """Request completions from the base model or the adapter of this name, and return the reply."""
+        reply = self.request("/v1/completions", {"model": model} | body)
+        if not isinstance(reply, dict) or reply.get("model") != model:
+            raise ServerError(f"The server's reply is not from {model}: {reply!r:.200}.")
+        return reply
+
     def retrying(self, attempt: Callable[[], _Result]) -> _Result:
         """Call `attempt`, and retry transient errors. Each retry waits for the server, as a restart takes minutes."""
         for retry in range(self._settings.vllm_max_retries):
@@ -116,3 +123,12 @@ class Client:
     def _pause(self, seconds: float) -> None:
         if self.stop.wait(seconds):
             raise CancelledError
+
+
+def served_models(client: Client) -> list[dict[str, Any]]:
+    """Return the base models and adapters that the server lists."""
+    reply = client.request("/v1/models")
+    models = reply.get("data") if isinstance(reply, dict) else None
+    if models and isinstance(models, list) and all(isinstance(model, dict) and "id" in model for model in models):
+        return models
+    raise ServerError(f"{client.url}/v1/models did not list any model: {reply!r:.200}.")
