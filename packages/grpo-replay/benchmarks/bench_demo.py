@@ -1,4 +1,4 @@
-"""The demo on three seeds, from a cold process: its time, its held-out accuracy and its reward."""
+"""The demo on five seeds, from a cold process: its time, its held-out accuracy and its reward."""
 
 import argparse
 import json
@@ -16,7 +16,7 @@ WINDOW = 5  # steps at each end of the run
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(10, 15))
     for seed in parser.parse_args().seeds:
         with tempfile.TemporaryDirectory() as folder:
             started = time.perf_counter()
