@@ -1,6 +1,7 @@
 """`GRPOConfig`: all options of a run, under TRL's names. Its docstring is also the command line's help."""
 
 import dataclasses
+import inspect
 import json
 import logging
 import os
@@ -14,7 +15,7 @@ from ..errors import InputError, OptionErrors
 from .launcher import default_device, join_process_group, local_rank, world
 from .optimizers import OPTIMIZERS
 from .options import option, options_of
-from .trl_options import ABSENT, AbsentOptions, is_meant_as_option, no_such_option, refusals
+from .trl_options import ABSENT, AbsentOptions, describe_absent, is_meant_as_option, no_such_option, refusals
 from .validation import DEFAULT_SERVER, METRIC_SCHEDULES, TRL_CORRECTION, validate
 
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
@@ -590,6 +591,7 @@ class GRPOConfig(AbsentOptions, metaclass=_RefusesUnknownOptions):  # type: igno
 
 
 OPTIONS = options_of(GRPOConfig)
+GRPOConfig.__doc__ = f"{inspect.getdoc(GRPOConfig)}\n\n{describe_absent()}"
 
 
 def changed_options(config: GRPOConfig) -> dict[str, Any]:

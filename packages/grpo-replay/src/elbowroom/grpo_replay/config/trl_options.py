@@ -171,6 +171,15 @@ def _as_field(name: str, option: Absent) -> tuple[str, Any, Any]:
 AbsentOptions: Any = make_dataclass("AbsentOptions", [_as_field(*entry) for entry in ABSENT.items()], kw_only=True)
 
 
+def describe_absent() -> str:
+    """Return the sections of the config's docstring for the options that it only accepts."""
+    sections = {"Accepted and ignored": NEEDLESS | OLDER_NEEDLESS, "Refused unless at their defaults": _ALL_REFUSED}
+    return "\n\n".join(
+        "\n".join([f"{title}:", *(f"    {name}: {option.note}" for name, option in options.items())])
+        for title, options in sections.items()
+    )
+
+
 def is_meant_as_option(name: str, known: Iterable[str]) -> bool:
     """Tell a retired or misspelt option from an attribute that a script keeps on its config for itself."""
     return name in _RETIRED or bool(get_close_matches(name, list(known), cutoff=0.9))
