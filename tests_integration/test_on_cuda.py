@@ -34,7 +34,10 @@ def test_grpo_learns_with_a_gpus_default_options(tmp_path, with_lora, caplog):
         torch.bfloat16 if with_lora else torch.float32,
     )
     assert counts.attention.keys() == {"flash"}  # It takes only 16-bit tensors, so autocast was on.
-    assert not [record for record in caplog.records if record.name.startswith("elbowroom")]
+    warnings = [record.getMessage() for record in caplog.records if record.name.startswith("elbowroom")]
+    assert not [
+        text for text in warnings if "cut off at the length limit" not in text
+    ]  # The task never rewards ending.
 
 
 @pytest.mark.parametrize("options", [{}, {"share_prompts": False}, {"async_grpo": True}], ids=str)
