@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from ...config.settings import VllmSettings
 from ...distributed.ranks import Ranks
@@ -43,7 +43,9 @@ class VllmEngine(RolloutEngine):
     def run(self, groups: Sequence[Sequence[Episode]], seed: int, first: int = 0) -> list[list[Completion]]:
         """Run episodes, as `RolloutEngine.run` describes. vLLM's prefix cache holds their earlier turns."""
         turns = Turns(groups, self._limit, seed, first)
-        with self._backend.serving():
+        with ExitStack() as stack:
+            # If one rank cannot send its weights, the others must not wait for it.
+            self._ranks.gather_results(lambda: stack.enter_context(self._backend.serving()))
             prompts = [group[0].prompt.token_ids for group in groups[:1]]
             prompt = next((shared for found in self._ranks.gather(prompts) for shared in found), None)
             if prompt is not None and self._checked_version != self._policy.version:
