@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from elbowroom.grpo_replay import GRPOConfig
+from elbowroom.grpo_replay.cli.evaluate import _for_evaluation
 from elbowroom.grpo_replay.cli.main import main
 from elbowroom.grpo_replay.report.scores import estimate, pass_at_k
 
@@ -96,3 +98,9 @@ def test_the_interval_is_that_of_the_normal_approximation_for_many_prompts():
     values = np.random.default_rng(1).random(400) < 0.3
     found, half = estimate(values * 1.0), 1.96 * values.std() / 20
     assert (found.low, found.high) == pytest.approx((values.mean() - half, values.mean() + half), abs=0.005)
+
+
+def test_a_runs_replay_share_does_not_have_to_fit_the_batches_of_an_evaluation():
+    config = GRPOConfig(replay_share=0.75, gradient_accumulation_steps=4, per_device_eval_batch_size=8)
+    evaluation = _for_evaluation(config)
+    assert (evaluation.replay_share, evaluation.generation_batch_size) == (0, 8)

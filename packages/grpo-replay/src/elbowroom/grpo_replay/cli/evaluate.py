@@ -29,7 +29,7 @@ _FOR_TRAINING = (
     *("beta", "sync_ref_model", "entropy_coef", "use_adaptive_entropy", "replay_buffer_size", "async_grpo", "fsdp"),
     *("sequence_parallel", "push_to_hub", "report_to", "eval_strategy", "eval_on_start", "load_best_model_at_end"),
     *("optim", "optim_args", "optim_target_modules", "offload_optimizer", "lr_scheduler_type", "warmup_ratio"),
-    *("loss_type", "importance_sampling_level", "generation_batch_size", "steps_per_generation"),
+    *("loss_type", "importance_sampling_level", "generation_batch_size", "steps_per_generation", "replay_share"),
 )
 
 
