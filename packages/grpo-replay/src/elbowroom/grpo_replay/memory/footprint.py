@@ -150,11 +150,16 @@ def _optimizer_step(workload: Workload, strategy: MemoryStrategy) -> int:
     return copies * workload.profile.largest_trainable
 
 
+def _forward_bytes(workload: Workload, tokens: int) -> int:
+    """Return what a forward pass with no gradient holds in a layer, apart from attention."""
+    profile = workload.profile
+    return tokens * (3 * profile.inner_width + 4 * profile.width) * profile.itemsize + dequantized_bytes(workload)
+
+
 def _vllm_rollout(workload: Workload) -> dict[str, int]:
     """Return any colocated vLLM's memory, with the larger of a weight on its way there and the check's forward pass."""
     profile = workload.profile
-    checking = workload.prompt_tokens * (3 * profile.inner_width + 4 * profile.width) * profile.itemsize
-    checking += dequantized_bytes(workload) + _PROBE_ROWS * 4 * profile.vocabulary
+    checking = _forward_bytes(workload, workload.prompt_tokens) + _PROBE_ROWS * 4 * profile.vocabulary
     return {"vLLM": workload.vllm_bytes, "KV cache": 0, "rollout": max(checking, 3 * profile.streamable.largest)}
 
 
@@ -178,8 +183,7 @@ def _rollout(workload: Workload, strategy: MemoryStrategy) -> dict[str, int]:
     else:
         cache = rows * (workload.sequence_tokens * per_token + per_row)
         attending = 4 * score_bytes(workload, prefill, workload.prompt_tokens)
-    reading = prefill * (3 * profile.inner_width + 4 * profile.width) * profile.itemsize
-    reading += attending + dequantized_bytes(workload)
+    reading = _forward_bytes(workload, prefill) + attending
     # CUDA graphs have a memory pool of their own. Autocast keeps its copy of the trainable weights until the end.
     working = reading + drawing if workload.is_gpu and workload.is_paged else max(reading, drawing)
     return {"KV cache": cache, "rollout": profile.frozen.lasting_casts + working}

@@ -28,7 +28,8 @@ def checked_plan(inventory: Inventory, budget: int | str | None, depth: int = DE
 def mark_oversized(inventory: Inventory) -> None:
     """Take out of the plan the few weights that are far larger than the rest, and would otherwise stay resident."""
     plan, _ = checked_plan(inventory, None)
-    for weight in divide(inventory, plan)[0] + divide(inventory, plan)[2]:
+    plain, _, cached = divide(inventory, plan)
+    for weight in plain + cached:
         if 0 < plan.window < weight.item.size:
             weight.is_idle = weight.is_oversized = True
 
