@@ -149,7 +149,7 @@ def importance_weights(
     """Compute the bounded ratio of a policy to the one that sampled, for each token or for its whole completion.
 
     A masked token has the weight 0. "probability_mask" masks by the change in probability, as DPPO does. It also keeps
-    the weight at 1 or more where the advantage is positive, after TOPR (arXiv:2503.14286). If an update has made a
+    the weight at 1 or more where the advantage is positive. If an update has made a
     good token unlikely, older samples hold no failure to show it, and its ratio would take away the only pull back.
     """
     level, bounding = config.vllm_importance_sampling_mode.split("_")

@@ -52,7 +52,7 @@ class Choice(NamedTuple):
 
 
 def sampling_parameters(sampling: Sampling, count: int, room: int, seed: str) -> Parameters:
-    """Return the keywords of vLLM's `SamplingParams`, which a server takes too. None is left to vLLM's defaults."""
+    """Return the keywords of vLLM's `SamplingParams`, which a server takes too. All are set, to override its own."""
     parameters: Parameters = {
         "n": 1 if sampling.greedy else count,
         "seed": random.Random(seed).getrandbits(62),
