@@ -46,6 +46,7 @@ JOBS = [
     Job("7B", "all", "79GiB", 512, 256, options={"optim": "sgd"}),
     Job("1.5B", "all", "16GiB", 512, 256),
     Job("8B", "all", "24GiB", 512, 32),
+    Job("14B", "lora", "16GiB", 512, 32),
     Job("32B", "lora", "24GiB", 1024, 32),
     Job("32B", "lora", "48GiB", 512, 64, options={"fp8": True}),
     *(
@@ -61,16 +62,19 @@ def imagine_a_large_host():
     """Let the stores below the device take address space and no memory. With shapes only, no value matters."""
     import torch
 
-    from elbowroom.offload_weights.tiers import backing, buffer, place, source, stores
+    from elbowroom.offload_weights.stream import placement
+    from elbowroom.offload_weights.tiers import backing, buffer, place, rates, source, stores
 
     def allocate(_, numel, dtype, misalignment=0, is_streamed=False):
         data = backing.anonymous_memory(misalignment + numel * dtype.itemsize)
         return buffer.Buffer(source.Run(backing.Backing(data, is_streamed), misalignment, numel, dtype))
 
     stores.MemoryStore.allocate = allocate
+    stores.MemoryStore.copy_of = lambda store, source: allocate(store, source.numel, source.dtype, 0, True).run
     buffer.Buffer.read = lambda self, first, stop: torch.zeros(stop - first, dtype=self.dtype, device="cpu")
     buffer.Buffer.write = lambda *_: None
-    place.available_host_memory = stores.available_host_memory = lambda: 2**40
+    place.available_host_memory = stores.available_host_memory = placement.available_host_memory = lambda: 2**40
+    rates.gpu_link_rate = lambda _: 25e9
 
 
 def run_here(job, folder):

@@ -33,6 +33,7 @@ BENCHMARKS = {
         "large --device cuda --layers 4 --budgets 3GiB",
         "large --device cuda --layers 1 --width 80",
     ),
+    "grpo-replay/sweep": ("--layers 8 --budget 6GiB", "--toy --prompt 4 --completion 4 --draft 2"),
     "memory-utils/overhead": (
         "--device cuda --rounds 5",
         "--device cuda --layers 1 --vocabulary 64 --tokens 4 --rounds 1",

@@ -16,7 +16,7 @@ WINDOW = 5  # steps at each end of the run
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(10, 15))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(20, 25))
     for seed in parser.parse_args().seeds:
         with tempfile.TemporaryDirectory() as folder:
             started = time.perf_counter()

@@ -12,10 +12,15 @@ import sums_task
 GOAL, MOST_STEPS = 0.85, 120
 RUNS = {
     "plain": {"learning_rate": 3e-3},
-    "plain-slower": {"learning_rate": 2e-3},
-    "plain-64": {"learning_rate": 4e-3, "per_device_train_batch_size": 64},
+    "plain-128": {"learning_rate": 2.5e-3, "generation_batch_size": 128},
     "two-iterations": {"learning_rate": 1.5e-3, "num_iterations": 2},
     "replay": {"learning_rate": 1.5e-3, "replay_share": 0.75},
+    "replay-64": {
+        "learning_rate": 2e-3,
+        "replay_share": 0.875,
+        "replay_max_age": 16,
+        "per_device_train_batch_size": 64,
+    },
     "replay-by-token": {
         "learning_rate": 1.5e-3,
         "replay_share": 0.75,
@@ -32,8 +37,10 @@ def main():
     parser.add_argument("--prompts", type=int, default=4000, help="skipping needs few enough for several epochs")
     parser.add_argument("--goal", type=float, default=GOAL)
     parser.add_argument("--resident", action="store_true", help="do not stream the weights")
+    parser.add_argument("--rows", type=int, help="the most that decode at once, as when the KV cache is short")
     flags = parser.parse_args()
     shared = {"max_steps": MOST_STEPS, "per_device_train_batch_size": 32, "prompts": flags.prompts}
+    shared["rollout_batch_size"] = flags.rows
     shared |= {} if flags.resident else {"weight_budget": "128KiB"}
     sums_task.train(0, **shared | {"max_steps": 1})  # This warms up.
     ends = {name: [] for name in flags.runs}

@@ -126,7 +126,7 @@ def test_help_describes_the_options(capsys):
 def test_the_demo_task_has_distinct_questions_and_a_reward_that_hedging_cannot_earn():
     assert len({frozenset(row["choices"]) for row in questions(500, seed=0)}) == 500
     answers = ["Tiger.", "It is the tiger", "tiger, pear or bus", "pear", ""]
-    assert right_word(answers, ["tiger"] * 5, [["tiger", "pear", "bus"]] * 5) == [1, 0.5, 0, 0, 0]
+    assert right_word(answers, ["tiger"] * 5, [["tiger", "pear", "bus"]] * 5) == [1, 0.25, 0, 0, 0]
 
 
 @pytest.mark.hub

@@ -11,12 +11,13 @@ import transformers
 
 from elbowroom.grpo_replay import GRPOConfig
 from elbowroom.grpo_replay.config.settings import LoadingSettings, MemorySettings, RewardSettings
+from elbowroom.grpo_replay.memory.draft import DraftBytes
 from elbowroom.grpo_replay.memory.footprint import memory_by_phase
 from elbowroom.grpo_replay.memory.frozen import FrozenBytes
 from elbowroom.grpo_replay.memory.plan import MemoryStrategy, Workload
 from elbowroom.grpo_replay.memory.planner import make_plan
 from elbowroom.grpo_replay.memory.profile import ModelProfile
-from elbowroom.grpo_replay.memory.trace import SavedBytes
+from elbowroom.grpo_replay.memory.trace import CacheBytes, SavedBytes
 from elbowroom.grpo_replay.memory.workload import describe_workload
 from elbowroom.grpo_replay.model.hardware import Hardware
 from elbowroom.grpo_replay.model.loading.spec import resolve_model
@@ -219,3 +220,35 @@ def test_predicted_activations_are_those_that_a_micro_batch_saves(
     assert (profile.longest_shared == 0) == (family == "bloom")
     tokens = 32 if family == "bloom" else 24
     assert tokens * profile.saved.per_token + profile.saved.per_micro_batch == pytest.approx(real, rel=0.15)
+
+
+def with_draft(profile=SEVEN_B):
+    layers = profile.frozen.total - GIB // 2
+    sizes = DraftBytes({8: layers // 2, 4: layers * 5 // 16}, layers, GIB // 2, GIB // 24)
+    return replace(profile, draft=sizes, multiplied_weights=layers // 2)
+
+
+@pytest.mark.parametrize(("budget", "bits"), [("12GiB", 8), ("7GiB", 4), ("3GiB", None)])
+def test_a_gpu_gives_a_draft_as_many_bits_as_fit(budget, bits):
+    found = plan(budget, with_draft(), (128, 512, 1))
+    assert (found.strategy.draft_bits, found.strategy.speculative_tokens) == (bits, None)
+    assert found.peak <= found.budget
+    assert ("draft_bytes" in str(found), "adaptive" in str(found)) == (bits is not None, True)
+
+
+def test_there_is_no_draft_where_it_cannot_pay_or_is_not_wanted():
+    cases = {"resident": plan("40GiB", with_draft()), "warm CPU": plan("12GiB", with_draft(), is_gpu=False)}
+    cases |= {
+        "off": plan("12GiB", with_draft(), speculative_tokens=0),
+        "vLLM": plan("12GiB", with_draft(), use_vllm=True),
+    }
+    cases["recurrent"] = plan("12GiB", replace(with_draft(), model_cache=CacheBytes(2**17, 2**20)))
+    assert {
+        name for name, found in cases.items() if found.strategy.speculative_tokens != 0 or found.strategy.draft_bytes
+    } == set()
+
+
+def test_the_links_rate_decides_whether_a_cpu_drafts():
+    workload = Workload(settings(memory_budget="12GiB"), with_draft(), 128, 512, 2, is_gpu=False)
+    fast, slow = (make_plan(replace(workload, link_rate=rate)).strategy for rate in (1e11, 2e8))
+    assert (fast.draft_bits, slow.draft_bits) == (None, 8)

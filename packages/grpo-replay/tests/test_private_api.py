@@ -2,6 +2,7 @@
 
 import ctypes
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -105,3 +106,21 @@ def test_the_experts_gate_is_swiglu(make_model):
 def test_an_optional_file_may_be_missing(model_folder):
     assert private_api.optional_file(str(model_folder), "config.json", {}) == model_folder / "config.json"
     assert private_api.optional_file(str(model_folder), "absent.json", {}) is None
+
+
+def test_the_packed_products_multiply_by_the_transposed_codes(device):
+    rows, codes = torch.randn(3, 64, device=device).bfloat16(), torch.randint(16, (16, 64), device=device)
+    numbers = torch.rand(2, 16, 2, device=device).bfloat16()
+    scales, zeros = numbers.float().transpose(0, 1).repeat_interleave(32, 1).unbind(-1)
+    got = private_api.int4_product(rows, private_api.pack_int4(codes.to(torch.int8)), 32, numbers)
+    torch.testing.assert_close(got.float(), rows.float() @ ((codes - 8) * scales + zeros).T, rtol=0.02, atol=0.5)
+    rows, codes, scales = rows.cpu(), codes.cpu(), numbers[0, :, 0].contiguous().cpu()
+    got = private_api.int8_product(rows, codes.to(torch.int8), scales)
+    torch.testing.assert_close(got.float(), rows.float() @ codes.float().T * scales, rtol=0.02, atol=0.1)
+
+
+def test_the_factors_of_lora_on_experts_give_pefts_update(make_model):
+    config = peft.LoraConfig(r=3, target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
+    wrapper = peft.get_peft_model(make_model("mixtral"), config).base_model.model.model.layers[0].mlp.experts
+    down, up, scaling = private_api.expert_lora_factors(wrapper, "default")
+    torch.testing.assert_close((down @ up).mT * scaling, wrapper.get_delta_weight("default"))

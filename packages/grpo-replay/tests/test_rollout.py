@@ -31,7 +31,7 @@ def ids_of(groups):
 )
 def test_tokens_follow_transformers_distribution_and_logps_are_from_before_truncation(options, device):
     torch.manual_seed(0)
-    sampling, draws = Sampling(frozenset(), 1, **options), 4000
+    sampling, draws = Sampling(frozenset(), 1, **options), 20_000
     logits, history = torch.randn(1, 400, device=device) * 2, torch.arange(0, 400, 2, device=device)[None]
     processors = [
         transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty),
@@ -43,11 +43,14 @@ def test_tokens_follow_transformers_distribution_and_logps_are_from_before_trunc
     expected = transformers.LogitsProcessorList(processors)(history, logits.clone()).softmax(-1)[0]
 
     seen = torch.zeros(draws, 400, dtype=torch.bool, device=device).index_fill(1, history[0], True)
-    evenly = torch.arange(draws, dtype=torch.float64, device=device) / draws
+    uniforms = torch.rand(draws, dtype=torch.float64, device=device)
     sampler, seen = Sampler(sampling, 400, torch.device(device)), seen if "repetition_penalty" in options else None
-    drawn = sampler.draw(logits.expand(draws, -1), evenly, evenly.long(), seen)
+    drawn = sampler.draw(logits.expand(draws, -1), uniforms, uniforms.long(), seen)
     shares = drawn.tokens.bincount(minlength=400) / draws
-    torch.testing.assert_close(shares, expected, atol=1.1 / draws, rtol=0)
+    assert ((shares - expected).abs() <= 5 * (expected / draws).sqrt() + 3 / draws).all()
+    common = expected * draws > 5
+    chi_squared, freedom = (draws * (shares - expected) ** 2 / expected)[common].sum(), common.sum()
+    assert chi_squared < freedom + 4 * (2 * freedom).sqrt()
     assert not shares[expected == 0].any()
     whole = torch.distributions.Categorical(logits=logits[0] / sampling.temperature)
     torch.testing.assert_close(drawn.logps, whole.log_prob(drawn.tokens))
@@ -139,7 +142,16 @@ def test_a_change_of_position_embeddings_is_said_once(make_model, make_policy, c
 
 def test_a_banned_token_that_has_all_the_weight_leaves_the_others_in_proportion(device):
     sampler = Sampler(Sampling(frozenset(), 1, suppressed_ids=(0,)), 4, torch.device(device))
-    logits = torch.tensor([[500.0, 0.0, -torch.inf, 0.0]], device=device).expand(2, -1)
-    uniforms = torch.tensor([0.49, 0.51], dtype=torch.float64, device=device)
+    logits = torch.tensor([[500.0, 0.0, -torch.inf, 0.0]], device=device).expand(1000, -1)
+    uniforms = torch.arange(1000, dtype=torch.float64, device=device) / 1000
     drawn = sampler.draw(logits, uniforms, uniforms.long(), None)
-    assert (drawn.tokens.tolist(), drawn.logps.tolist(), drawn.entropy.tolist()) == ([1, 3], [-500] * 2, [0] * 2)
+    assert drawn.tokens.bincount().tolist() == pytest.approx([0, 500, 0, 500], rel=0.15)
+    assert (drawn.logps.unique().tolist(), drawn.entropy.unique().tolist()) == ([-500], [0])
+
+
+def test_the_same_noise_draws_the_same_token_from_nearly_the_same_logits(device):
+    torch.manual_seed(0)
+    sampler, logits = Sampler(Sampling(frozenset(), 1), 1000, torch.device(device)), torch.randn(2000, 1000) * 2
+    uniforms, nearby = torch.rand(2000, dtype=torch.float64, device=device), logits + 0.05 * torch.randn_like(logits)
+    one, other = (sampler.draw(x.to(device), uniforms, uniforms.long(), None).tokens for x in (logits, nearby))
+    assert (one == other).float().mean() > 0.95  # The inverse CDF gives about 0.7.

@@ -93,10 +93,16 @@ def test_faults_and_a_restart_change_nothing(on_stand_in, server, weights_of, sa
     server.faults = {COMPLETE: [0.1, 0.1, 500, "drop", 429, 2.0], LOAD: [503, "lose"]}
     trainer.train()
     same(weights_of(trainer), weights_of(calm))
-    assert server.most_at_once >= 2
     assert not any(server.faults.values())
     trainer.save_model()
     assert "secret" not in (tmp_path / "run/grpo_config.json").read_text() + repr(trainer.args)
+
+
+def test_a_batchs_prompts_are_sent_at_once(on_stand_in, server):
+    meetings = []
+    server.barrier = threading.Barrier(2, action=lambda: meetings.append(1))
+    on_stand_in(num_generations=5, per_device_train_batch_size=10, vllm_max_retries=0).train()
+    assert len(meetings) == 2
 
 
 @pytest.mark.parametrize("is_async", [False, True])

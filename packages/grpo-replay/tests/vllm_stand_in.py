@@ -58,6 +58,7 @@ def sample(model, tokenizer, body, index, is_raw=False):
 
 class StandIn:
     """`faults` are taken in turn by the requests to their path: a status, a delay, "drop", "lose" or "forget".
+    A `barrier` makes the requests for groups of five wait for each other.
 
     With `is_for_trl` it is the server of `trl vllm-serve`, which takes whole weights and no adapter.
     """
@@ -66,7 +67,7 @@ class StandIn:
         self.base, self.folder, self.key = AutoModelForCausalLM.from_pretrained(folder), str(folder), key
         self.faults, self.requests, self.is_raw, self.takes_adapters = {}, [], False, not is_for_trl
         self.is_for_trl, self.ignored, self.broadcast = is_for_trl, None, queue.SimpleQueue()
-        self.most_at_once = self._at_once = self.port = 0
+        self.port, self.barrier = 0, None
         self._lock, self._tokenizer = threading.Lock(), AutoTokenizer.from_pretrained(folder)
         self.start()
 
@@ -133,10 +134,9 @@ class StandIn:
         fault = self.faults[path].pop(0) if self.faults.get(path) else None
         if isinstance(fault, int) or fault == "drop":
             return None if fault == "drop" else (fault, "injected")
-        self._at_once += 1
-        self.most_at_once = max(self.most_at_once, self._at_once)
+        if self.barrier and path == "/v1/completions" and body["n"] == 5:
+            self.barrier.wait(timeout=20)
         time.sleep(fault if isinstance(fault, float) else 0)
-        self._at_once -= 1
         with self._lock:
             if fault == "forget":  # a restart between the sync and this request
                 self.adapters, self.version, self.model = {}, "default", self.base

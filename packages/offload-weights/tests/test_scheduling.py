@@ -159,7 +159,8 @@ def is_right(seed, ignored=None):
         if action < 0.4:
             size = rng.randint(1, 6000)
             backing = Backing(torch.full((size,), step, dtype=torch.uint8), is_pinned=rng.random() < 0.6)
-            if load := tier.start(Source([Run(backing, 0, size, torch.uint8)], torch.uint8), 0, size):
+            dtype = rng.choice([torch.uint8, torch.int16])  # The second is widened on the device.
+            if load := tier.start(Source([Run(backing, 0, size, torch.uint8)], dtype), 0, size):
                 loads.append((load, step))
         elif action < 0.7 and loads:
             load, value = rng.choice(loads)
@@ -179,6 +180,7 @@ def is_right(seed, ignored=None):
 
 def test_no_order_of_work_breaks_the_gpu_tier_and_every_wait_is_needed(monkeypatch):
     monkeypatch.setattr(gpu, "_STAGING_BYTES", 2048)
+    monkeypatch.setattr(gpu, "_WIDENING_BYTES", 1024)
     results = [is_right(seed) for seed in range(60)]
     assert all(right for right, _ in results)
     waits = set().union(*(waits for _, waits in results))

@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from elbowroom.offload_weights import load_streamed, stream_weights, streaming_handle
 from elbowroom.offload_weights.checkpoint.lazy import LazyTensor
-from elbowroom.offload_weights.tiers import cpu
+from elbowroom.offload_weights.stream import placement
+from elbowroom.offload_weights.tiers import cpu, gpu, rates
 from elbowroom.offload_weights.tiers.stores import DiskStore
 
 IDS = torch.arange(2, 20).view(2, 9)
@@ -263,3 +264,50 @@ def test_scales_are_never_dropped(make_model, tmp_path):
     (tmp_path / "hf_quant_config.json").write_text("{}")
     with pytest.raises(ValueError, match="is quantized"):
         load_streamed(tmp_path, budget="1MiB")
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+def test_weights_cross_the_link_in_their_stored_dtype(make_model, smallest, same, tmp_path, device, architecture):
+    make_model(architecture, **ARCHITECTURES[architecture]).bfloat16().save_pretrained(tmp_path)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).to(device)
+    options = {"device": device, "dtype": torch.float32}
+    model = load_streamed(tmp_path, budget=smallest(load_streamed, tmp_path, **options), **options)
+    handle = streaming_handle(model)
+    with torch.no_grad(), handle.counting_as("first"):
+        same(model(IDS.to(device)).logits, plain(IDS.to(device)).logits)
+    assert handle.stats.link_bytes == {"first": handle.stats.loaded_bytes / 2}
+    model(IDS.to(device))
+    assert handle.stats.link_bytes.total() == handle.stats.loaded_bytes / 2 > handle.stats.link_bytes["first"]
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("free", "has_folder", "pinned"), [(2**30, False, {True}), (2**17, False, {True, False}), (2**30, True, {False})]
+)
+def test_a_gpu_streams_from_pinned_memory_as_far_as_the_host_has_room(
+    make_model, same, tmp_path, monkeypatch, free, has_folder, pinned
+):
+    make_model(num_hidden_layers=4).bfloat16().save_pretrained(tmp_path)
+    monkeypatch.setattr(placement, "available_host_memory", lambda: free)
+    monkeypatch.setattr(gpu, "_WIDENING_BYTES", 1000)
+    copies, copy_ = [], gpu.Gpu.copy
+    monkeypatch.setattr(gpu.Gpu, "copy", lambda *given: (copies.append(given[1:3]), copy_(*given)))
+    options = {"device": "cuda", "dtype": torch.float32, "offload_dir": tmp_path if has_folder else None}
+    model = load_streamed(tmp_path, budget=None, **options)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).cuda()
+    same(model(IDS.cuda()).logits, plain(IDS.cuda()).logits.detach())
+    sources = [weight._binding.weight.source for weight in model.model.layers.parameters()]
+    assert {source.runs[0].backing.is_pinned for source in sources} == pinned
+    assert (
+        sum(source.stored_bytes(0, source.numel) for source in sources if source.runs[0].backing.is_pinned) <= free / 2
+    )
+    assert {(target.dtype, source.dtype) for target, source in copies if source.is_cpu} == {(torch.bfloat16,) * 2}
+
+
+def test_the_rates_of_a_disk_and_of_a_link_are_measured(tmp_path, device):
+    (file := tmp_path / "weights").write_bytes(bytes(2**20))
+    found = [rates.disk_rate(file), rates.disk_rate(tmp_path / "new")]
+    found += [rates.gpu_link_rate(torch.device("cuda", 0))] if device == "cuda" else []
+    assert all(1e4 < rate < 1e13 for rate in found)
+    assert list((tmp_path / "new").iterdir()) == []

@@ -77,7 +77,36 @@ inline void rms_norm_backward(const c10::OperatorHandle&, Stack& stack, int) {
   stack = {for_input.to(input.scalar_type()).reshape(input.sizes()), for_weight};
 }
 
+// The arguments are two codes to a byte and the inner tiles. The shape is a card's, and the bytes keep their order.
+inline void pack_int4(const c10::OperatorHandle&, Stack& stack, int) {
+  Tensor codes = stack[0].toTensor();
+  int64_t tiles = stack[1].toInt();
+  TORCH_CHECK(codes.dim() == 2 && codes.scalar_type() == c10::kByte && codes.is_contiguous(), "expected uint8 rows");
+  TORCH_CHECK((tiles == 2 || tiles == 4 || tiles == 8) && codes.size(1) % (8 * tiles) == 0, "wrong innerKTiles");
+  stack = {codes.clone().view(c10::kInt).view({codes.size(0) / 8, -1, 32, tiles / 2})};
+}
+
+// The arguments are the rows, the packed codes, the size of a group, and the scales and zeros.
+inline void int4_product(const c10::OperatorHandle&, Stack& stack, int) {
+  Tensor rows = stack[0].toTensor(), packed = stack[1].toTensor(), numbers = stack[3].toTensor();
+  int64_t group = stack[2].toInt(), outputs = packed.size(0) * 8;
+  TORCH_CHECK(rows.dim() == 2 && rows.scalar_type() == c10::kBFloat16 && rows.is_contiguous(), "expected bf16 rows");
+  TORCH_CHECK(group == 32 || group == 64 || group == 128 || group == 256, "wrong qGroupSize");
+  TORCH_CHECK(numbers.scalar_type() == c10::kBFloat16 && numbers.is_contiguous(), "expected bf16 scales");
+  TORCH_CHECK(numbers.sizes() == c10::IntArrayRef({rows.size(1) / group, outputs, 2}), "wrong shape of scales");
+  if (rows.is_meta()) return void(stack = {rows.new_empty({rows.size(0), outputs})});
+  Tensor bytes = packed.view({outputs, -1}).view(c10::kByte).to(c10::kFloat).unsqueeze(2);
+  Tensor codes = bytes.expand({-1, -1, 2}).clone();
+  codes.select(2, 0).div_(16).floor_();
+  codes.select(2, 1).fmod_(16);
+  numbers = numbers.transpose(0, 1).to(c10::kFloat);
+  Tensor weight = codes.reshape({outputs, -1, group}).sub(8).mul(numbers.narrow(2, 0, 1)).add(numbers.narrow(2, 1, 1));
+  stack = {rows.to(c10::kFloat).matmul(weight.flatten(1).t()).to(c10::kBFloat16)};
+}
+
 inline const std::map<std::string, StandIn> STAND_INS = {
+    {"aten::_convert_weight_to_int4pack", pack_int4},
+    {"aten::_weight_int4pack_mm", int4_product},
     {"aten::mm.dtype", widening_product},
     {"aten::bmm.dtype", widening_product},
     {"aten::_softmax", widening_softmax},

@@ -13,7 +13,10 @@ _FIXED = (
 )
 _BATCH = ("generation_batch_size", "steps_per_generation", "gradient_accumulation_steps")
 _SCHEDULE = ("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")
-_OBJECTIVE = ("loss_type", "beta", "reward_weights", "temperature", "max_completion_length", "replay_share")
+_OBJECTIVE = (
+    *("loss_type", "beta", "reward_weights", "temperature", "max_completion_length", "replay_share"),
+    "vllm_importance_sampling_mode",
+)
 STORED_OPTIONS = (*_FIXED, *_BATCH, *_SCHEDULE)  # `progress.json` records these.
 
 

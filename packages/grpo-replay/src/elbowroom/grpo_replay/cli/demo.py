@@ -27,6 +27,9 @@ def demo_trainer(output_dir: str, seed: int, **overrides: Any) -> tuple[GRPOTrai
         "num_generations": 8,
         "max_completion_length": 10,
         "learning_rate": 5e-4,
+        # Adam's first steps are full-sized whatever the signal, and can end one-word answers before they are rewarded.
+        "warmup_steps": 6,
+        "scale_rewards": "batch",
         "logging_steps": 5,
         "save_strategy": "no",
     }

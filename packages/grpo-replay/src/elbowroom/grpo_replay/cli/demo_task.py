@@ -44,5 +44,5 @@ def right_word(
     for completion, right, offered in zip(completions, answer, choices, strict=True):
         said = re.findall(r"\w+", text_of(completion).lower())
         named = {word for word in offered if word.lower() in said}
-        rewards.append(len(said) ** -0.5 if named == {right} else 0.0)
+        rewards.append(1 / len(said) if named == {right} else 0.0)
     return rewards

@@ -72,6 +72,7 @@ def _workload(job: Job, config: GRPOConfig, card: Card | None, host: int | None,
     given = TrainerArguments(job, config)
 
     from ..config.settings import HardwareSettings, LoadingSettings, MemorySettings, RewardSettings
+    from ..memory.link import measure_link
     from ..memory.machine import OtherMachine
     from ..memory.workload import describe_workload, run_settings
     from ..model.loading.refusals import check_can_train
@@ -102,8 +103,9 @@ def _workload(job: Job, config: GRPOConfig, card: Card | None, host: int | None,
         callables = reward_callables(given.rewards, None, RewardSettings.of(config), hardware)
         settings = run_settings(MemorySettings.of(config), source, hardware, adapter)
         source = replace(source, assumes_safetensors=True)
+        rate = None if machine else measure_link(source, settings, hardware)
         return describe_workload(
-            source, callables, prompt_length or _USUAL_PROMPT, settings, hardware, adapter, machine
+            source, callables, prompt_length or _USUAL_PROMPT, settings, hardware, adapter, machine, rate
         )
 
 

@@ -177,6 +177,8 @@ class GRPOConfig(AbsentOptions, metaclass=_RefusesUnknownOptions):  # type: igno
             the KL reference is streamed from there too.
         weight_budget: Keep this many bytes of the base model on the device, and stream the rest. With no adapter, the
             gradients and the optimiser's state leave the device too.
+        speculative_tokens: Draft this many tokens for each row, and check them in one sweep of the true weights. The
+            tokens do not change. 0 turns it off. If unset, it is on where streamed weights make it pay.
         offload_dir: A folder on disk for what is offloaded. If unset, a temporary one is used.
         async_grpo: Sample and score later batches on a thread while the policy trains.
         max_staleness: Drop groups that were sampled more than this many steps before their use.
@@ -380,6 +382,7 @@ class GRPOConfig(AbsentOptions, metaclass=_RefusesUnknownOptions):  # type: igno
     weight_budget: _Size = None
     offload_optimizer: bool | None = None
     offload_dir: str | None = None
+    speculative_tokens: int | None = option(None, at_least=0, at_most=256)
 
     # Async
     async_grpo: bool = False

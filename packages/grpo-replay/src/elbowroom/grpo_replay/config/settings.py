@@ -259,6 +259,7 @@ class MemorySettings(Settings):
     activation_checkpointing: bool | None
     offload_activations: bool | None
     weight_budget: str | None
+    speculative_tokens: int | None
     offload_optimizer: bool | None
     offload_dir: str | None
     output_dir: str

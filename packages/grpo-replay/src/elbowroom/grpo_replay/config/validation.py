@@ -228,6 +228,8 @@ def _vllm(config: Any) -> Iterator[str]:
         config.vllm_mode = _DerivedText("colocate" if colocation_options(config) and not names_server else "server")
     config.vllm_server_host = config.vllm_server_host or _DerivedText(DEFAULT_SERVER["vllm_server_host"])
     config.vllm_server_port = config.vllm_server_port or _Derived(DEFAULT_SERVER["vllm_server_port"])
+    if config.use_vllm and config.speculative_tokens:
+        yield "`speculative_tokens` is for the trainer's own engine, so it cannot go with `use_vllm`."
     if config.is_colocated() and config.async_grpo:
         yield "`async_grpo` cannot go with a colocated vLLM, as they would share one device. Use `vllm_mode='server'`."
     if config.is_colocated() and config.vllm_tensor_parallel_size > 1:

@@ -8,6 +8,7 @@ PAGE = 16  # This many tokens are in a page.
 BURST = 16  # A GPU takes this many decode steps before the host looks at the results.
 # A prefill reads this many tokens at once. With fewer, matrix products are not at full speed.
 PREFILL_TOKENS = {"cpu": 512, "cuda": 2048}
+FEWEST_DRAWN = 32  # When drafts are checked, the sampler takes this many places at once, or one for each row.
 
 Window = int | None  # Layers with the same window have one page table. None stands for full attention.
 

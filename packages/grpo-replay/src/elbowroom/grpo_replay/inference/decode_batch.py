@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..model.uploads import staged
 from .capacity import Window
+from .sampler import Draw
 from .scheduler import Row
 
 
@@ -39,7 +40,7 @@ class DecodeBatch:
         uniforms: The random numbers, [steps, rows].
         tables: For each window, the page tables of the prefixes and of the suffixes, [rows, pages].
         step: The number of steps since `load`, [1].
-        results: Each step's token, log-probability and entropy, [steps, rows, 3]. float64 holds any token id.
+        results: Each step's token, log-probability and entropy, [steps, rows, 3].
     """
 
     def __init__(self, shape: BatchShape, windows: Sequence[Window], device: torch.device) -> None:
@@ -53,27 +54,29 @@ class DecodeBatch:
         self.uniforms, self.step = uniforms.view(torch.float64), step[:1]
         self.results = torch.empty(shape.steps, shape.rows, 3, dtype=torch.float64, device=device)
 
-    def load(self, rows: Sequence[Row]) -> None:
-        """Fill the batch with one copy from the host."""
+    def load(self, rows: Sequence[Row], drafts: Sequence[Sequence[int]] | None = None) -> None:
+        """Fill the batch with one copy from the host. With `drafts`, each row is as if it had sampled its draft."""
         host = numpy.zeros(len(self._buffer), numpy.int64)
         columns, uniforms, _, tables = self._parts(host)
         runs = [len(list(run)) for _, run in groupby(rows, lambda row: row.prefix)]
         places = [(rank, count - rank) for count in runs for rank in range(count)]
         for index, (request, prefix, suffix) in enumerate(rows):
-            lengths = prefix.length, suffix.length, request.turn_length, request.room_left
+            draft = drafts[index] if drafts else ()
+            offset, token = len(draft), (draft or request.last_tokens(1))[-1]
+            lengths = prefix.length, suffix.length + offset, request.turn_length + offset, request.room_left - offset
             first_position = prefix.length + (request.images.shift if request.images else 0)
-            columns[:, index] = *request.last_tokens(1), *lengths, suffix.slot, *places[index], first_position
-            uniforms.view(numpy.float64)[:, index] = request.next_uniforms(self.shape.steps)
+            columns[:, index] = token, *lengths, suffix.slot, *places[index], first_position
+            uniforms.view(numpy.float64)[:, index] = request.next_uniforms(offset + self.shape.steps)[offset:]
             for window, pair in tables.items():
                 for table, pages in zip(pair, (prefix.pages[window], suffix.pages[window]), strict=True):
                     table[index, : len(pages)] = pages
         self._buffer.copy_(staged(host, self._buffer.device), non_blocking=True)
 
-    def advance(self, draws: Sequence[Tensor], is_stop: Tensor) -> None:
+    def advance(self, draws: Draw, is_stop: Tensor) -> None:
         """Record a step's tokens, log-probabilities and entropy. A row that had stopped stays as it is."""
-        self.results.index_copy_(0, self.step, torch.stack([column.double() for column in draws], 1)[None])
+        self.results.index_copy_(0, self.step, draws.stacked()[None])
         is_running = self.room_left > 0
-        self.tokens.copy_(draws[0].where(is_running, self.tokens))
+        self.tokens.copy_(draws.tokens.where(is_running, self.tokens))
         self.lengths += is_running
         self.turn_lengths += 1
         self.room_left.sub_(1).mul_(is_running & ~is_stop)

@@ -3,9 +3,11 @@
 import logging
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, wait
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -23,6 +25,9 @@ from .paged_session import PagedSession
 from .probes import graph_obstacle, probe_model_cache, probe_paged_cache
 from .requests import Request, Session, StopRule
 from .sampler import Sampler, Sampling
+from .speculation.draft_model import DraftModel
+from .speculation.length import Speculation
+from .speculation.session import SpeculativeSession
 from .static_session import CacheUse, StaticSession
 from .turns import POLL, Turns
 
@@ -43,6 +48,11 @@ class LocalEngine(RolloutEngine):
         cache_bytes: The most memory for the KV cache's pages, though they always hold one sequence at its longest. If
             None, they get a share of what is free, however little that is.
         cpu_kernels: Whether a CPU uses our compiled kernels. If None, it does for a model that is not tiny.
+        speculation: How tokens are drafted, or None for plain decoding.
+        counts: It gains the sampled "tokens", and the "sweeps" of the weights that each row took for them.
+
+    Attributes:
+        draft_model: The low-bit copy that drafts, or None if there is none.
     """
 
     def __init__(
@@ -53,19 +63,23 @@ class LocalEngine(RolloutEngine):
         decode: Callable[[list[int]], Any] | None = None,
         cache_bytes: int | None = None,
         cpu_kernels: bool | None = None,
+        speculation: Speculation | None = None,
+        counts: Counter[str] | None = None,
     ) -> None:
+        self._counts = counts
         self._policy, self._oom_retry = policy, oom_retry or OomRetry("A rollout")
         self.sampling, self._decode, self._cache_bytes = sampling, decode, cache_bytes
         self._is_planned = cache_bytes is not None
         self._stop, self._last_cache_bytes = threading.Event(), 0
         self._limit = CompletionLimit(sampling.max_tokens, context_length(policy.model))
-        self._rotary_switch = rotary_switch_length(policy.model)  # This becomes None after the warning.
+        self._rotary_switch, self._has_warned_of_rotary = rotary_switch_length(policy.model), False
         with policy.unsharded():
             self._layers = FastLayers(policy, cpu_kernels)
             found = probe_paged_cache(policy, self._layers) if policy.settings.share_prompts else ""
             self._layout = None if isinstance(found, str) else found
             self._obstacle = found if isinstance(found, str) else policy.sharing.obstacle(sys.maxsize)
-            self._graph_stream = self._probe_graphs()
+            self._speculation, self.draft_model = self._prepare_speculation(speculation)
+            self._graph_stream = None if self._speculation else self._probe_graphs()
 
     def run(self, groups: Sequence[Sequence[Episode]], seed: int, first: int = 0) -> list[list[Completion]]:
         """Run episodes, as `RolloutEngine.run` describes. One that waits for a tool keeps its KV cache."""
@@ -103,6 +117,10 @@ class LocalEngine(RolloutEngine):
             with policy.running(training=False), torch.no_grad(), policy.hardware.autocast():
                 yield session
             return
+        # A draft would take a batch past the rotary switch sooner, which changes every row's position embeddings.
+        speculation = self._speculation if longest <= (self._rotary_switch or longest) else None
+        if speculation and self.draft_model:
+            self.draft_model.refresh()
         # A GPU's allocator would otherwise keep the update's memory beside the cache, or split the cache's for it.
         _empty_cache(policy.device)
         prompts, rooms = (
@@ -114,8 +132,9 @@ class LocalEngine(RolloutEngine):
         capacity = choose_capacity(*sizes, has_state=layout.states is not None, holds_longest=self._is_planned)
         self._last_cache_bytes = capacity.page_bytes(token_bytes)
         with self._layers.running(has_state=layout.states is not None):
+            make = partial(SpeculativeSession, speculation, self.draft_model) if speculation else PagedSession
             kernels = self._layers.cpu_kernels, self._graph_stream
-            session = PagedSession(policy, layout, capacity, sampler, stop_rule, *kernels)
+            session = make(policy, layout, capacity, sampler, stop_rule, *kernels, self._counts)
             try:
                 for request in requests:
                     session.submit(request)
@@ -181,6 +200,21 @@ class LocalEngine(RolloutEngine):
             )
         return probe_model_cache(self._policy)
 
+    def _prepare_speculation(self, wanted: Speculation | None) -> tuple[Speculation | None, DraftModel | None]:
+        """Return as much of the wanted speculation as this model allows, and any draft model."""
+        if wanted is None:
+            return None, None
+        if self._layout is None or self._layout.states is not None:
+            if wanted.tokens:
+                cause = "does not use the paged KV cache" if self._layout is None else "has recurrent layers"
+                logger.warning(
+                    "`speculative_tokens` has no effect: this model %s, so no draft can be taken back.", cause
+                )
+            return None, None
+        if wanted.draft_bytes and (draft_model := DraftModel(self._policy, wanted.draft_bytes)).fits:
+            return wanted, draft_model
+        return Speculation(wanted.tokens, costs=replace(wanted.costs, draft_step=0, draft_row=0)), None
+
     def _probe_graphs(self) -> torch.cuda.Stream | None:
         """Return the stream to capture decode steps in, or None if they run eagerly."""
         policy, weights = self._policy, list(self._policy.model.parameters())
@@ -200,14 +234,14 @@ class LocalEngine(RolloutEngine):
 
     def _warn_of_rotary_switch(self, longest: int) -> None:
         """Warn once if sequences have grown long enough to change the model's position embeddings."""
-        if self._rotary_switch is not None and longest > self._rotary_switch:
+        if longest > (self._rotary_switch or longest) and not self._has_warned_of_rotary:
             logger.warning(
                 "This model changes its position embeddings in batches of over %d tokens, so it now samples and "
                 "scores with different ones. Ratios are then off wherever completions are used again: with "
                 "`num_iterations`, replay, or several steps for a generation. Keep sequences shorter to use those.",
                 self._rotary_switch,
             )
-            self._rotary_switch = None
+            self._has_warned_of_rotary = True
 
 
 def _empty_cache(device: torch.device) -> None:

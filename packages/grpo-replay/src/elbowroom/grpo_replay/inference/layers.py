@@ -16,6 +16,7 @@ from transformers.activations import SiLUActivation
 from ..model.forward.linear import LinearForward, LoraForward, is_bare_linear, plain_adapter
 from ..model.policy import Policy
 from ..model.private_api import has_hooks
+from .experts import streamed_experts_forwards
 
 _FEWEST_WEIGHTS = 2**22  # A smaller model does not pay for loading numba.
 
@@ -91,6 +92,8 @@ class FastLayers:
                     forwards[layer] = partial(F.linear, weight=layer.weight.to(dtype), bias=layer.bias)
         elif self.cpu_kernels and not self._policy.hardware.mixed_dtype:
             forwards.update(_few_rows_forwards(layers, adapters, norms))
+        if self.streams_weights:
+            forwards.update(streamed_experts_forwards(self._policy.model))
         yield from forwards.items()
 
 

@@ -56,14 +56,20 @@ def _places(span: Span, window: Window, start: int, end: int) -> numpy.ndarray:
     return numpy.stack([numpy.asarray(span.pages[window], numpy.int64)[pages], offsets])
 
 
+def store_new_tokens(key: Tensor, value: Tensor, scoring: Scoring, pool: Pool, batch: DecodeBatch) -> None:
+    """Write each row's key and value, [rows, heads, width], at the end of its suffix."""
+    lengths = batch.lengths.to(key.device)
+    pages = batch.tables[scoring.window][1].to(key.device).gather(1, lengths[:, None] // PAGE)[:, 0]
+    pool.write(pages, lengths % PAGE, key.transpose(0, 1), value.transpose(0, 1))
+
+
 def gathering_attention(
     query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, pool: Pool, batch: DecodeBatch
 ) -> Tensor:
     """The `DecodeKernel` in plain PyTorch, which copies each row's pages out of the pool. The host never waits."""
     prefix_pages, suffix_pages = (table.to(query.device) for table in batch.tables[scoring.window])
     prefix_lengths, lengths = (column.to(query.device)[:, None] for column in (batch.prefix_lengths, batch.lengths))
-    written = suffix_pages.gather(1, lengths // PAGE)[:, 0], lengths[:, 0] % PAGE
-    pool.write(*written, key.transpose(0, 1), value.transpose(0, 1))
+    store_new_tokens(key, value, scoring, pool, batch)
 
     in_prefix, in_suffix = (torch.arange(t.shape[1] * PAGE, device=t.device) for t in (prefix_pages, suffix_pages))
     to_prefix = (prefix_lengths + lengths - in_prefix).masked_fill_(in_prefix >= prefix_lengths, -1)

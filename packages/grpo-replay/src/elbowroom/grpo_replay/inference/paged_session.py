@@ -1,5 +1,6 @@
 """One rollout with continuous batching. It joins the scheduler, the runner and the sampler."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
@@ -16,9 +17,14 @@ from .scheduler import Row, Scheduler, Span
 
 _FEWEST_GRAPH_ROWS, _GRAPH_ROW_STEP = 8, 32  # Graphs are for 8, 16 or 32 rows, and then for multiples of 32.
 
+Draws = list[list[float]]  # These are a row's (token, log-probability, entropy) at some places in turn.
+
 
 class PagedSession:
-    """A `Session` over a paged KV cache. With a `graph_stream`, decode steps are captured there and replayed."""
+    """A `Session` over a paged KV cache. With a `graph_stream`, decode steps are captured there and replayed.
+
+    `counts` gains the "tokens" that are sampled, and the "sweeps" of the true weights that each row took for them.
+    """
 
     def __init__(
         self,
@@ -29,7 +35,9 @@ class PagedSession:
         stop_rule: StopRule,
         cpu_kernels: bool = False,
         graph_stream: torch.cuda.Stream | None = None,
+        counts: Counter[str] | None = None,
     ) -> None:
+        self._counts = Counter[str]() if counts is None else counts
         self._capacity, self._sampler, self._stop_rule, self._device = capacity, sampler, stop_rule, policy.device
         prefill_tokens = PREFILL_TOKENS.get(self._device.type, PREFILL_TOKENS["cpu"])
         self._scheduler = Scheduler(capacity, prefill_tokens, layout.states is not None, layout.can_continue)
@@ -53,21 +61,27 @@ class PagedSession:
             for chunk in chunks:
                 self._scheduler.advance(chunk.span, len(chunk.token_ids))
             return []
-        # An eager step takes far longer than a wait, so only graphs run ahead of the host.
-        most_steps = 1 if self._graphs is None else BURST
-        rows, done = self._scheduler.next_decode(most_steps), []
-        steps = min(most_steps, max((row.request.room_left for row in rows), default=0))
-        for (request, _, suffix), draws in zip(rows, self._decode(rows, steps) if rows else [], strict=True):
+        done = []
+        for (request, _, suffix), draws in zip(*self._sample(), strict=True):
             self._scheduler.advance(suffix, taken := self._stop_rule.record(request, draws))
+            self._counts.update(tokens=taken, sweeps=1 if self._graphs is None else taken)
             if request.is_done:
                 # The device knows stop tokens and the room, but not stop strings.
                 is_by_string = request.room_left > 0 and request.token_ids[-1] not in self._stop_rule.token_ids
-                self._scheduler.pause(request, ran_past_end=is_by_string and taken < steps)
+                self._scheduler.pause(request, ran_past_end=is_by_string and taken < len(draws))
                 done.append(request)
         return done
 
-    def _decode(self, rows: Sequence[Row], steps: int) -> list[list[list[float]]]:
-        """Take some steps, and return each row's (token, log-probability, entropy) in each."""
+    def _sample(self) -> tuple[list[Row], list[Draws]]:
+        """Return the running rows, and the next draws of each."""
+        # An eager step takes far longer than a wait, so only graphs run ahead of the host.
+        most_steps = 1 if self._graphs is None else BURST
+        rows = self._scheduler.next_decode(most_steps)
+        steps = min(most_steps, max((row.request.room_left for row in rows), default=0))
+        return rows, self._decode(rows, steps) if rows else []
+
+    def _decode(self, rows: Sequence[Row], steps: int) -> list[Draws]:
+        """Take some steps, and return each row's draws."""
         batch = self._batch_for(rows)
         batch.load(rows)
         for request, prefix, suffix in rows:

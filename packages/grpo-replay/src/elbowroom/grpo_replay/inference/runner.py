@@ -13,7 +13,7 @@ from ..model.vision.placement import image_inputs
 from .capacity import Capacity
 from .decode_batch import DecodeBatch
 from .kv_cache import LayerShapes, allocate_pools
-from .paged_attention import DecodeKernel, PrefillAttention, gathering_attention
+from .paged_attention import DecodeKernel, PrefillAttention, gathering_attention, store_new_tokens
 from .scheduler import Chunk, Span
 from .states import StateCache, StateSlots
 
@@ -81,19 +81,34 @@ class ModelRunner:
 
     def decode(self, batch: DecodeBatch) -> Tensor:
         """Add each row's newest token to the cache, and return the logits for the next, [rows, vocabulary]."""
-        layers = zip(self._kernels, self._pools, strict=True)
-
-        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            kernel, pool = next(layers)
-            return kernel(query.squeeze(2), key.squeeze(2), value.squeeze(2), scoring, pool, batch).unsqueeze(1)
-
-        inputs = self._inputs(batch.tokens[:, None], (batch.first_positions + batch.lengths)[:, None], attend)
+        inputs = self._decode_inputs(batch, stores_first=False)
         if self._states is not None:
             inputs[self._layout.keyword] = states = self._states.read(batch.slots)
         logits: Tensor = self._model(**inputs, return_dict=True).logits[:, -1]
         if self._states is not None:  # A state cannot be set back, so a row that has stopped writes to slot 0.
             self._states.write(batch.slots * (batch.room_left > 0), states)
         return logits.to(self._device)
+
+    def verify(self, batch: DecodeBatch) -> Tensor:
+        """Add the tokens of a batch that has drafts to the cache, and return their hidden states, [rows, width]."""
+        inputs = self._decode_inputs(batch, stores_first=True)
+        return self._head.run(self._model, lambda hidden: hidden[:1], **inputs)[0][:, -1]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._head(hidden)
+        return logits.to(self._device)
+
+    def _decode_inputs(self, batch: DecodeBatch, stores_first: bool) -> dict[str, Any]:
+        """With `stores_first`, a row sees the tokens that other rows of the batch add to its suffix."""
+        layers = zip(self._kernels, self._pools, strict=True)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            (kernel, pool), key, value = next(layers), key.squeeze(2), value.squeeze(2)
+            if stores_first:
+                store_new_tokens(key, value, scoring, pool, batch)
+            return kernel(query.squeeze(2), key, value, scoring, pool, batch).unsqueeze(1)
+
+        return self._inputs(batch.tokens[:, None], (batch.first_positions + batch.lengths)[:, None], attend)
 
     def _inputs(self, tokens: Tensor, positions: Tensor, attention: Any) -> dict[str, Any]:
         inputs = {"input_ids": tokens, "use_cache": self._states is not None}

@@ -137,6 +137,21 @@ class Scheduler:
                 rows.append(Row(request, prefix, suffix))
         return sorted(rows, key=lambda row: row.prefix.slot)
 
+    def reserve(self, rows: Sequence[Row], most: int) -> int:
+        """Give rows pages for as many more tokens as the free ones allow, from 1 to `most`, and return that number."""
+
+        def fits(tokens: int) -> bool:
+            ends = [(suffix, suffix.length + min(tokens, request.room_left)) for request, _, suffix in rows]
+            return all(
+                sum(max(pages_for(end) - len(suffix.pages[window]), 0) for suffix, end in ends) <= len(free)
+                for window, free in self._free_pages.items()
+            )
+
+        tokens = next(tokens for tokens in range(most, 0, -1) if fits(tokens))
+        for request, _, suffix in rows:
+            self._grow(request, suffix, min(tokens, request.room_left))
+        return tokens
+
     def advance(self, span: Span, tokens: int) -> None:
         """Count tokens as cached, and free the pages that have fallen behind a window."""
         span.length += tokens

@@ -55,7 +55,7 @@ class StaticSession:
         uniforms = torch.tensor([row.next_uniforms(1)[0] for row in rows], dtype=torch.float64, device=device)
         turn_lengths = torch.tensor([row.turn_length for row in rows], device=device)
         drawn = self._sampler.draw(logits.to(device), uniforms, turn_lengths, self._seen)
-        for row, draw in zip(rows, torch.stack([column.double() for column in drawn], 1).tolist(), strict=True):
+        for row, draw in zip(rows, drawn.stacked().tolist(), strict=True):
             self._stop_rule.record(row, [draw])
 
         kept = [index for index, row in enumerate(rows) if not row.is_done]

@@ -13,7 +13,8 @@ _HOST_SHARE = 0.85  # offload-weights takes at most this share of the free host 
 class Below(NamedTuple):
     """The bytes in host memory and in the offload folder, by part. For a CPU, `host` is empty.
 
-    "page cache" is for weights that are read from their checkpoint. It takes only what is left of the host's memory.
+    "page cache" is for weights that are read from their checkpoint, or from pinned copies of it. It takes only
+    what is left of the host's memory.
     """
 
     host: dict[str, int]
@@ -43,7 +44,7 @@ def place_below(workload: Workload, strategy: MemoryStrategy) -> Below:
         (below.host if uses_host and sum(parts.values()) <= _HOST_SHARE * free else below.disk).update(parts)
     frozen = workload.profile.frozen
     if workload.profile.is_adapted and strategy.weight_budget is not None and not frozen.is_read_in_place:
-        streamed = max(frozen.total - strategy.weight_budget, 0)
+        streamed = max(frozen.total - strategy.weight_budget + strategy.draft_bytes, 0)
         (below.host if uses_host and not frozen.is_fp8 else below.disk)["streamed weights"] = streamed
     if strategy.offload_activations:
         activations = UpdateFootprint(workload, strategy).offloaded_bytes
@@ -64,7 +65,7 @@ def streamed_from_files(workload: Workload, strategy: MemoryStrategy) -> int:
     is_in_files = frozen.is_read_in_place or frozen.is_fp8 or workload.settings.offload_dir is not None
     if not (workload.profile.is_adapted and is_in_files) or strategy.weight_budget is None:
         return 0
-    return max(frozen.total - strategy.weight_budget, 0)
+    return max(frozen.total - strategy.weight_budget + strategy.draft_bytes, 0)
 
 
 def _stores(workload: Workload, strategy: MemoryStrategy) -> list[dict[str, int]]:
@@ -75,7 +76,7 @@ def _stores(workload: Workload, strategy: MemoryStrategy) -> list[dict[str, int]
         if profile.has_float32_residual:  # Then each matrix is below in float32 and in the autocast dtype.
             stored = trainable + weights.total - weights.table
         else:
-            staying = strategy.weight_budget - 4 * weights.largest
+            staying = strategy.weight_budget - strategy.draft_bytes - 4 * weights.largest
             stored = 0 if strategy.weight_budget >= weights.total else weights.total - max(staying, 0)
         stores.append({"weights": stored, "gradients": trainable})
     if strategy.offload_optimizer:

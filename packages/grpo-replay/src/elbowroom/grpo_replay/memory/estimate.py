@@ -4,15 +4,15 @@ import math
 from collections import defaultdict
 
 from ..config.cards import Card
+from ..inference.speculation.length import tokens_per_sweep
 from .below import optimizer_states, place_below, streamed_from_files
 from .plan import MemoryStrategy, Workload
-from .timing import streamed_share
+from .timing import DRAFT_READS, LAYER_LAUNCHES, speculation, streamed_share
 from .update_footprint import UpdateFootprint
 
 # These are the shares of the peak rates that training is assumed to reach, and the host's rates in bytes a second.
 _COMPUTE_SHARE, _BANDWIDTH_SHARE = 0.45, 0.7
 _HOST_RATE, _DISK_RATE = 10e9, 2e9
-_LAYER_LAUNCHES = 4e-4  # Without CUDA graphs, Python takes this many seconds to launch a layer's kernels.
 
 Seconds = dict[str, dict[str, float]]
 
@@ -50,11 +50,17 @@ def step_seconds(workload: Workload, strategy: MemoryStrategy, card: Card) -> Se
     context = workload.prompt_tokens + workload.completion_tokens / 2
     row_cache = sum(size * min(context, window or context) for window, size in profile.token_bytes.items())
     running = min(rows, max(strategy.kv_cache_bytes / row_cache, 1)) if strategy.kv_cache_bytes else rows
-    has_graphs = workload.is_paged and strategy.weight_budget is None
+    has_graphs = workload.is_paged and strategy.weight_budget is None and not strategy.speculative_tokens
     if not settings.use_vllm:
         sweep("rollout", math.ceil(workload.rows / rows), prefill)
-        launches = {"Python": 0 if has_graphs else _LAYER_LAUNCHES * profile.layers}
-        sweep("rollout", workload.rows / running * workload.completion_tokens, running, running * row_cache, launches)
+        launches = {"Python": 0 if has_graphs else LAYER_LAUNCHES * profile.layers}
+        length = (drafting := speculation(workload, strategy)).expected_length(running)
+        count = workload.rows / running * workload.completion_tokens / tokens_per_sweep(length, drafting.acceptance)
+        sweep("rollout", count, running * (length + 1), running * row_cache, launches)
+        if strategy.draft_bits:
+            read = used * DRAFT_READS[strategy.draft_bits] + running * row_cache
+            step = max(read / (1e9 * _BANDWIDTH_SHARE * card.memory_rate), launches["Python"])
+            seconds["rollout"]["the draft"] += count * length * step
 
     batches = math.ceil(workload.rows / completions) * settings.batches.num_iterations
     moved = UpdateFootprint(workload, strategy).offloaded_bytes if strategy.offload_activations else 0

@@ -1,7 +1,8 @@
 """The memory that a run takes at its peak, by part."""
 
-from ..inference.capacity import PREFILL_TOKENS
+from ..inference.capacity import FEWEST_DRAWN, PREFILL_TOKENS
 from ..inference.paged_attention import GATHERED_TOKENS
+from ..inference.speculation.length import MOST_DRAFTED
 from .below import optimizer_states
 from .plan import MemoryStrategy, Workload
 from .update_footprint import MIB, UpdateFootprint, dequantized_bytes, score_bytes
@@ -60,6 +61,7 @@ def memory_by_phase(workload: Workload, strategy: MemoryStrategy) -> dict[str, d
         "tower's update": lasting | {"gradients": footprint.lasting_gradients} | tower_update | beside,
         "encoding": lasting | encoding,
         "rollout": lasting | sampling | (encoding if workload.has_tool_images else {}),
+        "copying for the draft": lasting | {"copying": _draft_copying(workload, strategy)},
         "rewards": lasting | scoring,
         "optimiser": lasting | stepping | beside,
         "saving": lasting | {"saving": saving},
@@ -156,6 +158,12 @@ def _forward_bytes(workload: Workload, tokens: int) -> int:
     return tokens * (3 * profile.inner_width + 4 * profile.width) * profile.itemsize + dequantized_bytes(workload)
 
 
+def _draft_copying(workload: Workload, strategy: MemoryStrategy) -> int:
+    """Return what quantizing the largest matrix holds: it in float32, its codes, and those as the packer takes them."""
+    draft = workload.profile.draft
+    return draft.largest_matrix * (6 if workload.is_gpu else 9) + 8 * MIB if draft and strategy.draft_bits else 0
+
+
 def _vllm_rollout(workload: Workload) -> dict[str, int]:
     """Return any colocated vLLM's memory, with the larger of a weight on its way there and the check's forward pass."""
     profile = workload.profile
@@ -168,7 +176,12 @@ def _rollout(workload: Workload, strategy: MemoryStrategy) -> dict[str, int]:
     profile, (rows, prefill) = workload.profile, workload.rollout_batch(strategy)
     per_token, per_row = profile.model_cache or (profile.layers * profile.cache_width * profile.itemsize, 0)
     # Sampling holds up to seven float32 tensors. For top-p, a GPU also sorts the whole vocabulary.
-    drawing = rows * profile.vocabulary * (48 if workload.is_gpu and workload.settings.top_p < 1 else 28)
+    is_drafting = strategy.speculative_tokens != 0 and workload.can_speculate
+    drawing = (
+        max(rows, FEWEST_DRAWN * is_drafting)
+        * profile.vocabulary
+        * (48 if workload.is_gpu and workload.settings.top_p < 1 else 28)
+    )
     if workload.is_paged:
         capacity, layer_bytes = workload.cache_capacity(strategy), profile.cache_width * profile.itemsize
         # A step works on a copy of its rows' recurrent states.
@@ -176,6 +189,11 @@ def _rollout(workload: Workload, strategy: MemoryStrategy) -> dict[str, int]:
         most = PREFILL_TOKENS["cuda" if workload.is_gpu else "cpu"]
         prefill = max(min(prefill + workload.completion_tokens, most), workload.sequence_tokens if per_row else 0)
         attending = 2 * workload.sequence_tokens * layer_bytes  # A prefill copies one layer's cached tokens.
+        if is_drafting:  # Each drafted token is checked as a row of its own.
+            checked = min(rows * (1 + (strategy.speculative_tokens or MOST_DRAFTED)), max(most, rows))
+            prefill, attending = max(prefill, checked), max(attending, 16 * checked * profile.width)
+            if profile.draft and strategy.draft_bits and workload.is_gpu:  # A matrix in 8 bits is widened to be used.
+                attending += profile.draft.largest_matrix * profile.itemsize
         if not (workload.is_gpu or workload.uses_cpu_kernels(strategy)):
             drawing += (
                 3 * layer_bytes * max(min(rows * workload.sequence_tokens, GATHERED_TOKENS), workload.sequence_tokens)

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..model.architecture import adapter_names, unwrapped
+from ..model.architecture import adapter_names, stacked_experts, unwrapped
 from ..model.hardware import Hardware
 from ..model.loading.quantization import Quantization, quantized_format, quantized_sizes
 from ..model.loading.spec import ModelSpec
 from ..model.towers import tower_weights
-from .trace import stacked_experts
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class FrozenBytes:
         casts: Autocast's copies of the frozen layers' weights, which are saved as activations are.
         lasting_casts: Its copies of the head and of trainable weights, which it keeps for a whole forward pass.
         is_read_in_place: Whether streamed weights come straight from the checkpoint's files.
+        link_itemsize: The bytes of one weight as it crosses the link.
     """
 
     total: int
@@ -37,6 +37,7 @@ class FrozenBytes:
     is_fp8: bool
     can_stream: bool
     is_read_in_place: bool = False
+    link_itemsize: int = 2
 
 
 def measure_frozen(
@@ -83,6 +84,9 @@ def measure_frozen(
     multiplied = [weight for weight in multiplied if not (with_trainable and weight.requires_grad)]
     casts = {id(weight): weight.numel() * mixed.itemsize for weight in multiplied if mixed and weight.dtype != mixed}
     saved_casts = sum(casts.pop(key, 0) for key in in_layers if not weights[key].requires_grad)
+    link_itemsize = 1 if held_as == "fp8" else ((with_trainable and mixed) or model.dtype).itemsize
+    if isinstance(source, ModelSpec) and is_read_in_place and not with_trainable:
+        link_itemsize = min(link_itemsize, (source.config.dtype or model.dtype).itemsize)
     by_module = [module.parameters(recurse=False) for module in model.modules()]
     return FrozenBytes(
         total=total,
@@ -95,6 +99,7 @@ def measure_frozen(
         is_fp8=held_as == "fp8",
         can_stream=can_stream,
         is_read_in_place=is_read_in_place,
+        link_itemsize=link_itemsize,
     )
 
 

@@ -46,7 +46,12 @@ class OtherMachine:
         workload = replace(workload, host_bytes=self.host_bytes, disk_bytes=None)
         if self.card is None:
             return workload
-        size = int(self.card.gib * 2**30)
+        size, draft = int(self.card.gib * 2**30), workload.profile.draft
+        if draft and not self.card.has_bf16:  # The 4-bit kernel came with bf16.
+            draft = replace(draft, by_bits={bits: size for bits, size in draft.by_bits.items() if bits != 4})
+        workload = replace(
+            workload, link_rate=1e9 * self.card.link_rate, profile=replace(workload.profile, draft=draft)
+        )
         return replace(workload, held_bytes=USUAL_OVERHEAD, device_bytes=size, host_held_bytes=_HOST_PROCESS).with_vllm(
             size
         )

@@ -27,6 +27,9 @@ class MemoryStrategy:
         kv_cache_bytes: The most memory for the KV cache's pages, which always hold one sequence. None is no limit.
         cpu_kernels: Whether rollouts on a CPU use our compiled kernels. None leaves that to the engine.
         offload_optimizer: Whether the optimiser's state is below the device, and with no adapter the KL reference too.
+        speculative_tokens: The length of a draft. 0 is plain decoding, and None follows what is accepted.
+        draft_bits: The bits of the copy that drafts. With None, drafts are looked up in the text.
+        draft_bytes: That copy's part of `weight_budget`.
     """
 
     micro_batch_size: int
@@ -38,6 +41,9 @@ class MemoryStrategy:
     kv_cache_bytes: int | None = None
     cpu_kernels: bool | None = None
     offload_optimizer: bool = False
+    speculative_tokens: int | None = 0
+    draft_bits: int | None = None
+    draft_bytes: int = 0
 
     @classmethod
     def from_settings(cls, settings: MemorySettings) -> "MemoryStrategy":
@@ -52,7 +58,14 @@ class MemoryStrategy:
         size = min(settings.micro_batch_size or batch_size, batch_size)
         switches = bool(settings.activation_checkpointing), bool(settings.offload_activations)
         offloads = streams_trainable or bool(settings.offload_optimizer)
-        return cls(size, settings.rollout_batch_size, *switches, weights, offload_optimizer=offloads)
+        return cls(
+            size,
+            settings.rollout_batch_size,
+            *switches,
+            weights,
+            offload_optimizer=offloads,
+            speculative_tokens=settings.speculative_tokens or 0,
+        )
 
 
 @dataclass(frozen=True)
@@ -75,6 +88,8 @@ class Workload:
         host_bytes: The host memory that a GPU's process may take, or None for no limit.
         host_held_bytes: What a GPU's process holds of that before any model is loaded.
         disk_bytes: The free space in the offload folder, or None for no limit.
+        link_rate: The bytes a second at which streamed weights arrive. None is a CPU's page cache, or a usual GPU link.
+        threads: The threads that a CPU computes with.
     """
 
     settings: MemorySettings
@@ -97,6 +112,8 @@ class Workload:
     host_bytes: int | None = None
     host_held_bytes: int = 0
     disk_bytes: int | None = None
+    link_rate: float | None = None
+    threads: int = 2
 
     def streams_trainable(self, strategy: MemoryStrategy) -> bool:
         return not self.profile.is_adapted and strategy.weight_budget is not None
@@ -137,6 +154,12 @@ class Workload:
     def is_paged(self) -> bool:
         """Whether rollouts use the paged KV cache."""
         return self.profile.longest_paged is None or self.sequence_tokens <= self.profile.longest_paged
+
+    @property
+    def can_speculate(self) -> bool:
+        """Whether our engine decodes, with a cache from which a draft can be taken back."""
+        cache = self.profile.model_cache
+        return self.is_paged and not self.settings.use_vllm and not (cache and cache.per_row)
 
     def full_micro_batch(self, most_completions: int) -> tuple[int, int]:
         """Return the completions and the tokens of a micro-batch whose sequences are all at their longest."""
@@ -208,6 +231,10 @@ class Plan:
             "weight_budget": "all resident" if strategy.weight_budget is None else size_text(strategy.weight_budget),
         }
         shown["kv_cache_bytes"] = size_text(strategy.kv_cache_bytes) if strategy.kv_cache_bytes else None
+        shown["speculative_tokens"] = (
+            "adaptive" if strategy.speculative_tokens is None else strategy.speculative_tokens or None
+        )
+        shown["draft_bytes"] = size_text(strategy.draft_bytes) if strategy.draft_bytes else None
         chosen = (f"  {name:28}{value}" for name, value in shown.items() if value is not None)
         lines = ["Strategy:", *chosen, "Predicted memory:"]
         lines += [f"  {name:28}{size_text(size)}" for name, size in self.parts.items() if size]

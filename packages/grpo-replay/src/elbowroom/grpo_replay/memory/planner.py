@@ -9,6 +9,7 @@ from typing import NoReturn
 from ..config.sizes import byte_count, size_text
 from ..errors import InputError
 from .below import place_below
+from .drafting import draft_choices, lacks_wanted_copy, with_draft_size
 from .footprint import gpu_fragmentation, kept_by_allocator, memory_by_phase
 from .plan import MemoryStrategy, Plan, Workload, halves
 from .timing import step_time
@@ -29,7 +30,7 @@ def make_plan(workload: Workload) -> Plan:
     if given.weight_budget is not None and given.weight_budget < largest:
         raise InputError(f"`weight_budget` must hold at least the largest module, which has {size_text(largest)}.")
     if workload.settings.memory_budget is None:
-        budget, strategy, advice = None, given, ""
+        budget, strategy, advice = None, with_fastest_draft(workload, given), ""
     else:
         wanted = byte_count("memory_budget", workload.settings.memory_budget)
         budget = min(wanted, workload.device_bytes or wanted)
@@ -44,6 +45,16 @@ def make_plan(workload: Workload) -> Plan:
         raise InputError(shortage)
     host, disk = place_below(workload, strategy)
     return Plan(strategy, parts, budget, advice, workload.profile.saved.chunk, host, disk, workload.sleeping_bytes)
+
+
+def with_fastest_draft(workload: Workload, strategy: MemoryStrategy) -> MemoryStrategy:
+    """Choose how a strategy that was set by hand speculates."""
+    choices = (with_draft_size(workload, choice) for choice in draft_choices(workload, strategy))
+    return min(choices, key=partial(_rank, workload))
+
+
+def _rank(workload: Workload, strategy: MemoryStrategy) -> tuple[bool, float]:
+    return lacks_wanted_copy(strategy), step_time(workload, strategy)
 
 
 def _advice(workload: Workload, strategy: MemoryStrategy, budget: int) -> str:
@@ -72,25 +83,33 @@ def _refuse(workload: Workload, budget: int, opening: str) -> NoReturn:
     if workload.vllm_bytes:
         sleep = "" if workload.settings.vllm_enable_sleep_mode else ", or set `vllm_enable_sleep_mode`"
         message += f" vLLM takes {size_text(workload.vllm_bytes)} of that. Lower `vllm_gpu_memory_utilization`{sleep}."
-    options = "activation_checkpointing", "offload_activations", "weight_budget", "offload_optimizer"
+    options = (
+        "activation_checkpointing",
+        "offload_activations",
+        "weight_budget",
+        "offload_optimizer",
+        "speculative_tokens",
+    )
     if fixed := [f"`{name}`" for name in options if getattr(workload.settings, name) is not None]:
         message += f" What you have set was left as it is: {', '.join(fixed)}."
     raise InputError(message)
 
 
 def _in_fp8(workload: Workload) -> Workload | None:
-    frozen = workload.profile.frozen_in_fp8
-    return None if frozen is None else replace(workload, profile=replace(workload.profile, frozen=frozen))
+    profile = workload.profile
+    if profile.frozen_in_fp8 is None:
+        return None
+    return replace(workload, profile=replace(profile, frozen=profile.frozen_in_fp8, draft=profile.draft_in_fp8))
 
 
 def _fastest(workload: Workload, budget: int) -> MemoryStrategy | None:
     """Return the fastest strategy that fits the budget, or None."""
-    fitting = (strategy for strategy in _candidates(workload) if _spare(workload, strategy, budget) >= 0)
-    filled = (
-        _with_most_weights(workload, _with_most_cache(workload, strategy, budget), budget) for strategy in fitting
-    )
+    choices = (choice for strategy in _candidates(workload) for choice in draft_choices(workload, strategy))
+    fitting = (strategy for strategy in choices if _spare(workload, strategy, budget) >= 0)
+    cached = (_with_most_cache(workload, strategy, budget) for strategy in fitting)
+    filled = (with_draft_size(workload, _with_most_weights(workload, strategy, budget)) for strategy in cached)
     allowed = (strategy for strategy in filled if not _shortage_below(workload, strategy))
-    return min(allowed, key=partial(step_time, workload), default=None)
+    return min(allowed, key=partial(_rank, workload), default=None)
 
 
 def _shortage_below(workload: Workload, strategy: MemoryStrategy) -> str | None:
@@ -159,7 +178,7 @@ def _candidates(workload: Workload) -> Iterator[MemoryStrategy]:
         [True, False] if workload.uses_cpu_kernels(given) else [None],
     ):
         strategy = MemoryStrategy(given.micro_batch_size, rows, checkpoints, offloads, weights, *others)
-        yield replace(strategy, offload_optimizer=offloads_optimizer)
+        yield replace(strategy, offload_optimizer=offloads_optimizer, speculative_tokens=given.speculative_tokens)
 
 
 def _weight_choices(workload: Workload, given: MemoryStrategy) -> list[tuple[int | None, bool]]:

@@ -16,6 +16,7 @@ from ..model.architecture import (
     context_length,
     has_only_attention_layers,
     layer_settings,
+    stacked_experts,
     unwrapped,
 )
 from ..model.hardware import Hardware
@@ -23,10 +24,11 @@ from ..model.loading.quantization import quantized_format, stored_quantization
 from ..model.loading.spec import ModelSpec
 from ..model.private_api import attention_implementation
 from ..model.towers import language_model
+from .draft import DraftBytes, measure_draft
 from .frozen import FrozenBytes, measure_frozen
 from .meta_model import build_meta_model
 from .tower import TowerProfile, profile_tower
-from .trace import CacheBytes, SavedBytes, stacked_experts, trace
+from .trace import CacheBytes, SavedBytes, trace
 
 _FP8 = {"quant_method": "fp8"}
 
@@ -54,6 +56,8 @@ class ModelProfile:
         model_cache: The model's own KV cache. None means `cache_width` in every layer.
         copies_reference: Whether a KL reference needs its own copy of the trainable weights.
         tower: The vision tower, if the data has images.
+        draft: The sizes of a low-bit copy of the layers, or None if they can have none.
+        draft_in_fp8: The same for `frozen_in_fp8`.
     """
 
     frozen: FrozenBytes
@@ -86,6 +90,8 @@ class ModelProfile:
     tower: TowerProfile | None = None
     all_weights: FrozenBytes | None = None
     multiplied_weights: int = 0
+    draft: DraftBytes | None = None
+    draft_in_fp8: DraftBytes | None = None
 
     @property
     def streamable(self) -> FrozenBytes:
@@ -105,6 +111,8 @@ def profile_model(
     frozen = measure(_FP8 if can_quantize and wants_fp8 else stored)
     in_fp8 = measure(_FP8) if can_quantize and is_adapted and not wants_fp8 else None
     all_weights = None if is_adapted else measure(stored, with_trainable=True)
+    draft = measure_draft(model, source, hardware, all_weights or frozen)
+    draft_in_fp8 = measure_draft(model, source, hardware, in_fp8) if in_fp8 else None
     trainable = [weight.nbytes for weight in model.parameters() if weight.requires_grad]
     head, table = base.get_output_embeddings().weight, base.get_input_embeddings().weight
     head_gradient, is_tied = head.nbytes * head.requires_grad, head is table
@@ -121,8 +129,8 @@ def profile_model(
     # peft adapts stacked experts by adding to the whole stack, and autograd saves that sum. FP8 ones have none.
     sums = sum(module.get_param().nbytes for module in model.modules() if isinstance(module, ParamWrapper))
     # With no trace, assume Llama's: four tensors of the MLP's width, and the norms', projections' and attention's.
-    saved = traced.saved or SavedBytes(layers * (4 * inner_width + 7 * width + 2 * cache_width) * itemsize, sums, True)
-    saved = saved._replace(per_micro_batch=max(saved.per_micro_batch - sums * frozen.is_fp8, 0))
+    saved = traced.saved or SavedBytes(layers * (4 * inner_width + 7 * width + 2 * cache_width) * itemsize, 0, True)
+    saved = saved._replace(per_micro_batch=saved.per_micro_batch + (0 if frozen.is_fp8 else sums))
     can_share = settings.share_prompts and saved.can_share and has_only_attention_layers(model)
     # Our attention follows a sliding window if the layers name it.
     longest = attention_window(model, sliding=not any(traced.token_bytes))
@@ -162,6 +170,8 @@ def profile_model(
         tower=profile_tower(model) if settings.loading.has_images else None,
         all_weights=all_weights,
         multiplied_weights=_multiplied_weights(decoder, experts_per_token) + head.numel(),
+        draft=draft,
+        draft_in_fp8=draft_in_fp8,
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..config.settings import MemorySettings
 from ..config.sizes import size_text
+from ..inference.speculation.length import Speculation
 from ..model.hardware import Hardware
 from ..model.micro_batches import ENOUGH_CPU_TOKENS, TokenLimit
 from ..model.policy import Policy
@@ -14,10 +15,12 @@ from ..model.weights import clone_model
 from ..oom_retry import OomRetry
 from .below import checkpoint_bytes
 from .budget import BudgetGuard, measured_peak
+from .link import LinkMeter
 from .machine import free_disk
 from .plan import MemoryStrategy, Workload
-from .planner import make_plan
+from .planner import make_plan, with_fastest_draft
 from .siblings import import_sibling
+from .timing import speculation
 from .update_footprint import OFFLOAD_BUDGET
 from .weight_loader import WeightLoader
 
@@ -25,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 class MemoryRuntime:
-    """What a run uses to save memory. With a `workload`, the planner chooses it.
+    """What a run uses to save memory. With a `workload`, the planner chooses it, or with no budget only the draft.
 
     Attributes:
         plan: The planner's result, or None without a `memory_budget`.
@@ -34,21 +37,30 @@ class MemoryRuntime:
         weights: Loads, quantizes and streams the base model.
         offloader: The context to run forward and backward in. It offloads activations if the strategy does.
         offloading: The offload-weights package if the optimiser's state is offloaded, and otherwise None.
+        speculation: How the engine drafts, or None for plain decoding.
+        meter: Counts what crosses the link.
     """
 
     def __init__(self, settings: MemorySettings, hardware: Hardware, workload: Workload | None) -> None:
-        plan = None if workload is None else make_plan(workload)
-        if workload is not None and hardware.ranks.index == 0:
+        plan = None if workload is None or settings.memory_budget is None else make_plan(workload)
+        if workload is not None and plan is not None and hardware.ranks.index == 0:
             _warn_of_small_disk(workload)
         self.settings, self.plan, self._ranks, self._device = settings, plan, hardware.ranks, hardware.device
-        self.strategy = MemoryStrategy.from_settings(settings) if plan is None else plan.strategy
+        self.strategy = strategy = MemoryStrategy.from_settings(settings) if plan is None else plan.strategy
+        if workload is not None and plan is None:
+            self.strategy = strategy = with_fastest_draft(workload, strategy)
+        self.speculation: Speculation | None = None
+        if strategy.speculative_tokens != 0:
+            self.speculation = speculation(workload, strategy) if workload else Speculation(strategy.speculative_tokens)
         self.budget = BudgetGuard(plan, hardware.device)
-        self.weights = WeightLoader(settings, hardware, self.strategy.weight_budget)
+        draft = workload.profile.draft if workload and strategy.draft_bytes else None
+        self.weights = WeightLoader(settings, hardware, strategy.weight_budget, strategy.draft_bytes, draft)
         self.offloader: AbstractContextManager[Any] = nullcontext()
         if self.strategy.offload_activations:
             option = "`offload_activations`" if settings.offload_activations else "`memory_budget`"
             offloader_class = import_sibling("offload_activations", option).OffloadActivations
             self.offloader = offloader_class(offload_dir=settings.offload_dir, device_budget=OFFLOAD_BUDGET)
+        self.meter = LinkMeter(self.offloader if strategy.offload_activations else None, self.speculation is not None)
         self.offloading: Any = None
         if self.strategy.offload_optimizer:
             self.offloading = import_sibling("offload_weights", "An offloaded optimiser")
@@ -62,7 +74,10 @@ class MemoryRuntime:
     def clone_for_reference(self, model: Any) -> Any:
         """Copy the model's trainable weights. If they are all of it and the optimiser is offloaded, stream the copy."""
         is_streamed = self.strategy.offload_optimizer and self.settings.trains_base
-        return self.weights.streamed_copy(model) if is_streamed else clone_model(model)
+        if not is_streamed:
+            return clone_model(model)
+        self.meter.follow(copy := self.weights.streamed_copy(model))
+        return copy
 
     def usage(self, model: Any, optimizer: Any) -> tuple[int, int | None, dict[str, int]]:
         """Return the measured peak, the budget, and the parts of the peak: the plan's, or those that can be counted."""

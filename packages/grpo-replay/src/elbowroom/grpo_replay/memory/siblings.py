@@ -11,8 +11,8 @@ def import_sibling(name: str, needed_by: str) -> Any:
     try:
         return import_module(f"elbowroom.{name}")
     except ModuleNotFoundError as error:
-        if error.name != f"elbowroom.{name}":
+        if error.name != f"elbowroom.{(package := name.partition('.')[0])}":
             raise
-        folder = name.replace("_", "-")
+        folder = package.replace("_", "-")
         advice = f"From a clone of elbowroom, run `pip install ./packages/{folder}`."
         raise InputError(f"{needed_by} needs elbowroom-{folder}. {advice}") from None

@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from transformers import Cache, GradientCheckpointingLayer
 
 from ..inference.kv_cache import LayerShapes
-from ..model.architecture import has_only_attention_layers, layer_settings
+from ..model.architecture import has_only_attention_layers, layer_settings, stacked_experts
 from ..model.forward.attention import CannotShare, Scoring, shared_attention
 from ..model.forward.linear import fast_linear_layers
 from ..model.overrides import overridden
@@ -106,11 +107,6 @@ def trace(model: Any, with_dropout: bool) -> Trace:
     return Trace()
 
 
-def stacked_experts(model: nn.Module) -> list[Any]:
-    """Return the modules that follow transformers' interface for experts, which stacks their weights."""
-    return [module for module in model.modules() if "is_transposed" in vars(module) and hasattr(module, "down_proj")]
-
-
 def _has_only_convolutions(model: Any) -> bool:
     return set().union(*layer_settings(model, "layer_types")) == {"conv", "full_attention"}
 
@@ -143,7 +139,8 @@ def _model_cache(model: Any, attention: _AttentionMode) -> CacheBytes | None:
     except Exception:  # A model's own KV cache may raise anything with no values.
         return None
     caches = [[value for value in output.values() if isinstance(value, Cache)] for output in outputs]
-    short, long = (sum(tensor.nbytes for tensor in _tensors_in(cache)) for cache in caches)
+    # A sliding layer keeps its window's size in a scalar, which is no state.
+    short, long = (sum(tensor.nbytes for tensor in _tensors_in(cache) if tensor.ndim) for cache in caches)
     return CacheBytes(long - short, max(3 * short - 2 * long, 0)) if long else None
 
 
@@ -191,7 +188,15 @@ def _without_routing(model: Any, recording: _Recording) -> Iterator[None]:
         output: Tensor = (rows.unflatten(0, (len(hidden), -1)) * weights[..., None]).sum(1)
         return output.to(hidden.dtype)
 
-    with overridden("forward", [(experts, partial(forward, experts)) for experts in stacked_experts(model)]):
+    def adapted(wrapper: Any, hidden: Tensor, *routing: Any, **options: Any) -> Any:
+        # peft's sum of a stack and its adapter fails on the meta device. The output must still need a gradient.
+        return wrapper.base_layer(
+            hidden + next(wrapper.lora_A.parameters()).sum().to(hidden.dtype), *routing, **options
+        )
+
+    forwards = [(experts, partial(forward, experts)) for experts in stacked_experts(model)]
+    forwards += [(layer, partial(adapted, layer)) for layer in model.modules() if isinstance(layer, ParamWrapper)]
+    with overridden("forward", forwards):
         yield
 
 

@@ -4,22 +4,37 @@ import os
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from torch import Tensor
+
 from ..config.settings import MemorySettings
 from ..model.architecture import is_quantized, unwrapped
+from ..model.forward.float32_head import exact_copy
 from ..model.hardware import Hardware
 from ..model.loading.spec import ModelSpec
 from ..model.towers import tower_names
 from ..model.weights import trainable
+from .draft import DraftBytes
 from .siblings import import_sibling
 
 _NO_LIMIT = 2**62
 
 
 class WeightLoader:
-    """The `WeightHolder` that uses fp8-kernels and offload-weights. `weight_budget` is in bytes."""
+    """The `WeightHolder` that uses fp8-kernels and offload-weights.
 
-    def __init__(self, settings: MemorySettings, hardware: Hardware, weight_budget: int | None) -> None:
-        self._settings, self._device, self._weight_budget = settings, hardware.device, weight_budget
+    `weight_budget` is in bytes. It leaves `draft_bytes` of those to a draft, whose other sizes are in `draft`.
+    """
+
+    def __init__(
+        self,
+        settings: MemorySettings,
+        hardware: Hardware,
+        weight_budget: int | None,
+        draft_bytes: int = 0,
+        draft: DraftBytes | None = None,
+    ) -> None:
+        self._settings, self._device, self._draft_bytes, self._draft = settings, hardware.device, draft_bytes, draft
+        self._weight_budget = weight_budget and weight_budget - draft_bytes - (draft.narrow_head if draft else 0)
         self.will_stream = weight_budget is not None
         self._for_training: dict[str, Any] = {}
         if self.will_stream and settings.trains_base:
@@ -48,7 +63,8 @@ class WeightLoader:
         towers = spec.towers if self._has_idle_towers else []
         if self._streaming is None or not (self._reads_in_place or towers) or not spec.can_read_in_place():
             return None
-        options |= {"budget": self._weight_budget if self.will_stream else _NO_LIMIT, "idle": towers}
+        options |= {"budget": self._weight_budget if self.will_stream else _NO_LIMIT}
+        options["idle"] = [*towers, *(self._draft.head_modules if self._draft else ())]
         options |= self._for_training
         model = self._streaming.load_streamed(spec.name, offload_dir=self._settings.offload_dir, **options)
         if not (self.will_stream or towers):
@@ -73,6 +89,18 @@ class WeightLoader:
         budget = _NO_LIMIT if self._weight_budget is None else self._weight_budget + adapter
         options = {"device": self._device, "offload_dir": self._settings.offload_dir, **self._for_training}
         streaming.stream_weights(unwrapped(model), budget=budget, idle=idle, **options)
+
+    def head_copy(self, model: Any) -> Tensor | None:
+        """Return the head's weight in its checkpoint's dtype, if a draft has taken its room in float32."""
+        if self._draft is None or self._draft.head_dtype is None:
+            return None
+        return exact_copy(unwrapped(model).get_output_embeddings().weight, self._draft.head_dtype)
+
+    def take_back_draft_bytes(self, model: Any) -> None:
+        """Give the true weights the room of a draft that the engine turned out not to use."""
+        if self._streaming is not None and self._draft_bytes:
+            handle = self._streaming.streaming_handle(model)
+            handle.set_budget(handle.stats.budget_bytes + self._draft_bytes)
 
     def saving(self, model: Any) -> AbstractContextManager[Any]:
         """Return the context in which a model whose trainable weights are streamed is saved without being held."""

@@ -30,6 +30,7 @@ def describe_workload(
     hardware: Hardware,
     peft_config: Any,
     other: OtherMachine | None = None,
+    link_rate: float | None = None,
 ) -> Workload:
     """Profile the policy and the reward models, and measure this machine or take `other`. Every rank must call it."""
     profile = profile_model(source, settings, hardware, peft_config)
@@ -47,6 +48,8 @@ def describe_workload(
         completion_tokens=completion,
         prompts=math.ceil(batches.generation_batch_size / batches.num_generations / hardware.ranks.count),
         is_gpu=hardware.device.type == "cuda",
+        link_rate=link_rate,
+        threads=torch.get_num_threads(),
         reward_bytes=sum(weight.nbytes for model in reward_models for weight in model.parameters()),
         reward_loading_bytes=max((outline.loading_bytes for outline in outlines), default=0),
         scoring_bytes=max(per_token, default=0) * batches.per_device_train_batch_size * (longest_prompt + completion),

@@ -93,3 +93,8 @@ def takes_left_padding(model: Any) -> bool:
     """
     forward = inspect.signature(unwrapped(model).forward)
     return has_only_attention_layers(model) and "position_ids" in forward.parameters
+
+
+def stacked_experts(model: Any) -> list[Any]:
+    """Return the modules that follow transformers' interface for experts, which stacks their weights."""
+    return [module for module in model.modules() if "is_transposed" in vars(module) and hasattr(module, "down_proj")]

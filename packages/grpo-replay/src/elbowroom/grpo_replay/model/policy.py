@@ -58,6 +58,7 @@ class Policy:
         version: The number of optimiser steps that the weights have taken.
         update_lock: Held while the weights and their version change.
         vision: The vision tower, or None if the run cannot have images.
+        head_copy: The frozen head's weight in its checkpoint's narrower dtype, if the model's own is not resident.
     """
 
     def __init__(
@@ -67,19 +68,20 @@ class Policy:
         hardware: Hardware,
         is_clone: bool = False,
         vision: ImageEncoder | None = None,
+        head_copy: Tensor | None = None,
     ) -> None:
         self.model, self.settings, self.hardware = model, settings, hardware
-        self.is_clone, self.vision = is_clone, vision
+        self.is_clone, self.vision, self.head_copy = is_clone, vision, head_copy
         self.device: torch.device = model.device
         self._sharded: ShardedModel | None = None
         self.version = 0
         self.update_lock = threading.Lock()
         self.router_loss_weight = _router_loss_weight(model, settings)
         self._head_forward = []
-        if settings.cast_lm_head_to_fp32:
+        if settings.cast_lm_head_to_fp32 or head_copy is not None:
             projection = unwrapped(model).get_output_embeddings()
-            forward = float32_forward(projection)
-            if hardware.mixed_dtype or projection.weight.dtype != torch.float32:
+            forward = float32_forward(projection, head_copy)
+            if hardware.mixed_dtype or projection.weight.dtype != torch.float32 or head_copy is not None:
                 self._head_forward = [(projection, forward)]
         with self.running(training=False), hardware.autocast():
             check_is_causal(model)

@@ -103,6 +103,41 @@ def apply_expert_gate(experts: Any, gate_up: Tensor) -> Tensor:
     return output
 
 
+def normalize_experts(experts: Any, rows: Tensor, chosen: Tensor) -> Tensor:
+    """Apply the norm that some stacked experts have after their last projection. `chosen` has each row's expert."""
+    return experts._apply_post_expert_norm(rows, chosen) if getattr(experts, "has_post_expert_norm", False) else rows
+
+
+def expert_lora_factors(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor, float]:
+    """Return LoRA on stacked experts, as [experts, inputs, rank] and [experts, rank, outputs], and its scaling."""
+    down, up, count = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight, wrapper.num_experts
+    return (
+        down.view(count, -1, down.shape[1]).mT,
+        up.view(len(up), -1, count).permute(2, 1, 0),
+        wrapper.scaling[adapter],
+    )
+
+
+def pack_int4(codes: Tensor) -> Tensor:
+    """Pack integers from 0 to 15, [outputs, inputs], for `int4_product`. The sizes are multiples of 16 and of 32."""
+    if codes.is_cpu:
+        return torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
+    inner_tiles = next(tiles for tiles in (8, 4, 2) if codes.shape[1] % (16 * tiles) == 0)
+    codes = codes.view(torch.uint8)
+    return torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], inner_tiles)
+
+
+def int4_product(rows: Tensor, packed: Tensor, group: int, scales_and_zeros: Tensor) -> Tensor:
+    """Multiply bfloat16 rows by the transpose of `(codes - 8) * scale + zero`. Those two are [groups, outputs, 2]."""
+    product = torch._weight_int4pack_mm_for_cpu if rows.is_cpu else torch._weight_int4pack_mm
+    return product(rows, packed, group, scales_and_zeros)
+
+
+def int8_product(rows: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    """Compute `rows @ codes.T * scales` on a CPU."""
+    return torch._weight_int8pack_mm(rows, codes, scales)
+
+
 def optional_file(name: str, file_name: str, hub_options: Mapping[str, Any]) -> Path | None:
     """Return the local path of a file in a model's folder or repository, or None if there is no such file."""
     quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}

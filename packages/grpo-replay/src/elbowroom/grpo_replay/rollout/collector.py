@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -52,11 +53,20 @@ class GenerationBatch:
 class Collector:
     """Turns prompts into groups, in two halves: `sample` may run on any thread, and `assemble` on the trainer's.
 
+    Each rollout runs inside `metering()`.
+
     Attributes:
         policy: The policy whose weights `runner` samples from.
     """
 
-    def __init__(self, runner: RolloutRunner, scorer: Scorer, settings: AdvantageSettings) -> None:
+    def __init__(
+        self,
+        runner: RolloutRunner,
+        scorer: Scorer,
+        settings: AdvantageSettings,
+        metering: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._metering = metering
         self.policy, self.runner, self.codec, self.settings = runner.policy, runner, runner.codec, settings
         self._scorer, self._ranks = scorer, runner.policy.hardware.ranks
         self._in_use = threading.Lock()  # Evaluation takes turns with the async producer.
@@ -71,7 +81,8 @@ class Collector:
         prompts = prompts[share]
         with self._in_use:
             started, version = time.perf_counter(), self.policy.sync()
-            rollouts = self.runner.run(prompts, count, seed, first + share.start)
+            with self._metering():
+                rollouts = self.runner.run(prompts, count, seed, first + share.start)
             generated, rewards = time.perf_counter(), BatchRewards()
             if prompts:
                 rows = [prompt.row for prompt in prompts for _ in range(count)]

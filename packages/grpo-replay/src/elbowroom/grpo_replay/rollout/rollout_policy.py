@@ -20,7 +20,9 @@ class RolloutPolicy(Policy):
     def __init__(self, trained: Policy) -> None:
         model = clone_model(trained.model)
         vision = trained.vision and trained.vision.for_clone(model)
-        super().__init__(model, trained.settings, trained.hardware, is_clone=True, vision=vision)
+        super().__init__(
+            model, trained.settings, trained.hardware, is_clone=True, vision=vision, head_copy=trained.head_copy
+        )
         self._trained = trained
         self._sources, self._targets = (list(trainable(policy.model).values()) for policy in (trained, self))
         self._updates: torch.cuda.Stream | None = None

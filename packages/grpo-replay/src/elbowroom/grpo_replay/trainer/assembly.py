@@ -46,7 +46,9 @@ def load_policy(inputs: Inputs, args: GRPOConfig, memory: MemoryRuntime, peft_co
     vision = ImageEncoder(model, inputs.hardware, reader) if reader else None
     if vision and vision.trains and inputs.loading.has_images and ranks.is_sharded:
         raise InputError("`fsdp` cannot train a vision tower. Set `freeze_vision_tower`.")
-    return Policy(model, settings.PolicySettings.of(args), inputs.hardware, vision=vision)
+    memory.meter.follow(model)
+    head_copy = memory.weights.head_copy(model)
+    return Policy(model, settings.PolicySettings.of(args), inputs.hardware, vision=vision, head_copy=head_copy)
 
 
 def build_learner(policy: Policy, args: GRPOConfig, memory: MemoryRuntime, optimizers: tuple[Any, Any]) -> Learner:
@@ -85,8 +87,7 @@ def build_collector(
     """Make the rollout engine and its collector. Async rollouts sample from a clone of the policy."""
     if policy.hardware.ranks.sequence_parallel_size > 1:
         policy.check_can_split(inputs.data.longest_prompt + (args.max_completion_length or inputs.codec.context or 0))
-    if args.async_grpo:
-        policy = RolloutPolicy(policy)
+    model, policy = policy.model, RolloutPolicy(policy) if args.async_grpo else policy
     engine: RolloutEngine
     strategy = memory.strategy
     limits = strategy.micro_batch_size, memory.token_limit(policy)
@@ -100,11 +101,12 @@ def build_collector(
         engine = VllmEngine(policy, backend, sampling, vllm, limits)
     else:
         oom_retry = memory.oom_retry("A rollout", strategy.rollout_batch_size)
-        engine = LocalEngine(
-            policy, sampling, oom_retry, inputs.tokenizer.decode, strategy.kv_cache_bytes, strategy.cpu_kernels
-        )
+        tuning = strategy.kv_cache_bytes, strategy.cpu_kernels, memory.speculation, memory.meter.decoding
+        engine = LocalEngine(policy, sampling, oom_retry, inputs.tokenizer.decode, *tuning)
+        if engine.draft_model is None:
+            memory.weights.take_back_draft_bytes(model)
     custom = None
     if inputs.rollout_func is not None:
         custom = CustomRollouts(inputs.rollout_func, trainer, policy, engine, sampling.stop_ids, limits, args.use_vllm)
     runner = RolloutRunner(policy, engine, inputs.codec, inputs.agent, custom)
-    return Collector(runner, inputs.scorer, settings.AdvantageSettings.of(args))
+    return Collector(runner, inputs.scorer, settings.AdvantageSettings.of(args), memory.meter.rollout)

@@ -22,6 +22,7 @@ from ..environments.tool_chat import ToolChat
 from ..environments.tools import Tool
 from ..errors import InputError
 from ..memory.budget import free_unused_memory
+from ..memory.link import measure_link
 from ..memory.machine import OtherMachine
 from ..memory.plan import Workload
 from ..memory.workload import describe_workload, run_settings
@@ -49,7 +50,7 @@ class Inputs:
         agent: The tools and environments, or None if there are none.
         data: What one pass over the data sets has found.
         loading: How the model is loaded, which depends on whether the data has images. `memory` has it too.
-        workload: What the plan is for, or None.
+        workload: What the plan or the choice of a draft is for. It is None if the run needs neither.
     """
 
     def __init__(
@@ -114,7 +115,10 @@ class Inputs:
 
         if args.memory_budget is not None:
             free_unused_memory()
-        self.workload = self._workload(args, peft_config, size) if to_plan else None
+        rate = None if other else measure_link(source, self.memory, hardware)
+        may_draft = args.speculative_tokens if args.speculative_tokens is not None else rate and not args.use_vllm
+        is_described = to_plan or (args.weight_budget is not None and may_draft)
+        self.workload = self._workload(args, peft_config, size, rate) if is_described else None
 
     def _largest_images(self, processing_class: Any) -> ImageSize:
         """Return the size of the data's largest images. With none, a processor says that tools or `reset` give some."""
@@ -123,7 +127,7 @@ class Inputs:
             return ImageSize(*self.data.images)
         return reader.size_of([Image.new("RGB", _USUAL_PICTURE)])
 
-    def _workload(self, args: GRPOConfig, peft_config: Any, images: ImageSize) -> Workload:
+    def _workload(self, args: GRPOConfig, peft_config: Any, images: ImageSize, link_rate: float | None) -> Workload:
         """Describe the run at its largest, with what environments and tools may add to the data."""
         longest = self.data.longest_prompt
         if self._has_environments:
@@ -131,7 +135,7 @@ class Inputs:
             room = (self.codec.context or math.inf) - (args.max_completion_length or 1)
             longest = int(max(min(longest + added, room), longest))
         workload = describe_workload(
-            self.source, self.rewards, longest, self.memory, self.hardware, peft_config, self._other
+            self.source, self.rewards, longest, self.memory, self.hardware, peft_config, self._other, link_rate
         )
         # The run holds this batch's rows, the last one's, those sampled ahead, and those in the replay buffer.
         batches = 2 + (args.prefetch_depth or args.max_staleness if args.async_grpo else 0)

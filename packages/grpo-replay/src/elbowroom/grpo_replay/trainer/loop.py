@@ -12,6 +12,7 @@ from ..checkpoint.manager import CheckpointManager, Snapshot
 from ..checkpoint.signals import StopRequests, exit_for_signal
 from ..config.settings import LoopSettings
 from ..errors import InputError
+from ..memory.link import LinkMeter
 from ..report.reporter import Reporter
 from ..report.step_times import StepTimes
 from ..rollout.source import GroupSource
@@ -44,7 +45,9 @@ class TrainingLoop:
         reporter: Reporter,
         checkpoints: CheckpointManager,
         settings: LoopSettings,
+        meter: LinkMeter,
     ) -> None:
+        self._meter = meter
         self._host, self._source, self._learner, self._reporter = host, source, learner, reporter
         self.state, self.checkpoints, self.ranks = state, checkpoints, learner.ranks
         self._batches = StepBatches(settings.batches, source.batches_per_epoch)
@@ -62,7 +65,7 @@ class TrainingLoop:
         self.state.max_steps, self.state.num_train_epochs = steps, math.ceil(steps / self._steps_per_epoch)
 
     def _step(self, stop_requests: StopRequests) -> None:
-        times = StepTimes()
+        times, moved = StepTimes(), self._meter.totals()
         while not self._batches.has_step():
             # Collect: sample completions, score them, compute advantages, and swap in replayed groups.
             asked_at = time.perf_counter()
@@ -79,7 +82,7 @@ class TrainingLoop:
             metrics |= self._update()
         # Report.
         self.total_loss += metrics["loss"]
-        self._reporter.add_step(metrics | times.metrics())
+        self._reporter.add_step(metrics | times.metrics() | self._meter.metrics_since(moved))
 
     def run(self, stop_requests: StopRequests) -> None:
         """Take steps until `max_steps`, a callback or a signal ends the run."""

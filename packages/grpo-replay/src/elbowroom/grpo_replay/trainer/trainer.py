@@ -354,7 +354,9 @@ class GRPOTrainer(ScriptHelpers):
         resources.callback(close_quietly, source.close)
         reporter = Reporter(settings.ReportSettings.of(args), state)
         learner.entropy_bonus.load_state_dict({})
-        loop = TrainingLoop(self, state, source, learner, reporter, checkpoints, settings.LoopSettings.of(args))
+        loop = TrainingLoop(
+            self, state, source, learner, reporter, checkpoints, settings.LoopSettings.of(args), self._memory.meter
+        )
         state.compute_steps(args, state.max_steps)
         if args.save_strategy != "no":
             checkpoints.check_base_not_overwritten(state.max_steps)

@@ -51,7 +51,8 @@ def load_streamed(
         device: The CPU or CUDA device to compute on. The default is the CPU.
         dtype: The dtype to compute in. The default is the checkpoint's, or float32 on a CPU without instructions for
             that dtype. "auto" always means the checkpoint's.
-        offload_dir: The folder for weights that are edited or converted. The default is a temporary folder.
+        offload_dir: The folder for weights that are edited or converted. The default is a temporary folder. Without
+            it, a GPU's streamed weights are copied to pinned memory, up to half of the host's free memory.
         model_class: A transformers model class or Auto class. The default is the class that the config names.
         subfolder: The folder within `name_or_path` that holds the checkpoint.
         idle: The names of modules that are not expected to run. See `stream_weights`.
@@ -101,9 +102,8 @@ def load_streamed(
     inventory = take_inventory(model, sources, True, idle, trainable, autocast_dtype)
     if budget is None:
         mark_oversized(inventory)
-    Handle(
-        model, inventory, budget, device, training_store(inventory, budget, device, offload_dir) if trainable else store
-    )
+    below = training_store(inventory, budget, device, offload_dir) if trainable else store
+    Handle(model, inventory, budget, device, below, pins=device.type == "cuda" and offload_dir is None)
     if model.use_kernels:  # The kernels were chosen for the CPU, where the model was built, so choose again.
         model.set_use_kernels(True)
     return model

@@ -31,6 +31,7 @@ class Gradient(MutableWeight):
 
     def add(self, values: Tensor) -> None:
         """Add the flat tensor `values`, which is on the device. In backward on a GPU, this only starts the work."""
+        self.window.count_transfer(values.nbytes)
         self._downloader.start(values, partial(self._add_piece, self._is_zero, self._deferred))
         self._is_zero, self._deferred = False, []
         if backward_pass_id() == -1:  # The caller may change `values` next.

@@ -1,6 +1,7 @@
 """Starting and stopping the streaming of a model."""
 
 import logging
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +24,7 @@ from ..tiers.stores import DiskStore, MemoryStore, Store, misalignment_of
 from .binding import flat
 from .inventory import Candidate, Inventory, take_inventory
 from .mutable import TrainableWeight, streamed_form
-from .placement import checked_plan, divide, mark_oversized, training_store
+from .placement import checked_plan, divide, mark_oversized, pin_sources, training_store
 from .plan import CAST_DEPTH, DEPTH, choose_resident
 from .resident import copy_out_of_shared_storage, make_resident, read_as
 from .saving import save_in_shards
@@ -128,13 +129,21 @@ class Handle:
     """
 
     def __init__(
-        self, model: nn.Module, inventory: Inventory, budget: int | str | None, device: torch.device, store: Store
+        self,
+        model: nn.Module,
+        inventory: Inventory,
+        budget: int | str | None,
+        device: torch.device,
+        store: Store,
+        pins: bool = False,
     ) -> None:
         frozen = [weight for weight in inventory.candidates if not weight.is_idle and not weight.is_trainable]
         is_cast = device.type == "cpu" and any(weight.source and weight.source.is_cast for weight in frozen)
         plan, budget = checked_plan(inventory, budget, CAST_DEPTH if is_cast else DEPTH)
         kept, offloaded, cached = divide(inventory, plan)
         streamed = [weight for weight in offloaded if not weight.is_idle and weight not in cached]
+        if pins:
+            pin_sources(streamed)
         resident = inventory.fixed_bytes + sum(weight.item.size for weight in kept + cached)
         streamed_bytes = sum(weight.item.size for weight in offloaded if weight not in cached)
         self.stats = Stats(budget, resident, streamed_bytes, plan.window, peak_bytes=resident)
@@ -151,7 +160,7 @@ class Handle:
         with torch.inference_mode(False), torch.no_grad():
             # Every weight is stored before the model changes, so that a full disk leaves the model as it was.
             weights = {candidate: self._store(candidate) for candidate in offloaded}
-            self._spill = GradientSpill(inventory.to_spill, device, store) if inventory.to_spill else None
+            self._spill = GradientSpill(inventory.to_spill, device, store, self.stats) if inventory.to_spill else None
             for parameter in self._frozen:
                 parameter.requires_grad_(False)
             for candidate, weight in weights.items():
@@ -210,6 +219,20 @@ class Handle:
         self.stats.streamed_bytes -= growth
         self.stats.peak_bytes = max(self.stats.peak_bytes, self.stats.resident_bytes)
         release_freed_memory()
+
+    @contextmanager
+    def counting_as(self, label: str) -> Iterator[None]:
+        """Inside this context, count what the calling thread moves in `stats.link_bytes[label]`.
+
+        Args:
+            label: Any name. What is moved outside of such a context counts under "".
+        """
+        labels, thread = self._window.labels, threading.get_ident()
+        outer, labels[thread] = labels.get(thread, ""), label
+        try:
+            yield
+        finally:
+            labels[thread] = outer
 
     @contextmanager
     def saving(self) -> Iterator[None]:

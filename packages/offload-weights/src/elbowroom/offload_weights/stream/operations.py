@@ -237,6 +237,7 @@ def _look_up(func: Any, args: Any, kwargs: _Options) -> Any:
         raise IndexError(f"index out of range in self: {weight.name} has {len(table)} rows")
     values = weight.source.rows(table.numel() // len(table), rows.long()).to(table.device, table.dtype)
     weight.window.stats.loaded_bytes += values.nbytes
+    weight.window.count_transfer(weight.source.stored_bytes(0, values.numel()))
     return values.index_select(0, positions.reshape(-1).to(table.device)).view(*indices.shape, *table.shape[1:])
 
 

@@ -4,9 +4,13 @@ import torch
 
 from ..files import StrPath
 from ..sizes import parse_bytes
-from ..tiers.stores import Store, store_below
+from ..tiers.place import available_host_memory
+from ..tiers.source import Source
+from ..tiers.stores import MemoryStore, Store, store_below
 from .inventory import Candidate, Inventory
 from .plan import DEPTH, Plan, make_plan, min_budget, min_prefetch_budget
+
+_PINNED_SHARE = 0.5  # Copies of a checkpoint's weights take at most this share of the free host memory.
 
 
 def checked_plan(inventory: Inventory, budget: int | str | None, depth: int = DEPTH) -> tuple[Plan, int]:
@@ -42,6 +46,20 @@ def training_store(
     size = sum(weight.stored_bytes for weight in divide(inventory, plan)[1])
     size += sum(parameter.numel() * parameter.itemsize for parameter in inventory.to_spill.values())
     return store_below(device, offload_dir, size, "The streamed weights and the gradients")
+
+
+def pin_sources(streamed: list[Candidate]) -> None:
+    """Copy frozen weights from their files to pinned memory, in their stored dtypes, as far as the host has room."""
+    store, room = MemoryStore(pinned=True), (available_host_memory() or 0) * _PINNED_SHARE
+    for weight in streamed:
+        if weight.source is None or weight.is_trainable or weight.item.is_embedding:
+            continue
+        stored = weight.source.narrowest()
+        if (size := stored.numel * stored.dtype.itemsize) <= room:
+            try:
+                weight.source, room = Source([store.copy_of(stored)], weight.source.dtype), room - size
+            except MemoryError:  # The system limits pinned memory, and the files serve as well.
+                return
 
 
 def divide(inventory: Inventory, plan: Plan) -> tuple[list[Candidate], list[Candidate], list[Candidate]]:

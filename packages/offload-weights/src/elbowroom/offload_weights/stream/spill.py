@@ -12,6 +12,7 @@ from ..tiers.download import Downloader
 from ..tiers.stores import Store
 from .binding import BoundTensor, flat, is_dense
 from .gradient import Gradient
+from .stats import Stats
 from .tensor import StreamedTensor
 from .window import Window
 
@@ -21,8 +22,9 @@ _TRIM_EVERY = 2**26
 class GradientSpill:
     """Reserves room in `store` for the gradients of `parameters`, which are given by name."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], device: torch.device, store: Store) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], device: torch.device, store: Store, stats: Stats) -> None:
         window, downloader = Window.unscheduled(device, store), Downloader(device)
+        window.stats.link_bytes = stats.link_bytes
         heap = _Heap()
         self._hooks = [
             (parameter, _Hook(name, parameter, window, downloader, heap)) for name, parameter in parameters.items()

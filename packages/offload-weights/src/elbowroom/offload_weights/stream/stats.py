@@ -1,6 +1,7 @@
 """The counters behind `Handle.stats`."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Stats:
         prefetched: The number of loads that had started before an operation needed them.
         peak_bytes: The most bytes that counted against the budget at a time.
         wait_seconds: The time that the calling thread spent getting weights. It omits waits between GPU streams.
+        link_bytes: The weights and gradients that crossed the link, in their stored dtypes, by `Handle.counting_as`.
     """
 
     budget_bytes: int
@@ -28,8 +30,10 @@ class Stats:
     prefetched: int = 0
     peak_bytes: int = 0
     wait_seconds: float = 0.0
+    link_bytes: Counter[str] = field(default_factory=Counter)
 
     def reset(self) -> None:
         """Set the counters to zero. The four sizes that describe the budget do not change."""
         self.loaded_bytes = self.loads = self.prefetched = self.peak_bytes = 0
         self.wait_seconds = 0.0
+        self.link_bytes.clear()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..private_api import PARAMETER_FLAG, rebind_hooks, skip_compilation, swap_tensor_impl
 from .addresses import StorageStub, addressable_copy
 from .binding import BoundTensor, flat, is_dense
-from .mutable import TrainableWeight
+from .mutable import TrainableWeight, streamed_form
 from .operations import handler
 
 _being_pickled: weakref.WeakValueDictionary[Any, torch.UntypedStorage] = weakref.WeakValueDictionary()
@@ -32,6 +32,11 @@ class StreamedTensor(BoundTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return handler(func)(func, args, kwargs or {})
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether the device keeps a copy, so that using this weight loads nothing."""
+        return self._binding.weight.window.is_cached(streamed_form(self._binding.weight))
 
     @property
     def data(self) -> Any:

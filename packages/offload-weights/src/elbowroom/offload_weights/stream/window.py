@@ -54,6 +54,7 @@ class Weight:
 
     def read(self, first: int = 0, stop: int | None = None) -> Tensor:
         """Return elements `first:stop` in new device memory, outside the window."""
+        self.window.count_transfer(self.source.stored_bytes(first, self.numel if stop is None else stop))
         return self.source.read(self.window.device, first, stop).to(self.dtype)
 
     def read_piece(self, first: int, stop: int) -> Tensor:
@@ -82,6 +83,7 @@ class Window:
         self._order = AccessOrder(())
         self._tier: Tier | None = None
         self._has_warned = False
+        self.labels: dict[int, str] = {}  # A thread's transfers are counted under its label.
 
     @classmethod
     def unscheduled(cls, device: torch.device, store: Store) -> "Window":
@@ -102,6 +104,13 @@ class Window:
         """Keep a copy of these weights, and of no others, on the device. The copies are outside the window."""
         with self.lock:
             self._cache = {weight.number: self._cache.get(weight.number) for weight in weights}
+
+    def is_cached(self, weight: Weight) -> bool:
+        return weight.number in self._cache
+
+    def count_transfer(self, size: int) -> None:
+        """Count bytes that cross the link for the calling thread."""
+        self.stats.link_bytes[self.labels.get(threading.get_ident(), "")] += size
 
     def close(self) -> None:
         """Free the tier. Anything that still uses a streamed weight, such as an old graph, then reads it every time."""
@@ -209,6 +218,7 @@ class Window:
     def _count(self, key: _Key) -> None:
         self.stats.loads += 1
         self.stats.loaded_bytes += (key[2] - key[1]) * key[0].dtype.itemsize
+        self.count_transfer(key[0].stored_bytes(key[1], key[2]))
 
     def _keep_only(self, wanted: Container[_Key]) -> None:
         for key in [key for key in self._loads if key not in wanted]:

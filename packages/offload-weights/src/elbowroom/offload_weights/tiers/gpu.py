@@ -1,6 +1,7 @@
 """The tier for a GPU. It copies on a side stream, directly from pinned memory or through pinned staging buffers.
 
-All copies share one stream, so loads that reuse a slot of the device buffer run in order.
+All copies share one stream, so loads that reuse a slot of the device buffer run in order. A weight that is stored in a
+narrower dtype crosses the link in that one, and is widened on the device.
 """
 
 import threading
@@ -17,6 +18,7 @@ from .source import Source
 
 _THREADS = 3
 _STAGING_BYTES = 2**24  # Each thread has two such buffers, and fills one while the other is copied.
+_WIDENING_BYTES = 2**22  # Narrow values pass through a device buffer of this size.
 
 
 class Gpu:
@@ -56,12 +58,12 @@ class GpuTier:
 
     def __init__(self, gpu: Gpu, capacity: int) -> None:
         self.gpu, self.arena, self.side_stream = gpu, Arena(capacity), gpu.new_stream()
-        with torch.inference_mode(False):
-            self.buffer = gpu.device_memory(capacity)
-        self.side_stream.wait_stream(gpu.current_stream())  # The new memory may still be in use.
+        self.buffer = self._new_buffer(capacity)
         self.workers = ThreadPoolExecutor(_THREADS, "elbowroom-weights", gpu.enter_thread)
         self._per_thread = threading.local()
         self._in_flight: deque[tuple[Any, Source]] = deque()
+        self._widening: Tensor | None = None
+        self._widening_lock = threading.Lock()  # It keeps a piece's two copies together in the stream.
 
     def prefetch_bytes(self, free: int) -> int:
         return free
@@ -71,6 +73,9 @@ class GpuTier:
         if (slot := self.arena.allocate(size)) is None:
             return None
         load = _GpuLoad(self, slot, self.buffer[slot : slot + size].view(source.dtype))
+        source = source.narrowest()
+        if source.dtype != load.values.dtype and self._widening is None:
+            self._widening = self._new_buffer(_WIDENING_BYTES)
         if source.is_usable_in_place and source.runs[0].backing.is_pinned:
             load.copied = self._copy_pinned(load.values, source, first)
         else:
@@ -86,9 +91,26 @@ class GpuTier:
         self.side_stream.synchronize()  # Copies must end before their buffers are freed.
         self.gpu.release_pinned_memory()
 
+    def _new_buffer(self, size: int) -> Tensor:
+        with torch.inference_mode(False):
+            buffer = self.gpu.device_memory(size)
+        self.side_stream.wait_stream(self.gpu.current_stream())  # The new memory may still be in use.
+        return buffer
+
+    def _send(self, target: Tensor, pinned: Tensor) -> None:
+        """Queue a copy from pinned memory, which may have a narrower dtype."""
+        if self._widening is None or pinned.dtype == target.dtype:
+            self.gpu.copy(target, pinned, self.side_stream)
+            return
+        narrow = self._widening.view(pinned.dtype)
+        for part, values in zip(target.split(len(narrow)), pinned.split(len(narrow)), strict=True):
+            with self._widening_lock:
+                self.gpu.copy(narrow[: len(values)], values, self.side_stream)
+                self.gpu.copy(part, narrow[: len(values)], self.side_stream)
+
     def _copy_pinned(self, target: Tensor, source: Source, first: int) -> Any:
         """Queue a copy straight from pinned memory, and return its event."""
-        self.gpu.copy(target, source.runs[0].part(first, first + target.numel()).values(), self.side_stream)
+        self._send(target, source.runs[0].part(first, first + target.numel()).values())
         # The source is kept alive until the copy ends, because an edit may replace it meanwhile.
         self._in_flight.append((copied := self.side_stream.record_event(), source))
         while self._in_flight and self._in_flight[0][0].query():
@@ -104,7 +126,7 @@ class GpuTier:
         staging, copied = buffers[0]
         if copied is not None:
             copied.synchronize()  # The buffer's previous copy must end before it is overwritten.
-        self.gpu.copy(target, source.copy_to(staging[: target.nbytes].view(target.dtype), first), self.side_stream)
+        self._send(target, source.copy_to(staging.view(source.dtype)[: len(target)], first))
         buffers[0] = staging, (copied := self.side_stream.record_event())
         return copied
 

@@ -61,6 +61,17 @@ class Source:
             run, run_first = self.runs[index], self._firsts[index]
             yield run.part(max(first - run_first, 0), min(stop - run_first, run.numel))
 
+    def stored_bytes(self, first: int, stop: int) -> int:
+        """Return the size of elements `first:stop` in their stored dtypes."""
+        if not self.is_cast:
+            return (stop - first) * self.dtype.itemsize
+        return sum(run.end - run.start for run in self.runs_in(first, stop))
+
+    def narrowest(self) -> "Source":
+        """Return the same elements in their stored dtype if they have one that is narrower, and otherwise `self`."""
+        dtype, *others = {run.dtype for run in self.runs} or [self.dtype]
+        return self if others or dtype.itemsize >= self.dtype.itemsize else Source(self.runs, dtype)
+
     def chunks_in(self, first: int, stop: int) -> Iterator[Run]:
         """Yield elements `first:stop` as runs of at most `CHUNK` bytes."""
         for run in self.runs_in(first, stop):

@@ -161,6 +161,12 @@ class MemoryStore:
         run.backing.data[run.start : run.end].copy_(values.detach().view(torch.uint8))
         return Source([run], values.dtype)
 
+    def copy_of(self, source: Source) -> Run:
+        """Copy a source's elements to host memory, a chunk at a time."""
+        run = self._new_run(source.numel, source.dtype, 0, self._pinned)
+        source.copy_to(run.values())
+        return run
+
     def allocate(self, numel: int, dtype: torch.dtype, misalignment: int = 0, is_streamed: bool = False) -> Buffer:
         """Reserve host memory for an array. It is pinned only if it `is_streamed` to the device."""
         run = self._new_run(numel, dtype, misalignment, self._pinned and is_streamed)

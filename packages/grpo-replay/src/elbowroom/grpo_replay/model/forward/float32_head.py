@@ -8,25 +8,42 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from ...errors import InputError
+from . import onednn
 
-_BLOCK_WEIGHTS = 2**22  # This many of the head's weights are held in float32 at a time.
+# This many of the head's weights are held in float32 at a time. A CPU's block stays in its cache.
+_CPU_BLOCK_WEIGHTS, _GPU_BLOCK_WEIGHTS = 2**20, 2**22
 
 
-def float32_forward(head: nn.Module) -> Callable[[Tensor], Tensor]:
-    """Return a forward for `head` that gives float32 logits, or raise an `InputError` if it is no plain layer."""
+def float32_forward(head: nn.Module, copy: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    """Return a forward for `head` that gives float32 logits, or raise an `InputError` if it is no plain layer.
+
+    A `copy` of its weight is read in that one's place.
+    """
     if type(head) is not nn.Linear:
         raise InputError("`cast_lm_head_to_fp32` needs an output head that is neither adapted nor quantized.")
 
     def forward(hidden: Tensor) -> Tensor:
-        logits = _Float32Product.apply(hidden.flatten(0, -2), head.weight)  # type: ignore[no-untyped-call]
+        weight = head.weight if copy is None else copy
+        logits = _Float32Product.apply(hidden.flatten(0, -2), weight)  # type: ignore[no-untyped-call]
         result: Tensor = (logits if head.bias is None else logits + head.bias.float()).unflatten(0, hidden.shape[:-1])
         return result
 
     return forward
 
 
+def exact_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a plain copy of a weight, a block at a time. It is in `dtype` if that loses nothing."""
+    copy = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+    for block in _blocks(weight):
+        copy[block] = values = weight[block].clone()
+        if dtype != weight.dtype and not torch.equal(copy[block].to(weight.dtype), values):
+            del copy
+            return exact_copy(weight, weight.dtype)
+    return copy
+
+
 def _blocks(weight: Tensor) -> Iterator[slice]:
-    rows = max(_BLOCK_WEIGHTS // weight.shape[1], 1)
+    rows = max((_CPU_BLOCK_WEIGHTS if weight.is_cpu else _GPU_BLOCK_WEIGHTS) // weight.shape[1], 1)
     return (slice(start, start + rows) for start in range(0, len(weight), rows))
 
 
@@ -39,7 +56,10 @@ class _Float32Product(torch.autograd.Function):
         rows, logits = rows.float(), rows.new_empty(len(rows), len(weight), dtype=torch.float32)
         with torch.autocast(rows.device.type, enabled=False):
             for block in _blocks(weight):
-                logits[:, block] = rows @ weight[block].float().T
+                values = weight[block].float()
+                logits[:, block] = (
+                    onednn.product(rows, values) if len(rows) and onednn.suits(values) else rows @ values.T
+                )
         return logits
 
     @staticmethod

@@ -69,7 +69,7 @@ class LoraForward:
     """peft's LoRA forward, with the second product, the scaling and the sum as one operation."""
 
     def __init__(self, layer: Any, adapter: str) -> None:
-        self._layer = layer
+        self._layer, self.adapter = layer, adapter
         self._bare_base = LinearForward(layer.base_layer) if is_bare_linear(layer.base_layer) else None
         self._down, self._up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
         self._dropout = layer.lora_dropout[adapter]

@@ -19,7 +19,7 @@ _IS_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 def suits(weight: Tensor) -> bool:
     """Tell whether `product` can multiply by this weight, and is faster than PyTorch's default."""
     return (
-        (type(weight) is nn.Parameter or hasattr(weight, "is_streamed"))
+        (type(weight) in (nn.Parameter, Tensor) or hasattr(weight, "is_streamed"))
         and weight.is_cpu
         and weight.dtype == torch.float32
         and weight.numel() >= _SMALLEST_WEIGHT

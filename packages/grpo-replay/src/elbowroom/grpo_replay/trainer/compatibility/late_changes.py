@@ -16,6 +16,7 @@ _NAMES = {field.name for part in _READ_WHEN_MADE for field in fields(part)} - {"
 _NAMES |= {"optim", "optim_args", "optim_target_modules", "max_prompt_length", "use_vllm", "async_grpo"}
 _NAMES |= {"micro_batch_size", "rollout_batch_size", "activation_checkpointing", "offload_activations"}
 _NAMES |= {field.name for field in fields(settings.ColocationSettings)} - {"seed"}
+_NAMES |= {"speculative_tokens"}
 _NAMES |= {"offload_optimizer", "offload_dir", "reward_num_workers", "reward_timeout", "remove_unused_columns"}
 
 
