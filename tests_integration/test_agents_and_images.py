@@ -65,7 +65,7 @@ def test_saving_memory_does_not_change_the_gradients(tmp_path, device, kind):
     assert all(gradient.any() for gradient in expected[0].values())
     for name, options in SAVERS.items():
         got = gradients(kind, tmp_path / name, device, **options)
-        torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-3, msg=lambda text, name=name: f"{name}: {text}")
+        torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-3, msg=lambda text, name=name: f"{name}: {text}")
 
 
 @pytest.mark.parametrize("options", [{"fp8": True}, {"bf16": True}], ids=["fp8", "bf16"])

@@ -170,3 +170,13 @@ def test_only_the_chosen_experts_are_read(train, device, lora):
     trainer = train("qwen3_moe", 0.15, device, lora, speculative_tokens=0, **options)
     all_experts = 2 * 12 * streaming_handle(trainer.model).stats.streamed_bytes / 2
     assert max(column(trainer, "link/rollout_bytes")) < 0.4 * all_experts
+
+
+@pytest.mark.parametrize("share", [0.4, 0.46])
+def test_the_plan_has_room_for_a_copy_of_a_head_that_is_streamed(train, monkeypatch, caplog, share):
+    for module in ("memory.draft_sizes", "inference.speculation.draft_model"):
+        monkeypatch.setattr(f"elbowroom.grpo_replay.{module}.has_int4_kernel", lambda _: False)
+    options = {"model_init_kwargs": {"dtype": torch.bfloat16}, "max_steps": 1, "max_completion_length": 3}
+    trainer = train("qwen3_moe", share, speculative_tokens=2, **options)
+    assert draft_of(trainer).nbytes + streaming_handle(trainer.model).stats.peak_bytes <= trainer.budget
+    assert "larger than was planned" not in caplog.text

@@ -7,6 +7,7 @@ import threading
 import types
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import peft
 import psutil
@@ -17,6 +18,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from elbowroom.grpo_replay import GRPOConfig, GRPOStrategy
 from elbowroom.grpo_replay.config.settings import HardwareSettings, PolicySettings
+from elbowroom.grpo_replay.inference.engine import LocalEngine
 from elbowroom.grpo_replay.inference.requests import StopRule
 from elbowroom.grpo_replay.model.hardware import choose_hardware
 from elbowroom.grpo_replay.model.policy import Policy
@@ -204,6 +206,12 @@ def make_trainer(make_model, tokenizer, tmp_path):
         return kind(make_model() if model is None else model, reward, GRPOConfig(**defaults | options), **arguments)
 
     return make
+
+
+@pytest.fixture
+def by_quantile():
+    """A context in which a new run draws its tokens as those of the stored checkpoints did."""
+    return lambda: mock.patch.object(LocalEngine, "draws_by_quantile", property(lambda _: True, lambda *_: None))
 
 
 @pytest.fixture

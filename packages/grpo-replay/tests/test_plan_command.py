@@ -37,11 +37,14 @@ def test_lora_is_planned_in_the_cards_precision(plan):
     assert 1 < rollout["seconds"] / (found["completion_tokens"] * 0.015) < 3
 
 
-def test_a_card_with_no_bf16_streams_float32_and_waits_for_its_link(plan):
-    found = plan("--gpu t4 --lora-r 16 --json")
+def test_a_card_with_no_bf16_waits_for_its_link_unless_it_drafts(plan):
+    found, drafting = (plan(f"--gpu t4 --lora-r 16 --json {flag}") for flag in ("--speculative-tokens 0", ""))
     assert found["strategy"]["weight_budget"] < 14.5 * GIB
     assert found["step_time"]["bound_by"] == "the PCIe link"
-    assert found["step_time"]["seconds"] > found["completion_tokens"] * (4 * WEIGHTS - 17 * GIB) / 12e9
+    # It holds float32, and the link carries the checkpoint's bf16.
+    assert 1 < found["step_time"]["seconds"] / (found["completion_tokens"] * (2 * WEIGHTS - 7 * GIB) / 12e9) < 2
+    assert drafting["strategy"]["draft_bits"] == 8
+    assert drafting["step_time"]["seconds"] < found["step_time"]["seconds"] / 2
 
 
 def test_all_weights_go_to_the_host_and_then_to_disk(plan):

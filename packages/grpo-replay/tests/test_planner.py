@@ -11,7 +11,7 @@ import transformers
 
 from elbowroom.grpo_replay import GRPOConfig
 from elbowroom.grpo_replay.config.settings import LoadingSettings, MemorySettings, RewardSettings
-from elbowroom.grpo_replay.memory.draft import DraftBytes
+from elbowroom.grpo_replay.memory.draft_sizes import DraftBytes
 from elbowroom.grpo_replay.memory.footprint import memory_by_phase
 from elbowroom.grpo_replay.memory.frozen import FrozenBytes
 from elbowroom.grpo_replay.memory.plan import MemoryStrategy, Workload
@@ -233,7 +233,9 @@ def test_a_gpu_gives_a_draft_as_many_bits_as_fit(budget, bits):
     found = plan(budget, with_draft(), (128, 512, 1))
     assert (found.strategy.draft_bits, found.strategy.speculative_tokens) == (bits, None)
     assert found.peak <= found.budget
-    assert ("draft_bytes" in str(found), "adaptive" in str(found)) == (bits is not None, True)
+    assert re.search(
+        rf"draft +an adaptive number of tokens, by {f'a copy of .* in {bits} bits' if bits else 'lookup'}", str(found)
+    )
 
 
 def test_there_is_no_draft_where_it_cannot_pay_or_is_not_wanted():

@@ -291,7 +291,7 @@ def test_the_top_entropy_tokens_do_not_depend_on_micro_batches(make_trainer, wei
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_a_float32_head_equals_a_float32_product(make_model, make_policy, monkeypatch, device, trains):
-    monkeypatch.setattr("elbowroom.grpo_replay.model.forward.float32_head._BLOCK_WEIGHTS", 200)
+    monkeypatch.setattr("elbowroom.grpo_replay.model.forward.float32_head._CPU_BLOCK_WEIGHTS", 200)
     policy = make_policy(make_model().bfloat16().requires_grad_(trains), device, cast_lm_head_to_fp32=True)
     hidden, head = torch.randn(3, 5, 32, device=device, requires_grad=True), policy.model.lm_head
     with policy.running(training=True), torch.autocast(device, torch.bfloat16):

@@ -172,7 +172,7 @@ def test_the_last_checkpoint_is_the_latest_runs(make_trainer, tmp_path):
     assert (tmp_path / "run/earlier-checkpoint-1/checkpoint.json").exists()
 
 
-def test_the_stored_sample_of_format_1(make_trainer, lora, weights_of, column, tmp_path, monkeypatch):
+def test_the_stored_sample_of_format_1(make_trainer, lora, weights_of, column, by_quantile, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lora.target_modules, sample = {"q_proj"}, HERE / "samples" / "checkpoint-2"
     options = {
@@ -183,7 +183,8 @@ def test_the_stored_sample_of_format_1(make_trainer, lora, weights_of, column, t
         "save_strategy": "steps",
         "save_steps": 2,
     }
-    (whole := make_trainer(**options, output_dir="run")).train()
+    with by_quantile():
+        (whole := make_trainer(**options, output_dir="run")).train()
     if not sample.exists() and os.environ.get("WRITE_SAMPLES"):
         shutil.copytree(tmp_path / "run/checkpoint-2", sample)
     (resumed := make_trainer(**options)).train(sample)

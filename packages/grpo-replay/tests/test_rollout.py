@@ -29,7 +29,8 @@ def ids_of(groups):
     ],
     ids=str,
 )
-def test_tokens_follow_transformers_distribution_and_logps_are_from_before_truncation(options, device):
+@pytest.mark.parametrize("by_quantile", [False, True])
+def test_tokens_follow_transformers_distribution_and_logps_are_from_before_truncation(options, device, by_quantile):
     torch.manual_seed(0)
     sampling, draws = Sampling(frozenset(), 1, **options), 20_000
     logits, history = torch.randn(1, 400, device=device) * 2, torch.arange(0, 400, 2, device=device)[None]
@@ -44,7 +45,10 @@ def test_tokens_follow_transformers_distribution_and_logps_are_from_before_trunc
 
     seen = torch.zeros(draws, 400, dtype=torch.bool, device=device).index_fill(1, history[0], True)
     uniforms = torch.rand(draws, dtype=torch.float64, device=device)
-    sampler, seen = Sampler(sampling, 400, torch.device(device)), seen if "repetition_penalty" in options else None
+    sampler, seen = (
+        Sampler(sampling, 400, torch.device(device), by_quantile),
+        seen if "repetition_penalty" in options else None,
+    )
     drawn = sampler.draw(logits.expand(draws, -1), uniforms, uniforms.long(), seen)
     shares = drawn.tokens.bincount(minlength=400) / draws
     assert ((shares - expected).abs() <= 5 * (expected / draws).sqrt() + 3 / draws).all()

@@ -160,3 +160,10 @@ def test_tools_and_training_give_the_same_with_drafts(make_agent, weights_of, co
 def test_a_draft_length_that_cannot_be_used_is_refused(options):
     with pytest.raises(ValueError, match="speculative_tokens"):
         GRPOConfig(**options)
+
+
+def test_a_poor_draft_is_given_up_where_its_tokens_would_choose_more_experts():
+    dense = Speculation(None, costs=SweepCosts(200, 12_000, overlaps=True), acceptance=0.1)
+    sparse = replace(dense, costs=replace(dense.costs, expert_share=0.95, chosen_share=2 / 64))
+    assert (0 < dense.expected_length(4) <= 2, sparse.expected_length(4)) == (True, 0)
+    assert sparse.expected_length(256) > 0  # These rows choose every expert anyway.

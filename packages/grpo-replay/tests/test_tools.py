@@ -237,8 +237,9 @@ def test_an_oom_calls_no_tool_again_and_changes_no_token(make_agent, agents, mon
         """
         return calls.append(a) or a + b
 
-    expected, count = sample(make_agent(tools=[add])), len(calls)
-    trainer, steps, decode = make_agent(tools=[add]), iter(range(10**6)), ModelRunner.decode
+    options = {"tools": [add], "max_completion_length": 200}  # A quarter of this cache holds any of the rollouts.
+    expected, count = sample(make_agent(**options)), len(calls)
+    trainer, steps, decode = make_agent(**options), iter(range(10**6)), ModelRunner.decode
 
     def failing(*arguments):
         if next(steps) in (3, 7):

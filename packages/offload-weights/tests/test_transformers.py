@@ -300,7 +300,8 @@ def test_a_gpu_streams_from_pinned_memory_as_far_as_the_host_has_room(
     sources = [weight._binding.weight.source for weight in model.model.layers.parameters()]
     assert {source.runs[0].backing.is_pinned for source in sources} == pinned
     assert (
-        sum(source.stored_bytes(0, source.numel) for source in sources if source.runs[0].backing.is_pinned) <= free / 2
+        sum(source.stored_bytes(0, source.numel) for source in sources if source.runs[0].backing.is_pinned)
+        <= 0.4 * free
     )
     assert {(target.dtype, source.dtype) for target, source in copies if source.is_cpu} == {(torch.bfloat16,) * 2}
 

@@ -159,7 +159,13 @@ class Episode:
 
 
 class RolloutEngine(Protocol):
-    """Generates completions from token ids."""
+    """Generates completions from token ids.
+
+    Attributes:
+        draws_by_quantile: Whether our own sampler uses the inverse CDF. A run that began with that goes on with it.
+    """
+
+    draws_by_quantile: bool = False
 
     def run(self, groups: Sequence[Sequence[Episode]], seed: int, first: int = 0) -> list[list[Completion]]:
         """Run each episode to its end. The same weights, seed and replies give the same completions.

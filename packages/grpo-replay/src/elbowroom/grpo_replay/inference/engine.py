@@ -66,7 +66,7 @@ class LocalEngine(RolloutEngine):
         speculation: Speculation | None = None,
         counts: Counter[str] | None = None,
     ) -> None:
-        self._counts = counts
+        self._counts = Counter[str]() if counts is None else counts
         self._policy, self._oom_retry = policy, oom_retry or OomRetry("A rollout")
         self.sampling, self._decode, self._cache_bytes = sampling, decode, cache_bytes
         self._is_planned = cache_bytes is not None
@@ -106,12 +106,12 @@ class LocalEngine(RolloutEngine):
     def session(self, requests: Sequence[Request], max_rows: int) -> Iterator[Session]:
         """Allocate a KV cache for these requests, and submit them. It is given back at the end of the block."""
         policy, layout, sampling = self._policy, self._layout, self.sampling
-        sampler = Sampler(sampling, policy.head.out_features, policy.device)
+        sampler = Sampler(sampling, policy.head.out_features, policy.device, self.draws_by_quantile)
         stop_rule = StopRule(sampling.stop_ids, sampling.stop_strings, sampling.min_tokens, self._decode)
         longest, limit = max(len(request.prompt) + request.room for request in requests), policy.sharing.longest
         session: Session
         if layout is None or longest > (limit or longest):
-            session = StaticSession(policy, self._cache_use, max_rows, sampler, stop_rule)
+            session = StaticSession(policy, self._cache_use, max_rows, sampler, stop_rule, self._counts)
             for request in requests:
                 session.submit(request)
             with policy.running(training=False), torch.no_grad(), policy.hardware.autocast():
@@ -213,6 +213,8 @@ class LocalEngine(RolloutEngine):
             return None, None
         if wanted.draft_bytes and (draft_model := DraftModel(self._policy, wanted.draft_bytes)).fits:
             return wanted, draft_model
+        if wanted.draft_bytes:
+            logger.warning("The draft's copy is larger than was planned, so drafts are looked up in the text instead.")
         return Speculation(wanted.tokens, costs=replace(wanted.costs, draft_step=0, draft_row=0)), None
 
     def _probe_graphs(self) -> torch.cuda.Stream | None:

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..model.forward.attention import Scoring, suits_triton
@@ -81,7 +83,13 @@ class ModelRunner:
 
     def decode(self, batch: DecodeBatch) -> Tensor:
         """Add each row's newest token to the cache, and return the logits for the next, [rows, vocabulary]."""
-        inputs = self._decode_inputs(batch, stores_first=False)
+        layers = zip(self._kernels, self._pools, strict=True)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            kernel, pool = next(layers)
+            return kernel(query.squeeze(2), key.squeeze(2), value.squeeze(2), scoring, pool, batch).unsqueeze(1)
+
+        inputs = self._decode_inputs(batch, attend)
         if self._states is not None:
             inputs[self._layout.keyword] = states = self._states.read(batch.slots)
         logits: Tensor = self._model(**inputs, return_dict=True).logits[:, -1]
@@ -89,25 +97,30 @@ class ModelRunner:
             self._states.write(batch.slots * (batch.room_left > 0), states)
         return logits.to(self._device)
 
-    def verify(self, batch: DecodeBatch) -> Tensor:
-        """Add the tokens of a batch that has drafts to the cache, and return their hidden states, [rows, width]."""
-        inputs = self._decode_inputs(batch, stores_first=True)
-        return self._head.run(self._model, lambda hidden: hidden[:1], **inputs)[0][:, -1]
+    def verify(self, batch: DecodeBatch, chunks: Sequence[Chunk]) -> Tensor:
+        """Add each chunk's tokens to the cache, and return their hidden states, [tokens, width].
+
+        `batch` has a row for each of those tokens, so that the decode kernels can take them.
+        """
+        layers, sizes = zip(self._kernels, self._pools, strict=True), [len(chunk.token_ids) for chunk in chunks]
+        by_window = cache(lambda window: [PrefillAttention([chunk], window, self._device) for chunk in chunks])
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            kernel, pool = next(layers)
+            if kernel is gathering_attention:  # That would copy a row's whole cache for each of its tokens.
+                parts = (tensor.transpose(0, 2).split(sizes, 2) for tensor in (query, key, value))
+                by_chunk = zip(by_window(scoring.window), *parts, strict=True)
+                return torch.cat([attention(q, k, v, scoring, pool)[0] for attention, q, k, v in by_chunk])[:, None]
+            store_new_tokens(key := key.squeeze(2), value := value.squeeze(2), scoring, pool, batch)
+            return kernel(query.squeeze(2), key, value, scoring, pool, batch).unsqueeze(1)
+
+        return self._head.run(self._model, lambda hidden: hidden[:1], **self._decode_inputs(batch, attend))[0][:, -1]
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._head(hidden)
         return logits.to(self._device)
 
-    def _decode_inputs(self, batch: DecodeBatch, stores_first: bool) -> dict[str, Any]:
-        """With `stores_first`, a row sees the tokens that other rows of the batch add to its suffix."""
-        layers = zip(self._kernels, self._pools, strict=True)
-
-        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            (kernel, pool), key, value = next(layers), key.squeeze(2), value.squeeze(2)
-            if stores_first:
-                store_new_tokens(key, value, scoring, pool, batch)
-            return kernel(query.squeeze(2), key, value, scoring, pool, batch).unsqueeze(1)
-
+    def _decode_inputs(self, batch: DecodeBatch, attend: Any) -> dict[str, Any]:
         return self._inputs(batch.tokens[:, None], (batch.first_positions + batch.lengths)[:, None], attend)
 
     def _inputs(self, tokens: Tensor, positions: Tensor, attention: Any) -> dict[str, Any]:

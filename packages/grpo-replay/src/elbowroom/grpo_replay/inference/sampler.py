@@ -1,21 +1,18 @@
 """Drawing one token for each row of logits."""
 
-import random
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..config.settings import SamplingSettings
 from ..errors import InputError
 from ..model.forward.logprobs import entropy_of, probs_of, scaled_log_softmax
 from ..model.uploads import upload
+from .drawing import at_quantile, gumbel_max, log_uniforms_of, noise_salts
 
-_GROUP = 128
-_MIXERS = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64  # These are SplitMix64's multipliers, as int64.
 _ALWAYS = 2**62
 _TINY = 1e-20
 _NUCLEUS_GUESS = 256  # Top-p looks among this many tokens before it sorts the whole vocabulary.
@@ -114,11 +111,13 @@ class Draw(NamedTuple):
 class Sampler:
     """Draws tokens on a device. On a GPU the host never waits for it, so a CUDA graph can hold it.
 
+    It uses Gumbel noise, or with `by_quantile` the inverse CDF.
+
     Attributes:
         is_stop: Whether each token of the vocabulary is a stop token.
     """
 
-    def __init__(self, sampling: Sampling, vocabulary: int, device: torch.device) -> None:
+    def __init__(self, sampling: Sampling, vocabulary: int, device: torch.device, by_quantile: bool = False) -> None:
         self._sampling, self._device = sampling, device
         stop_ids = [token for token in sampling.stop_ids if token < vocabulary]
         self.is_stop = torch.zeros(vocabulary, dtype=torch.bool, device=device)
@@ -128,8 +127,7 @@ class Sampler:
         bans |= dict.fromkeys(stop_ids if sampling.min_tokens else (), sampling.min_tokens)
         bans |= dict.fromkeys(sampling.suppressed_ids, _ALWAYS)
         self._banned, self._banned_until = upload(list(bans), device), upload(list(bans.values()), device)
-        rng = random.Random(0)
-        self._salts = upload([rng.getrandbits(63) for _ in range(_GROUP + -(-vocabulary // _GROUP))], device)
+        self._salts = None if by_quantile else upload(noise_salts(vocabulary), device)
 
     def new_seen(self, rows: int) -> Tensor | None:
         """Return a mask of [rows, vocabulary] for the repetition penalty, or None if there is no penalty."""
@@ -168,8 +166,10 @@ class Sampler:
             del adjusted
         if sampling.greedy:
             tokens = weights.argmax(-1, True)
+        elif self._salts is None:
+            tokens = at_quantile(_truncated(weights, sampling), uniforms)
         else:
-            tokens = _gumbel_max(_truncated(weights, sampling), _log_uniforms(uniforms, self._salts))
+            tokens = gumbel_max(_truncated(weights, sampling), log_uniforms_of(uniforms, self._salts))
         return Draw(tokens[:, 0], logps.gather(1, tokens)[:, 0], entropy)
 
 
@@ -179,28 +179,6 @@ def _entropy(probs: Tensor, logps: Tensor) -> Tensor:
     if is_plain and not (entropy := -torch.stack(list(map(torch.dot, probs, logps)))).isnan().any():
         return entropy
     return entropy_of(probs, logps)
-
-
-def _log_uniforms(uniforms: Tensor, salts: Tensor) -> Tensor:
-    """Hash each row's number with each salt, and return the logarithms of uniform numbers, [rows, salts]."""
-    bits = (uniforms.view(torch.int64)[:, None] ^ salts).mul_(_MIXERS[0])
-    bits = bits.bitwise_xor_(bits >> 32).mul_(_MIXERS[1])
-    return bits.double().mul_(2.0**-64).add_(0.5).log_()
-
-
-def _gumbel_max(weights: Tensor, log_uniforms: Tensor) -> Tensor:
-    """Draw a token in proportion to each row's weights, [rows, 1].
-
-    It draws a group of tokens and then one of those, as noise for a whole vocabulary is slow. With the same noise, a
-    draft of nearly the same weights draws the same token: 98% of the time at 8 bits, against 89% by the inverse CDF.
-    """
-    rows, vocabulary = weights.shape
-    groups = (F.pad(weights, (0, -vocabulary % _GROUP)) if vocabulary % _GROUP else weights).view(rows, -1, _GROUP)
-    # The least weight / log(u) is the greatest log(weight) - log(-log(u)), which is Gumbel's.
-    group = (groups.sum(-1) / log_uniforms[:, _GROUP:]).argmin(-1, True)
-    members = groups.gather(1, group[..., None].expand(-1, -1, _GROUP))[:, 0]
-    tokens = (members / log_uniforms[:, :_GROUP]).argmin(-1, True).add_(group, alpha=_GROUP)
-    return tokens.clamp_(max=vocabulary - 1)  # The clamp matters only where the logits hold a NaN.
 
 
 def _truncated(probs: Tensor, sampling: Sampling) -> Tensor:

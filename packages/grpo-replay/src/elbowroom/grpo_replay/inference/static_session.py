@@ -1,5 +1,6 @@
 """Rollouts for a model that cannot use the paged KV cache. It decodes with its own cache, in static batches."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +29,10 @@ class CacheUse:
 class StaticSession:
     """A `Session` whose batches of up to `max_rows` each run to their end. A paused request is read again."""
 
-    def __init__(self, policy: Policy, use: CacheUse, max_rows: int, sampler: Sampler, stop_rule: StopRule) -> None:
+    def __init__(
+        self, policy: Policy, use: CacheUse, max_rows: int, sampler: Sampler, stop_rule: StopRule, counts: Counter[str]
+    ) -> None:
+        self._counts = counts  # This is as for `PagedSession`.
         self._policy, self._use, self._max_rows = policy, use, max_rows
         self._sampler, self._stop_rule = sampler, stop_rule
         self._waiting: list[Request] = []
@@ -56,7 +60,7 @@ class StaticSession:
         turn_lengths = torch.tensor([row.turn_length for row in rows], device=device)
         drawn = self._sampler.draw(logits.to(device), uniforms, turn_lengths, self._seen)
         for row, draw in zip(rows, drawn.stacked().tolist(), strict=True):
-            self._stop_rule.record(row, [draw])
+            self._counts.update(tokens=self._stop_rule.record(row, [draw]), sweeps=1)
 
         kept = [index for index, row in enumerate(rows) if not row.is_done]
         self._running, self._decoder = [rows[index] for index in kept], decoder if kept else None

@@ -65,7 +65,7 @@ def streamed_from_files(workload: Workload, strategy: MemoryStrategy) -> int:
     is_in_files = frozen.is_read_in_place or frozen.is_fp8 or workload.settings.offload_dir is not None
     if not (workload.profile.is_adapted and is_in_files) or strategy.weight_budget is None:
         return 0
-    return max(frozen.total - strategy.weight_budget + strategy.draft_bytes, 0)
+    return int(max(frozen.total - strategy.weight_budget + strategy.draft_bytes, 0) * frozen.link_share)
 
 
 def _stores(workload: Workload, strategy: MemoryStrategy) -> list[dict[str, int]]:

@@ -7,12 +7,12 @@ from ..config.cards import Card
 from ..inference.speculation.length import tokens_per_sweep
 from .below import optimizer_states, place_below, streamed_from_files
 from .plan import MemoryStrategy, Workload
-from .timing import DRAFT_READS, LAYER_LAUNCHES, speculation, streamed_share
+from .timing import DRAFT_READS, LAYER_LAUNCHES, draft_launch_seconds, speculation, streamed_share
 from .update_footprint import UpdateFootprint
 
 # These are the shares of the peak rates that training is assumed to reach, and the host's rates in bytes a second.
 _COMPUTE_SHARE, _BANDWIDTH_SHARE = 0.45, 0.7
-_HOST_RATE, _DISK_RATE = 10e9, 2e9
+_HOST_RATE, DISK_RATE = 10e9, 2e9
 
 Seconds = dict[str, dict[str, float]]
 
@@ -24,23 +24,25 @@ def step_seconds(workload: Workload, strategy: MemoryStrategy, card: Card) -> Se
     uncached = streamed_from_files(workload, strategy) - below.host.get("page cache", 0)
     flops = 1e12 * _COMPUTE_SHARE * (card.half_tflops if profile.itemsize == 2 else card.single_tflops)
     used = weights.total - weights.table + workload.on_device(strategy).profile.trainable_bytes * profile.itemsize // 4
+    drafting = speculation(workload, strategy)
     seconds: Seconds = defaultdict(lambda: defaultdict(float))
 
     def transfer(size: float, part: str) -> dict[str, float]:
         if on_disk.get(part):
-            return {"the disk": size / _DISK_RATE}
+            return {"the disk": size / DISK_RATE}
         return {"the PCIe link": size / (1e9 * card.link_rate)}
 
     def sweep(
         phase: str, count: float, tokens: float, cache: float = 0, others: dict[str, float] | None = None
     ) -> None:
         """Add passes through the layers. Copies run beside compute, so each takes as long as its slowest part."""
+        needed = drafting.costs.streamed_share(tokens) if phase == "rollout" else 1
         times = {
             "compute": 2 * profile.multiplied_weights * tokens / flops,
             "GPU memory bandwidth": (used + cache) / (1e9 * _BANDWIDTH_SHARE * card.memory_rate),
-            **transfer(used * streamed_share(weights, strategy), "weights"),
+            **transfer(needed * used * weights.link_share * streamed_share(weights, strategy), "weights"),
         }
-        times["the disk"] = times.get("the disk", 0) + uncached / _DISK_RATE
+        times["the disk"] = times.get("the disk", 0) + needed * uncached / DISK_RATE
         for name, time in (others or {}).items():
             times[name] = times.get(name, 0) + time
         bound = max(times, key=times.__getitem__)
@@ -54,12 +56,12 @@ def step_seconds(workload: Workload, strategy: MemoryStrategy, card: Card) -> Se
     if not settings.use_vllm:
         sweep("rollout", math.ceil(workload.rows / rows), prefill)
         launches = {"Python": 0 if has_graphs else LAYER_LAUNCHES * profile.layers}
-        length = (drafting := speculation(workload, strategy)).expected_length(running)
+        length = drafting.expected_length(running)
         count = workload.rows / running * workload.completion_tokens / tokens_per_sweep(length, drafting.acceptance)
         sweep("rollout", count, running * (length + 1), running * row_cache, launches)
         if strategy.draft_bits:
             read = used * DRAFT_READS[strategy.draft_bits] + running * row_cache
-            step = max(read / (1e9 * _BANDWIDTH_SHARE * card.memory_rate), launches["Python"])
+            step = max(read / (1e9 * _BANDWIDTH_SHARE * card.memory_rate), draft_launch_seconds(workload, strategy))
             seconds["rollout"]["the draft"] += count * length * step
 
     batches = math.ceil(workload.rows / completions) * settings.batches.num_iterations
@@ -68,7 +70,7 @@ def step_seconds(workload: Workload, strategy: MemoryStrategy, card: Card) -> Se
     sweep("update", batches, tokens, others=transfer(moved, "activations"))
     backward = transfer(moved, "activations")
     if workload.streams_trainable(strategy):
-        name, rate = ("the disk", _DISK_RATE) if on_disk.get("gradients") else ("the host's CPU", _HOST_RATE)
+        name, rate = ("the disk", DISK_RATE) if on_disk.get("gradients") else ("the host's CPU", _HOST_RATE)
         backward[name] = backward.get(name, 0) + 2 * profile.trainable_bytes / rate
     sweep("update", batches, tokens * (1 if profile.is_adapted else 2), others=backward)
 
@@ -77,7 +79,7 @@ def step_seconds(workload: Workload, strategy: MemoryStrategy, card: Card) -> Se
     touched *= float(settings.batches.steps_per_generation_batch)
     name, rate = "GPU memory bandwidth", 1e9 * _BANDWIDTH_SHARE * card.memory_rate
     if strategy.offload_optimizer:
-        name, rate = ("the disk", _DISK_RATE) if on_disk.get("optimiser state") else ("the host's CPU", _HOST_RATE)
+        name, rate = ("the disk", DISK_RATE) if on_disk.get("optimiser state") else ("the host's CPU", _HOST_RATE)
     seconds["optimiser"][name] += touched / rate
     steps = float(settings.batches.steps_per_generation_batch)
     return {

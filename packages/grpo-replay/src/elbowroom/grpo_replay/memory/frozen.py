@@ -25,6 +25,7 @@ class FrozenBytes:
         lasting_casts: Its copies of the head and of trainable weights, which it keeps for a whole forward pass.
         is_read_in_place: Whether streamed weights come straight from the checkpoint's files.
         link_itemsize: The bytes of one weight as it crosses the link.
+        link_share: That, as a share of its bytes on the device.
     """
 
     total: int
@@ -38,6 +39,7 @@ class FrozenBytes:
     can_stream: bool
     is_read_in_place: bool = False
     link_itemsize: int = 2
+    link_share: float = 1.0
 
 
 def measure_frozen(
@@ -84,7 +86,7 @@ def measure_frozen(
     multiplied = [weight for weight in multiplied if not (with_trainable and weight.requires_grad)]
     casts = {id(weight): weight.numel() * mixed.itemsize for weight in multiplied if mixed and weight.dtype != mixed}
     saved_casts = sum(casts.pop(key, 0) for key in in_layers if not weights[key].requires_grad)
-    link_itemsize = 1 if held_as == "fp8" else ((with_trainable and mixed) or model.dtype).itemsize
+    itemsize = link_itemsize = 1 if held_as == "fp8" else ((with_trainable and mixed) or model.dtype).itemsize
     if isinstance(source, ModelSpec) and is_read_in_place and not with_trainable:
         link_itemsize = min(link_itemsize, (source.config.dtype or model.dtype).itemsize)
     by_module = [module.parameters(recurse=False) for module in model.modules()]
@@ -100,6 +102,7 @@ def measure_frozen(
         can_stream=can_stream,
         is_read_in_place=is_read_in_place,
         link_itemsize=link_itemsize,
+        link_share=link_itemsize / itemsize,
     )
 
 

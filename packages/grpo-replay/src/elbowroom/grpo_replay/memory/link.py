@@ -33,9 +33,9 @@ def measure_link(source: ModelSpec | nn.Module, settings: MemorySettings, hardwa
     rates, place = (import_sibling(f"offload_weights.tiers.{name}", f"`{option}`") for name in ("rates", "place"))
     budget, is_gpu = byte_count(option, getattr(settings, option)), hardware.device.type == "cuda"
     rate = rates.gpu_link_rate(hardware.device) if is_gpu else math.inf
-    # A GPU's resident weights need no page cache. A CPU's budget takes from it, but holds no more than the weights.
+    # Beside a draft, nearly all weights are streamed. A CPU's budget takes from the page cache too.
     stored, free = _stored_bytes(source), place.available_host_memory() or psutil.virtual_memory().available
-    if stored + (-budget if is_gpu else min(budget, stored)) > free:
+    if stored + (0 if is_gpu else min(budget, stored)) > free:
         rate = min(rate, rates.disk_rate(_checkpoint_file(source) or Path(offload_folder(settings)).expanduser()))
     rate = min(hardware.ranks.gather(rate))
     # Rounding makes it unlikely that noise in the measurement changes a plan.

@@ -13,6 +13,7 @@ from ..config.settings import HardwareSettings
 from ..distributed.ranks import Ranks
 from ..errors import InputError
 from ..model.hardware import Hardware, choose_hardware
+from .estimate import DISK_RATE
 from .gpu_usage import USUAL_OVERHEAD, expected_overhead
 from .plan import Workload
 from .siblings import import_sibling
@@ -47,10 +48,16 @@ class OtherMachine:
         if self.card is None:
             return workload
         size, draft = int(self.card.gib * 2**30), workload.profile.draft
+        weights = workload.profile.streamable
+        is_on_disk = (
+            self.host_bytes is not None and weights.total * weights.link_share > self.host_bytes - _HOST_PROCESS
+        )
         if draft and not self.card.has_bf16:  # The 4-bit kernel came with bf16.
             draft = replace(draft, by_bits={bits: size for bits, size in draft.by_bits.items() if bits != 4})
         workload = replace(
-            workload, link_rate=1e9 * self.card.link_rate, profile=replace(workload.profile, draft=draft)
+            workload,
+            link_rate=DISK_RATE if is_on_disk else 1e9 * self.card.link_rate,
+            profile=replace(workload.profile, draft=draft),
         )
         return replace(workload, held_bytes=USUAL_OVERHEAD, device_bytes=size, host_held_bytes=_HOST_PROCESS).with_vllm(
             size

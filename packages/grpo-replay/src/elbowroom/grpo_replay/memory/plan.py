@@ -45,6 +45,14 @@ class MemoryStrategy:
     draft_bits: int | None = None
     draft_bytes: int = 0
 
+    @property
+    def draft_text(self) -> str | None:
+        """How tokens are drafted, in words, or None if they are not."""
+        if self.speculative_tokens == 0:
+            return None
+        source = f"a copy of {size_text(self.draft_bytes)} in {self.draft_bits} bits" if self.draft_bits else "lookup"
+        return f"{self.speculative_tokens or 'an adaptive number of'} tokens, by {source}"
+
     @classmethod
     def from_settings(cls, settings: MemorySettings) -> "MemoryStrategy":
         """Return the strategy that the user's options give, with no planning. Refuse those that do not go together."""
@@ -231,10 +239,7 @@ class Plan:
             "weight_budget": "all resident" if strategy.weight_budget is None else size_text(strategy.weight_budget),
         }
         shown["kv_cache_bytes"] = size_text(strategy.kv_cache_bytes) if strategy.kv_cache_bytes else None
-        shown["speculative_tokens"] = (
-            "adaptive" if strategy.speculative_tokens is None else strategy.speculative_tokens or None
-        )
-        shown["draft_bytes"] = size_text(strategy.draft_bytes) if strategy.draft_bytes else None
+        shown |= {"speculative_tokens": None, "draft_bits": None, "draft_bytes": None, "draft": strategy.draft_text}
         chosen = (f"  {name:28}{value}" for name, value in shown.items() if value is not None)
         lines = ["Strategy:", *chosen, "Predicted memory:"]
         lines += [f"  {name:28}{size_text(size)}" for name, size in self.parts.items() if size]

@@ -9,7 +9,7 @@ from typing import NoReturn
 from ..config.sizes import byte_count, size_text
 from ..errors import InputError
 from .below import place_below
-from .drafting import draft_choices, lacks_wanted_copy, with_draft_size
+from .draft_choices import draft_choices, lacks_wanted_copy, with_draft_size
 from .footprint import gpu_fragmentation, kept_by_allocator, memory_by_phase
 from .plan import MemoryStrategy, Plan, Workload, halves
 from .timing import step_time

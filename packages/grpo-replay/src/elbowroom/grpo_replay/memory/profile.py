@@ -24,13 +24,27 @@ from ..model.loading.quantization import quantized_format, stored_quantization
 from ..model.loading.spec import ModelSpec
 from ..model.private_api import attention_implementation
 from ..model.towers import language_model
-from .draft import DraftBytes, measure_draft
+from .draft_sizes import DraftBytes, measure_draft
 from .frozen import FrozenBytes, measure_frozen
 from .meta_model import build_meta_model
 from .tower import TowerProfile, profile_tower
 from .trace import CacheBytes, SavedBytes, trace
 
 _FP8 = {"quant_method": "fp8"}
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture's experts: how many a layer has, how many a token chooses, and their share of the layers' weights."""
+
+    count: int
+    per_token: int
+    weight_share: float
+
+    @property
+    def sparsity(self) -> float:
+        """The layers' weights, as a multiple of those that one token is multiplied by."""
+        return 1 / (1 - self.weight_share * (1 - self.per_token / self.count))
 
 
 @dataclass(frozen=True)
@@ -90,6 +104,7 @@ class ModelProfile:
     tower: TowerProfile | None = None
     all_weights: FrozenBytes | None = None
     multiplied_weights: int = 0
+    experts: Experts | None = None
     draft: DraftBytes | None = None
     draft_in_fp8: DraftBytes | None = None
 
@@ -170,6 +185,7 @@ def profile_model(
         tower=profile_tower(model) if settings.loading.has_images else None,
         all_weights=all_weights,
         multiplied_weights=_multiplied_weights(decoder, experts_per_token) + head.numel(),
+        experts=_experts(decoder, experts_per_token),
         draft=draft,
         draft_in_fp8=draft_in_fp8,
     )
@@ -182,6 +198,14 @@ def _multiplied_weights(decoder: nn.Module, experts_per_token: int) -> int:
         for weight in () if isinstance(module, nn.Embedding) else module.parameters(recurse=False):
             count += weight[0].numel() * experts_per_token if module in stacks else weight.numel()
     return count
+
+
+def _experts(decoder: nn.Module, per_token: int) -> Experts | None:
+    if not (stacks := stacked_experts(decoder)):
+        return None
+    in_layers = (module for module in decoder.modules() if not isinstance(module, nn.Embedding))
+    total, in_stacks = (sum(w.numel() for m in modules for w in m.parameters(False)) for modules in (in_layers, stacks))
+    return Experts(count := len(stacks[0].down_proj), min(max(per_token, 1), count), in_stacks / total)
 
 
 def _largest(model: Any, setting: str) -> int:

@@ -31,6 +31,7 @@ _GPU = _Costs(read=200, stream=12000, offloading=2.6, spill=60_000, optimizer=40
 _GPU_LINK_RATE = 25e9  # A GPU's costs are for this many bytes a second, and for weights of 2 bytes.
 _GPU_FLOPS, _THREAD_FLOPS = 300e12, 75e9
 LAYER_LAUNCHES = 4e-4  # Without CUDA graphs, Python takes this many seconds to launch a layer's kernels.
+_EXPERT_LAUNCHES = 8e-5
 # A draft's step on a GPU reads this multiple of the true weights' bytes. In 8 bits it widens each matrix first.
 DRAFT_READS = {4: 0.35, 8: 2.5}
 _CPU_DRAFT_STEP = 12  # With 1 for each row, this was measured on SmolLM2-360M.
@@ -70,17 +71,33 @@ def speculation(workload: Workload, strategy: MemoryStrategy) -> Speculation:
     profile, costs, bits = workload.profile, _costs(workload), strategy.draft_bits
     share = streamed_share(workload.on_device(strategy).profile.frozen, strategy)
     sweep = SweepCosts(costs.read, costs.stream * share, overlaps=workload.is_gpu)
+    # A token reads its row's cache as a sweep reads the weights: once to be checked, and once more if a copy drafts it.
+    row_cache = sum(
+        size * min(workload.completion_tokens / 2, window or math.inf) for window, size in profile.token_bytes.items()
+    )
+    sweep = replace(sweep, attention=costs.read * row_cache / profile.streamable.total * (2 if bits else 1))
+    if (experts := profile.experts) and workload.is_paged:
+        sweep = replace(sweep, expert_share=experts.weight_share, chosen_share=experts.per_token / experts.count)
     if bits and workload.is_gpu:
-        launches = LAYER_LAUNCHES * profile.layers * _GPU_FLOPS / (2 * profile.multiplied_weights)
+        launches = draft_launch_seconds(workload, strategy) * _GPU_FLOPS / (2 * profile.multiplied_weights)
         sweep = replace(sweep, draft_step=max(costs.read * DRAFT_READS[bits], launches), draft_row=1)
     elif bits:
         sweep = replace(sweep, draft_step=_CPU_DRAFT_STEP, draft_row=1)
     return Speculation(strategy.speculative_tokens, strategy.draft_bytes, sweep, _ACCEPTANCE[bits])
 
 
+def draft_launch_seconds(workload: Workload, strategy: MemoryStrategy) -> float:
+    """Return the time that Python takes to launch a draft's step on a GPU. It goes through the experts one by one."""
+    experts, rows = workload.profile.experts, workload.rollout_batch(strategy)[0]
+    chosen = min(experts.count, rows * experts.per_token) if experts else 0
+    return workload.profile.layers * (LAYER_LAUNCHES + chosen * _EXPERT_LAUNCHES)
+
+
 def _costs(workload: Workload) -> _Costs:
     """Return the device's costs at the rate of its link."""
-    itemsize, rate = workload.profile.streamable.link_itemsize, workload.link_rate
+    itemsize, rate = float(workload.profile.streamable.link_itemsize), workload.link_rate
+    if workload.profile.experts:  # The unit of time is for the weights that one token is multiplied by.
+        itemsize *= workload.profile.experts.sparsity
     if not workload.is_gpu:
         from_disk = 0 if rate is None else itemsize / rate * workload.threads * _THREAD_FLOPS / 2
         return _CPU._replace(stream=_CPU.stream + from_disk)

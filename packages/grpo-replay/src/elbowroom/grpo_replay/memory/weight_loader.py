@@ -1,5 +1,6 @@
 """Holding the base model in less memory: quantized to FP8, or streamed to the device layer by layer."""
 
+import logging
 import os
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -7,14 +8,17 @@ from typing import Any
 from torch import Tensor
 
 from ..config.settings import MemorySettings
+from ..config.sizes import size_text
 from ..model.architecture import is_quantized, unwrapped
 from ..model.forward.float32_head import exact_copy
 from ..model.hardware import Hardware
 from ..model.loading.spec import ModelSpec
 from ..model.towers import tower_names
 from ..model.weights import trainable
-from .draft import DraftBytes
+from .draft_sizes import DraftBytes
 from .siblings import import_sibling
+
+logger = logging.getLogger(__name__)
 
 _NO_LIMIT = 2**62
 
@@ -94,7 +98,11 @@ class WeightLoader:
         """Return the head's weight in its checkpoint's dtype, if a draft has taken its room in float32."""
         if self._draft is None or self._draft.head_dtype is None:
             return None
-        return exact_copy(unwrapped(model).get_output_embeddings().weight, self._draft.head_dtype)
+        copy = exact_copy(unwrapped(model).get_output_embeddings().weight, self._draft.head_dtype)
+        if copy.dtype != self._draft.head_dtype:
+            message = "The model's config says %s, and its head is stored in more bits. That takes %s over the budget."
+            logger.warning(message, self._draft.head_dtype, size_text(self._draft.narrow_head))
+        return copy
 
     def take_back_draft_bytes(self, model: Any) -> None:
         """Give the true weights the room of a draft that the engine turned out not to use."""

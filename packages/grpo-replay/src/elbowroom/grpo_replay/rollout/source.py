@@ -55,6 +55,8 @@ class GroupSource:
         self._requested = 0
         self._prefetch_depth = 0
         self._last_images: list[Images] = []
+        self._engine = collector.runner.engine
+        self._engine.draws_by_quantile = False
 
     def collect(self, state: Any) -> tuple[list[Group], GenerationBatch | None, Metrics]:
         """Return the next groups to train on, what was newly sampled for them if anything, and metrics of replay."""
@@ -72,6 +74,7 @@ class GroupSource:
         """A batch that is still being sampled is stored as its prompts, and is sampled again after resuming."""
         requests = {"ordered": self._requested, "orders": [(r.prompts, r.number) for r in self._requests]}
         choice = self._rerolls.state_dict() | self._skipper.state_dict()
+        requests["draws_by_quantile"] = self._engine.draws_by_quantile
         return requests | self._feed.state_dict() | choice | self._replay.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -85,7 +88,7 @@ class GroupSource:
                 raise InputError("`train_dataset` or the tokenizer gives other prompts than in the checkpoint's run.")
             return replace(prompt, row=rows[prompt.serial])
 
-        self._requested = state["ordered"]
+        self._requested, self._engine.draws_by_quantile = state["ordered"], state.get("draws_by_quantile", True)
         self._requests = deque(_Request(list(map(with_row, prompts)), number) for prompts, number in state["orders"])
         self._rerolls.load_state_dict({"rerolls": [(due, with_row(prompt)) for due, prompt in state["rerolls"]]})
         self._skipper.load_state_dict(state)

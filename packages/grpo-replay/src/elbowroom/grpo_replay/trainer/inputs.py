@@ -116,7 +116,8 @@ class Inputs:
         if args.memory_budget is not None:
             free_unused_memory()
         rate = None if other else measure_link(source, self.memory, hardware)
-        may_draft = args.speculative_tokens if args.speculative_tokens is not None else rate and not args.use_vllm
+        has_slow_link = rate is not None and not args.use_vllm
+        may_draft = has_slow_link if args.speculative_tokens is None else args.speculative_tokens > 0
         is_described = to_plan or (args.weight_budget is not None and may_draft)
         self.workload = self._workload(args, peft_config, size, rate) if is_described else None
 

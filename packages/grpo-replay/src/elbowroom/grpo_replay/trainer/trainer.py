@@ -383,6 +383,8 @@ class GRPOTrainer(ScriptHelpers):
         """Run the loop between its callbacks, and log and return the metrics of the whole run."""
         if self._memory.plan is not None:
             self._print(str(self._memory.plan))
+        elif draft := self._memory.strategy.draft_text:
+            self._print(f"Rollouts draft {draft}.")
         self._notify("on_train_begin")
         if resumed is not None:
             self._print(f"Resuming from {loop.checkpoints.last_folder}.")

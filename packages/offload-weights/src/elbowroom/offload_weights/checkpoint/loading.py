@@ -52,7 +52,7 @@ def load_streamed(
         dtype: The dtype to compute in. The default is the checkpoint's, or float32 on a CPU without instructions for
             that dtype. "auto" always means the checkpoint's.
         offload_dir: The folder for weights that are edited or converted. The default is a temporary folder. Without
-            it, a GPU's streamed weights are copied to pinned memory, up to half of the host's free memory.
+            it, a GPU's streamed weights are copied to pinned memory, up to 40% of the host's free memory.
         model_class: A transformers model class or Auto class. The default is the class that the config names.
         subfolder: The folder within `name_or_path` that holds the checkpoint.
         idle: The names of modules that are not expected to run. See `stream_weights`.

@@ -1,5 +1,7 @@
 """Applying a plan to an inventory: which weights stay on the device, and which store takes the others."""
 
+import os
+
 import torch
 
 from ..files import StrPath
@@ -10,7 +12,8 @@ from ..tiers.stores import MemoryStore, Store, store_below
 from .inventory import Candidate, Inventory
 from .plan import DEPTH, Plan, make_plan, min_budget, min_prefetch_budget
 
-_PINNED_SHARE = 0.5  # Copies of a checkpoint's weights take at most this share of the free host memory.
+# A machine's ranks together pin at most this share of its free memory. Offloaded activations may take half of it.
+_PINNED_SHARE = 0.4
 
 
 def checked_plan(inventory: Inventory, budget: int | str | None, depth: int = DEPTH) -> tuple[Plan, int]:
@@ -50,7 +53,10 @@ def training_store(
 
 def pin_sources(streamed: list[Candidate]) -> None:
     """Copy frozen weights from their files to pinned memory, in their stored dtypes, as far as the host has room."""
-    store, room = MemoryStore(pinned=True), (available_host_memory() or 0) * _PINNED_SHARE
+    store, room = (
+        MemoryStore(pinned=True),
+        (available_host_memory() or 0) * _PINNED_SHARE / int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+    )
     for weight in streamed:
         if weight.source is None or weight.is_trainable or weight.item.is_embedding:
             continue

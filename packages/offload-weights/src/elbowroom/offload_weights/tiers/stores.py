@@ -10,7 +10,7 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -179,6 +179,8 @@ class MemoryStore:
         if is_pinned:
             # The flag 1 is `cudaHostRegisterPortable`, which pins the memory for every GPU.
             if code := int(torch.cuda.cudart().cudaHostRegister(data.data_ptr(), data.nbytes, 1)):
+                with suppress(RuntimeError):  # CUDA would report the error at the next launch, so this one takes it.
+                    torch.ones(1, device="cuda")
                 raise MemoryError(f"Host memory could not be pinned (CUDA error {code}). Set `offload_dir` to a disk.")
             weakref.finalize(backing, _unpin, data).atexit = False
         return Run(backing, misalignment, numel, dtype)

@@ -43,7 +43,7 @@ class Matrices:
     def values(self) -> Iterator[Tensor]:
         """Yield each matrix as a plain tensor of [outputs, inputs]."""
         for stored in self.weight.unbind() if self.weight.ndim == 3 else [self.weight]:
-            # A product goes through the window of streamed weights, which prefetches the next.
+            # Unlike `clone`, multiplying by 1 loads through the window of streamed weights, which prefetches the next.
             matrix = self.layer.dequantize() if hasattr(self.layer, "dequantize") else stored * 1
             yield matrix.t() if self.is_transposed else matrix
 
@@ -60,10 +60,10 @@ def copyable_matrices(model: nn.Module) -> list[Matrices]:
 
 
 class DraftModel:
-    """Holds the copy within `limit` bytes. The smallest matrices are the first to get 8 bits in the place of 4.
+    """Holds the copy within `limit` bytes. What is spare gives 8 bits to the head, and then to the smallest matrices.
 
     Attributes:
-        fits: Whether any weight is streamed, and the limit holds a copy of all that are.
+        fits: Whether the limit holds a copy of all the streamed matrices.
     """
 
     def __init__(self, policy: Policy, limit: int) -> None:
@@ -73,8 +73,10 @@ class DraftModel:
         streamed = [found for found in streamed if found.layer is not replaced and id(found.weight) not in in_towers]
         self._policy, self._bits = policy, dict.fromkeys(streamed, 4 if has_int4_kernel(policy.device) else 8)
         spare = limit - sum(found.size(bits) for found, bits in self._bits.items())
-        self.fits = bool(streamed) and spare >= 0
-        for found in sorted(streamed, key=lambda found: found.weight.numel()):
+        self.fits = spare >= 0
+        for found in sorted(
+            streamed, key=lambda found: 0 if found.layer is policy.head.projection else found.weight.numel()
+        ):
             if (growth := found.size(8) - found.size(self._bits[found])) <= spare:
                 self._bits[found], spare = 8, spare - growth
         self._copies: dict[tuple[Any, str], list[LowBitMatrix]] = {}

@@ -7,6 +7,7 @@ MOST_DRAFTED = 32  # An adaptive draft has at most this many tokens.
 # were measured on SmolLM2-360M. A lookup depends on the task.
 ACCEPTANCE_AT_8_BITS, ACCEPTANCE_AT_4_BITS, ACCEPTANCE_OF_LOOKUP = 0.97, 0.82, 0.3
 _PRIOR_TOKENS = 16  # That guess counts as this many tested tokens.
+_NEARLY_BEST = 1.01
 _DECAY = 0.9  # With each sweep the counts fade, so a draft that has been given up is tried again.
 
 
@@ -20,6 +21,9 @@ class SweepCosts:
         overlaps: Whether the device computes while weights arrive.
         draft_step: A decode step of the low-bit copy, apart from its rows.
         draft_row: What each row adds to that.
+        attention: What a drafted token adds by reading its row's KV cache.
+        expert_share: The share of `stream` that is for experts, which are read only if a token chooses them.
+        chosen_share: The share of a layer's experts that one token chooses.
     """
 
     read: float
@@ -27,15 +31,22 @@ class SweepCosts:
     overlaps: bool
     draft_step: float = 0.0
     draft_row: float = 0.0
+    attention: float = 0.0
+    expert_share: float = 0.0
+    chosen_share: float = 1.0
 
     def sweep(self, tokens: float) -> float:
         """Return the time of the true model for this many tokens."""
-        compute = max(tokens, self.read)
-        return max(compute, self.stream) if self.overlaps else compute + self.stream + self.read / 2
+        compute, stream = max(tokens, self.read), self.stream * self.streamed_share(tokens)
+        return max(compute, stream) if self.overlaps else compute + stream + self.read / 2
+
+    def streamed_share(self, tokens: float) -> float:
+        """Return the share of the streamed weights that this many tokens need."""
+        return float(1 - self.expert_share * (1 - self.chosen_share) ** tokens)
 
     def per_token(self, rows: float, length: int, acceptance: float) -> float:
         """Return the time in which all rows gain a token, with drafts of this length."""
-        drafting = length * (self.draft_step + rows * self.draft_row)
+        drafting = length * (self.draft_step + rows * (self.draft_row + self.attention))
         return (drafting + self.sweep(rows * (length + 1))) / tokens_per_sweep(length, acceptance)
 
 
@@ -60,11 +71,13 @@ class Speculation:
     acceptance: float = ACCEPTANCE_OF_LOOKUP
 
     def expected_length(self, rows: float, acceptance: float | None = None) -> int:
-        """Return the draft length that is set, or else the one that gives tokens fastest."""
+        """Return the draft length that is set, or else the shortest that gives tokens about as fast as any."""
         if self.tokens is not None:
             return self.tokens
         share = acceptance or self.acceptance
-        return min(range(MOST_DRAFTED + 1), key=lambda length: self.costs.per_token(rows, length, share))
+        times = [self.costs.per_token(rows, length, share) for length in range(MOST_DRAFTED + 1)]
+        enough = _NEARLY_BEST * min(times)
+        return next(length for length, time in enumerate(times) if time <= enough)
 
 
 class DraftLength:

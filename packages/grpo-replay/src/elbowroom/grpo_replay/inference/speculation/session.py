@@ -15,7 +15,7 @@ from ..capacity import FEWEST_DRAWN, PREFILL_TOKENS, pages_for
 from ..decode_batch import BatchShape, DecodeBatch
 from ..paged_session import Draws, PagedSession
 from ..requests import Request
-from ..scheduler import Row
+from ..scheduler import Chunk, Row
 from .draft_model import DraftModel
 from .length import DraftLength, Speculation
 from .lookup import Lookup
@@ -40,6 +40,9 @@ class SpeculativeSession(PagedSession):
         if not (rows := self._scheduler.next_decode(1)):
             return [], []
         wanted = min(self._length.choose(len(rows)), max(self._most_checked // len(rows) - 1, 0))
+        if self._seen is not None:
+            for request, _, suffix in rows:
+                self._sampler.mark(self._seen[suffix.slot], [*request.prompt, *request.token_ids])
         length = self._scheduler.reserve(rows, wanted + 1) - 1
         drafts = self._draft(rows, [min(length, row.request.room_left - 1) for row in rows])
         draws = self._verify(rows, drafts)
@@ -73,7 +76,11 @@ class SpeculativeSession(PagedSession):
         """Run the true model over the drafts, which overwrites their keys and values. Return what each row keeps."""
         owners = [index for index, draft in enumerate(drafts) for _ in range(len(draft) + 1)]
         places = [(row, draft[:end]) for row, draft in zip(rows, drafts, strict=True) for end in range(len(draft) + 1)]
-        hidden = self._runner.verify(batch := self._batch_of(places))
+        chunks = [
+            Chunk([*row.request.last_tokens(1), *draft], row.suffix, row.prefix)
+            for row, draft in zip(rows, drafts, strict=True)
+        ]
+        hidden = self._runner.verify(batch := self._batch_of(places), chunks)
 
         # The head and the sampler take the earliest places first, and skip those after a rejected token.
         kept: list[Draws] = [[] for _ in rows]
@@ -105,7 +112,10 @@ class SpeculativeSession(PagedSession):
         return batch
 
     def _draw(self, logits: Tensor, uniforms: Tensor, turn_lengths: Tensor, places: Sequence[_Place]) -> Draws:
-        if (seen := self._sampler.new_seen(len(places))) is not None:
-            for marks, (row, draft) in zip(seen, places, strict=True):
-                self._sampler.mark(marks, [*row.request.prompt, *row.request.token_ids, *draft])
+        seen = None
+        if self._seen is not None:  # The drafts are padded with a token that the row has had.
+            width = 1 + max(len(draft) for _, draft in places)
+            drafted = [[*draft, *row.request.last_tokens(1) * (width - len(draft))] for row, draft in places]
+            seen = self._seen[upload([row.suffix.slot for row, _ in places], self._device)]
+            seen.scatter_(1, upload(drafted, self._device), True)
         return self._sampler.draw(logits, uniforms, turn_lengths, seen).stacked().tolist()

@@ -16,6 +16,7 @@ from .frozen import FrozenBytes
 
 _COVERED = 0.95  # A copy must stand for this share of the layers' weights, as a draft would stream the others.
 _WORTH_COPYING = 0.75  # A copy takes at most this share of the bytes that it stands for.
+_STREAMS_HEAD = 24  # With this many times a head's size to spare, offload-weights may make its window for the head.
 _PADDING = 2**12  # The window's slots are aligned.
 
 
@@ -45,10 +46,13 @@ class DraftBytes:
         """Return the smallest weight budget that holds a copy."""
         return self.beside + self.by_bits[bits]
 
-    def size_within(self, budget: int, bits: int, largest_module: int) -> int:
+    def size_within(self, budget: int, bits: int, weights: FrozenBytes) -> int:
         """Return the copy's part of a weight budget. The rest holds true weights, which then need no copy."""
         # A deeper window takes two more modules, and resident weights may leave the room for one unused.
-        spare, share = max(budget - self.least_budget(bits) - 3 * largest_module, 0), self.by_bits[bits] / self.layers
+        spare = budget - self.least_budget(bits) - 3 * weights.largest
+        if spare > _STREAMS_HEAD * weights.head and not self.head_modules:
+            spare -= 4 * weights.head
+        spare, share = max(spare, 0), self.by_bits[bits] / self.layers
         return max(self.by_bits[bits] - int(spare * share / (1 - share)), 0)
 
 
@@ -66,11 +70,6 @@ def measure_draft(
     if sum(found.weight.numel() for found in matrices) <= _COVERED * sum(w.numel() for w in in_layers.values()):
         return None
     layers = weights.total - weights.head - weights.table
-    sizes = {
-        bits: sum(found.size(bits) for found in matrices)
-        for bits in (8, 4)
-        if bits == 8 or has_int4_kernel(hardware.device)
-    }
     small = sum(tensor.nbytes for tensor in [*model.buffers(), *(w for w in in_layers.values() if w.ndim < 2)])
 
     head_modules: tuple[str, ...] = ()
@@ -85,11 +84,19 @@ def measure_draft(
     head_modules = (
         () if any("base_layer" in name or "original_module" in name for name in head_modules) else head_modules
     )
+    # A head that is not much larger than a layer's module may be streamed as they are, and then needs a copy too.
+    may_stream_head = weights.head <= 2 * weights.largest and not head_modules
+    copied = matrices + (copyable_matrices(head) if may_stream_head else [])
+    sizes = {
+        bits: sum(found.size(bits) for found in copied)
+        for bits in (8, 4)
+        if bits == 8 or has_int4_kernel(hardware.device)
+    }
     return DraftBytes(
         by_bits={bits: size for bits, size in sizes.items() if size <= _WORTH_COPYING * layers},
         layers=layers,
         beside=weights.head // (2 if head_modules else 1) + small + 2 * weights.largest + _PADDING,
-        largest_matrix=max(found.weight.numel() // found.count for found in matrices),
+        largest_matrix=max(found.weight.numel() // found.count for found in copied),
         head_modules=head_modules,
         head_dtype=stored if head_modules else None,
         narrow_head=weights.head // 2 if head_modules else 0,

@@ -29,7 +29,7 @@ def with_draft_size(workload: Workload, strategy: MemoryStrategy) -> MemoryStrat
         return replace(strategy, speculative_tokens=workload.settings.speculative_tokens or 0, draft_bits=None)
     if draft is None or strategy.draft_bits is None:
         return strategy
-    return replace(strategy, draft_bytes=draft.size_within(budget, strategy.draft_bits, weights.largest))
+    return replace(strategy, draft_bytes=draft.size_within(budget, strategy.draft_bits, weights))
 
 
 def lacks_wanted_copy(strategy: MemoryStrategy) -> bool:
