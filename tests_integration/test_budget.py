@@ -194,7 +194,7 @@ def test_every_form_of_a_model_trains_as_it_does_with_no_budget(folder, tmp_path
         (own / "config.json").write_text(json.dumps(json.loads((own / "config.json").read_text()) | classes))
         options = {"trust_remote_code": True}
     elif form == "bf16":
-        options = {"model_init_kwargs": {"dtype": "bfloat16"}}
+        options = {"model_init_kwargs": {"dtype": "bfloat16"}, "speculative_tokens": 0}  # Rounding would change tokens.
 
     def source():
         return transformers.AutoModelForCausalLM.from_pretrained(folder) if form == "loaded" else own

@@ -1,7 +1,9 @@
 """The bindings that a CUDA build has in `torch._C`. torch.cuda's own Python runs on them unchanged."""
 
+import atexit
 import ctypes
 import os
+import time
 from types import SimpleNamespace
 from typing import Any
 
@@ -82,6 +84,8 @@ def finish() -> None:
     if SETTINGS.shapes_only:
         # Streamed weights are never read in this mode, so the advice to page their files in is dropped.
         ctypes.CDLL.madvise = staticmethod(lambda *_: 0)
+    # Autograd's device thread may wait for the GIL after a backward. Getting it in shutdown aborts the process.
+    atexit.register(time.sleep, 0.2)
 
 
 def _start() -> None:

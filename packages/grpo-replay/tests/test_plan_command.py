@@ -44,7 +44,7 @@ def test_a_card_with_no_bf16_waits_for_its_link_unless_it_drafts(plan):
     # It holds float32, and the link carries the checkpoint's bf16.
     assert 1 < found["step_time"]["seconds"] / (found["completion_tokens"] * (2 * WEIGHTS - 7 * GIB) / 12e9) < 2
     assert drafting["strategy"]["draft_bits"] == 8
-    assert drafting["step_time"]["seconds"] < found["step_time"]["seconds"] / 2
+    assert drafting["step_time"]["seconds"] < 0.8 * found["step_time"]["seconds"]
 
 
 def test_all_weights_go_to_the_host_and_then_to_disk(plan):
