@@ -61,11 +61,13 @@ def gradients(kind, folder, device, **options):
 @on_linux
 @pytest.mark.parametrize("kind", ["tools", *VISION["FAMILIES"]])
 def test_saving_memory_does_not_change_the_gradients(tmp_path, device, kind):
-    expected = gradients(kind, tmp_path / "plain", device)
+    # In float32, Qwen3.5's linear attention turns rounding into a difference of 0.3% at the second step.
+    precision = {"model_init_kwargs": {"dtype": "float64"}} if kind == "qwen3_5" else {}
+    expected = gradients(kind, tmp_path / "plain", device, **precision)
     assert all(gradient.any() for gradient in expected[0].values())
     for name, options in SAVERS.items():
-        got = gradients(kind, tmp_path / name, device, **options)
-        torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-3, msg=lambda text, name=name: f"{name}: {text}")
+        got = gradients(kind, tmp_path / name, device, **options | precision)
+        torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-3, msg=lambda text, name=name: f"{name}: {text}")
 
 
 @pytest.mark.parametrize("options", [{"fp8": True}, {"bf16": True}], ids=["fp8", "bf16"])

@@ -176,6 +176,7 @@ def test_only_the_chosen_experts_are_read(train, device, lora):
 def test_the_plan_has_room_for_a_copy_of_a_head_that_is_streamed(train, monkeypatch, caplog, share):
     for module in ("memory.draft_sizes", "inference.speculation.draft_model"):
         monkeypatch.setattr(f"elbowroom.grpo_replay.{module}.has_int4_kernel", lambda _: False)
+    monkeypatch.setattr("elbowroom.grpo_replay.model.loading.spec.is_native", lambda *_: True)  # Any CPU keeps bf16.
     options = {"model_init_kwargs": {"dtype": torch.bfloat16}, "max_steps": 1, "max_completion_length": 3}
     trainer = train("qwen3_moe", share, speculative_tokens=2, **options)
     assert draft_of(trainer).nbytes + streaming_handle(trainer.model).stats.peak_bytes <= trainer.budget
