@@ -19,7 +19,7 @@ from elbowroom.fp8_kernels import quantize_model
 from elbowroom.grpo_replay import GRPOConfig, GRPOTrainer
 from elbowroom.grpo_replay.cli.main import main
 from elbowroom.grpo_replay.config.settings import HardwareSettings, LoadingSettings, MemorySettings
-from elbowroom.grpo_replay.memory import planner
+from elbowroom.grpo_replay.memory import footprint, planner
 from elbowroom.grpo_replay.memory.workload import describe_workload
 from elbowroom.grpo_replay.model.hardware import choose_hardware
 from elbowroom.grpo_replay.model.loading.spec import resolve_model
@@ -88,9 +88,7 @@ def test_activations_stay_within_a_budget_that_they_would_pass(folder, tmp_path,
     assert tight <= budget < loose
 
 
-@on_linux
-@pytest.mark.parametrize("fp8", ["false", "true"])
-def test_weights_that_pass_the_budget_are_never_held_even_while_they_load(folder, tmp_path, device, fp8):
+def flags_for_large_model(folder, tmp_path, device="cpu"):
     shutil.copytree(folder, large := tmp_path / "large")
     config = transformers.AutoConfig.from_pretrained(folder, intermediate_size=2**15, num_hidden_layers=12)
     with torch.device("meta"):
@@ -99,12 +97,28 @@ def test_weights_that_pass_the_budget_are_never_held_even_while_they_load(folder
     for weight in model.parameters():
         weight.fill_(0.01)
     model.save_pretrained(large)  # 579 MiB in float32, and 163 in FP8
-    flags = [*flags_for(large, tmp_path, "a", device), "--lora-target-modules", "q_proj", "--fp8", fp8]
-    flags += ["--max-completion-length", "2", "--num-generations", "2", "--per-device-train-batch-size", "2"]
+    flags = [*flags_for(large, tmp_path, "a", device), "--lora-target-modules", "q_proj"]
+    return [*flags, "--max-completion-length", "2", "--num-generations", "2", "--per-device-train-batch-size", "2"]
+
+
+@on_linux
+@pytest.mark.parametrize("fp8", ["false", "true"])
+def test_weights_that_pass_the_budget_are_never_held_even_while_they_load(folder, tmp_path, device, fp8):
+    flags = [*flags_for_large_model(folder, tmp_path, device), "--fp8", fp8]
     budget = mib("would do is {}", command("plan", *flags, "--memory-budget", "1MiB")) + 10
     printed = command("train", *flags, "--memory-budget", f"{budget}MiB")
     assert mib("weight_budget +{}", printed) < 80
     assert mib("memory: {} measured", printed) <= budget
+
+
+@on_linux
+def test_the_plan_allows_for_what_a_first_run_takes_to_compile_its_kernels(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "numba"))
+    flags = [*flags_for_large_model(folder, tmp_path), "--max-completion-length", "8", "--weight-budget", "100MiB"]
+    first, second = (command("train", *flags, "--memory-budget", AMPLE) for _ in range(2))
+    assert any((tmp_path / "numba").rglob("*_attend*"))
+    allowed = mib("libraries +{}", first) - (footprint._CPU_LIBRARY_BYTES + footprint._NUMBA_BYTES) / 2**20
+    assert mib("memory: {} measured", first) - mib("memory: {} measured", second) <= allowed + 10
 
 
 @on_linux

@@ -9,6 +9,8 @@ from .update_footprint import MIB, UpdateFootprint, dequantized_bytes, score_byt
 
 _CPU_LIBRARY_BYTES = 85 * MIB  # This is the code and the buffers that come with the first real step.
 _NUMBA_BYTES = 80 * MIB
+# numba never frees what it takes to compile. A run compiles if it is the machine's first, or has no cache to write.
+_COMPILED_ROLLOUT_BYTES, _COMPILED_FP8_BYTES = 50 * MIB, 20 * MIB
 _CUBLAS_BYTES = 32 * MIB  # Each thread that multiplies takes this on Hopper and later, and 8 MiB before.
 # With the planner's headroom, these cover the simulated allocator's runs of 1.5B to 32B shapes, at up to 8k tokens.
 _FRAGMENTED_BYTES, _FRAGMENTED_SHARE = 128 * MIB, 0.15
@@ -115,8 +117,9 @@ def _libraries(workload: Workload, strategy: MemoryStrategy) -> int:
     if workload.is_gpu:  # The trainer, autograd and any producer have one each, and CUDA graphs one for each thread.
         has_graphs = workload.is_paged and strategy.weight_budget is None and not workload.settings.use_vllm
         return _CUBLAS_BYTES * (2 + has_graphs + (1 + has_graphs) * workload.settings.async_grpo)
-    uses_numba = workload.profile.frozen.is_fp8 or workload.uses_cpu_kernels(strategy)
-    return _CPU_LIBRARY_BYTES + _NUMBA_BYTES * uses_numba + _PIECES_BYTES * strategy.offload_optimizer
+    compiled = _COMPILED_ROLLOUT_BYTES * workload.uses_cpu_kernels(strategy)
+    compiled += _COMPILED_FP8_BYTES * workload.profile.frozen.is_fp8
+    return _CPU_LIBRARY_BYTES + _NUMBA_BYTES * bool(compiled) + compiled + _PIECES_BYTES * strategy.offload_optimizer
 
 
 def _reference(workload: Workload, strategy: MemoryStrategy) -> int:

@@ -7,8 +7,8 @@ it together, a page at a time, so it is read from memory once.
 import ctypes
 from typing import Any, NamedTuple
 
-import numba
 import torch
+from numba.extending import register_jitable
 from torch import Tensor
 
 from ...model.forward.attention import Scoring
@@ -154,7 +154,7 @@ def _copy(source: int, count: int, target: int, stride: int, itemsize: int) -> N
             simd.store_bfloat16(target + at * stride, load_one(source + at * FLOAT))
 
 
-@numba.njit(error_model="numpy")
+@register_jitable(error_model="numpy")
 def _add_tokens(
     call: _Call, row: int, head: int, table: int, start: int, oldest: int, end: int, prefetches: bool
 ) -> None:

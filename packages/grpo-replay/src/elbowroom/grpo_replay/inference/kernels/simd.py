@@ -12,7 +12,7 @@ import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic, models, register_jitable, register_model
 
 from ...model.private_api import torch_library
 
@@ -21,7 +21,8 @@ LANES = 16 if HAS_AVX512 else 8
 FLOAT = 4  # Sizes and strides are in bytes.
 VECTOR = LANES * FLOAT
 
-inlined = numba.njit(error_model="numpy", forceinline=True)
+# `numba.njit` would also compile a wrapper for calls from Python, which costs time and memory.
+inlined = register_jitable(error_model="numpy", forceinline=True)
 
 _F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
