@@ -1,6 +1,6 @@
 """Held-out accuracy of the plain trainer, and of async in 1.25 times its steps. Every batch is as stale as allowed.
 
-The settings were tuned on the seeds from 100 on, and the demo's on the seeds 2 and 100.
+The settings were tuned on the seeds from 100 on, and the demo's on 2, 10, 13 and those from 100 on.
 """
 
 import argparse
