@@ -224,7 +224,8 @@ def test_rss_falls_with_default_options_and_a_kill_leaves_nothing(tmp_path):
     ) as child:
         growth = int(child.stdout.readline())
         child.send_signal(signal.SIGKILL)
-    assert growth < 400  # MiB, of 1024 that are saved
+    # 1,024 MiB are saved. Growth is about 300, or 400 where the disk lags, and over 1,700 if the heap is not trimmed.
+    assert growth < 600
     assert not list(tmp_path.iterdir())
 
 
