@@ -78,6 +78,15 @@ def test_kill_9_at_random_moments(model_folder, tmp_path):
     assert report["resumes"] >= 10
 
 
+@pytest.fixture
+def ctrl_c_interrupts():
+    """A shell's background job starts with SIGINT ignored, and the trainer leaves an ignored signal alone."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("ctrl_c_interrupts")
 @pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_a_signal_saves_and_exits(make_trainer, digit_reward, weights_of, same, tmp_path, number, error):
     def reward(trainer_state, **columns):
