@@ -1,6 +1,6 @@
 """Perplexity before and after quantizing, for each block size, and how far the predictions move.
 
-The texts need no download: the Apache licence, and prose and code from Python's values library.
+The texts need no download: the Apache licence, and prose and code from Python's standard library.
 """
 
 import argparse
