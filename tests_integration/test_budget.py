@@ -246,7 +246,7 @@ def test_tied_embeddings_with_a_saved_head_fit_the_least_streamed_weights(tmp_pa
     adapter, hardware = LoraConfig(modules_to_save=["lm_head"]), choose_hardware(HardwareSettings.of(config))
     spec = resolve_model(tmp_path / "base", LoadingSettings.of(config), hardware, adapter, None)
     work = describe_workload(spec, [], 1, MemorySettings.of(config), hardware, adapter)
-    config.weight_budget = min(choices.weight_budget or 2**30 for choices in planner._candidates(work))
+    config.weight_budget = min(choices.weight_budget or 2**30 for choices in planner._candidates(work, 1))
     trainer = GRPOTrainer(tmp_path / "base", lambda **_: [0, 1] * 4, config, [{"prompt": "a"}], peft_config=adapter)
     assert trainer.train().global_step == 1
 

@@ -115,6 +115,21 @@ def test_a_budget_is_refused_only_if_one_sequence_at_the_cap_cannot_fit(is_gpu):
     assert 256 + 16384 <= strategy.kv_cache_bytes / 2**17 < 8 * 16384
 
 
+@pytest.mark.parametrize("is_gpu", [False, True])
+def test_short_completions_are_scored_one_at_a_time_only_where_nothing_else_fits(is_gpu):
+    def smallest(**options):
+        with pytest.raises(ValueError, match="would do") as refusal:
+            plan("1MiB", *arguments, **options)
+        return re.search(r"would do is (\S+iB)", str(refusal.value))[1]
+
+    # A limit on tokens lets all 8 completions of a short prompt in, and their logits are most of the peak.
+    arguments = replace(SEVEN_B, vocabulary=262144, saved=SavedBytes(2**16, 0, True)), (256, 32, 1), is_gpu
+    for_one, for_eight = smallest(micro_batch_size=1), smallest(micro_batch_size=8)
+    assert smallest() == for_one != for_eight
+    assert plan(for_one, *arguments).strategy.micro_batch_size < 8
+    assert plan(for_eight, *arguments).strategy.micro_batch_size == 8
+
+
 def test_a_window_takes_no_more_cache_at_any_length():
     def cache(window):
         workload = Workload(settings(), replace(SEVEN_B, token_bytes={window: 2**17}), 256, 16384, 4, is_gpu=True)

@@ -104,12 +104,23 @@ def _in_fp8(workload: Workload) -> Workload | None:
 
 def _fastest(workload: Workload, budget: int) -> MemoryStrategy | None:
     """Return the fastest strategy that fits the budget, or None."""
-    choices = (choice for strategy in _candidates(workload) for choice in draft_choices(workload, strategy))
-    fitting = (strategy for strategy in choices if _spare(workload, strategy, budget) >= 0)
-    cached = (_with_most_cache(workload, strategy, budget) for strategy in fitting)
-    filled = (with_draft_size(workload, _with_most_weights(workload, strategy, budget)) for strategy in cached)
-    allowed = (strategy for strategy in filled if not _shortage_below(workload, strategy))
-    return min(allowed, key=partial(_rank, workload), default=None)
+    for size in _micro_batch_sizes(workload):
+        choices = (choice for strategy in _candidates(workload, size) for choice in draft_choices(workload, strategy))
+        fitting = (strategy for strategy in choices if _spare(workload, strategy, budget) >= 0)
+        cached = (_with_most_cache(workload, strategy, budget) for strategy in fitting)
+        filled = (with_draft_size(workload, _with_most_weights(workload, strategy, budget)) for strategy in cached)
+        if allowed := [strategy for strategy in filled if not _shortage_below(workload, strategy)]:
+            return min(allowed, key=partial(_rank, workload))
+    return None
+
+
+def _micro_batch_sizes(workload: Workload) -> list[int]:
+    """Return the limits on a micro-batch's completions, from the first to try to the last.
+
+    A limit on tokens comes first, as it lets short sequences go together. Fewer completions also save their logits.
+    """
+    size = MemoryStrategy.from_settings(workload.settings).micro_batch_size
+    return [size] if workload.settings.micro_batch_size else halves(size)
 
 
 def _shortage_below(workload: Workload, strategy: MemoryStrategy) -> str | None:
@@ -159,10 +170,11 @@ def _with_most_weights(workload: Workload, strategy: MemoryStrategy, budget: int
 
 def smallest_budget(workload: Workload) -> int:
     """Return the least `memory_budget` that the planner accepts, given enough room below the device."""
-    return int(min(_needed(workload, strategy) for strategy in _candidates(workload)) / _HEADROOM) + _DRIFT
+    strategies = (strategy for size in _micro_batch_sizes(workload) for strategy in _candidates(workload, size))
+    return int(min(_needed(workload, strategy) for strategy in strategies) / _HEADROOM) + _DRIFT
 
 
-def _candidates(workload: Workload) -> Iterator[MemoryStrategy]:
+def _candidates(workload: Workload, micro_batch_size: int) -> Iterator[MemoryStrategy]:
     """Yield every allowed strategy. Each has the smallest KV cache, and all weights or the fewest that can stream."""
     settings, given = workload.settings, MemoryStrategy.from_settings(workload.settings)
     count = settings.batches.num_generations
@@ -173,11 +185,11 @@ def _candidates(workload: Workload) -> Iterator[MemoryStrategy]:
         [False, True] if may_checkpoint else [given.activation_checkpointing],
         [False, True] if settings.offload_activations is None else [given.offload_activations],
         _weight_choices(workload, given),
-        dict.fromkeys(workload.full_micro_batch(size)[1] for size in halves(given.micro_batch_size)),
+        dict.fromkeys(workload.full_micro_batch(size)[1] for size in halves(micro_batch_size)),
         [0 if workload.is_paged and not settings.use_vllm else None],  # 0 stands for one sequence.
         [True, False] if workload.uses_cpu_kernels(given) else [None],
     ):
-        strategy = MemoryStrategy(given.micro_batch_size, rows, checkpoints, offloads, weights, *others)
+        strategy = MemoryStrategy(micro_batch_size, rows, checkpoints, offloads, weights, *others)
         yield replace(strategy, offload_optimizer=offloads_optimizer, speculative_tokens=given.speculative_tokens)
 
 
