@@ -125,6 +125,13 @@ def test_running_calls_and_the_backward_pass_are_visible():
     assert seen == [([id(model[0]), id(model)], False), (True, True)]
 
 
+def test_a_callback_runs_after_the_last_gradient_and_before_backward_returns():
+    first, seen = torch.ones(1, requires_grad=True), []
+    (second := 3 * first).register_hook(lambda _: private_api.after_backward(lambda: seen.append(first.grad.item())))
+    second.backward()
+    assert seen == [3]
+
+
 def test_the_compiler_skips_a_function_and_what_it_calls():
     def inner(x):
         return x + torch.compiler.is_compiling()

@@ -27,6 +27,7 @@ from elbowroom.offload_weights import (
     streamed_copy,
     streaming_handle,
 )
+from elbowroom.offload_weights.stream.gradient import Gradient
 from elbowroom.offload_weights.tiers import buffer, download, stores
 
 WIDE = {"vocab_size": 320, "hidden_size": 144, "intermediate_size": 208}  # Its matrices are large enough to spill.
@@ -426,6 +427,27 @@ def test_a_gpu_holds_only_the_budget_and_a_few_gradients(monkeypatch, caplog, is
         optimizer.zero_grad()
     assert torch.cuda.max_memory_allocated() - before < 8 * 2**20  # A resident run has 96 MiB.
     assert ("go to disk" in caplog.text) == is_host_short
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_last_gradient_has_left_the_gpu_when_backward_returns(monkeypatch):
+    add_piece, added = Gradient._add_piece, []
+
+    def add_slowly(gradient, is_zero, deferred, first, piece):
+        time.sleep(0.3 * (first == 0))
+        add_piece(gradient, is_zero, deferred, first, piece)
+        added.append(len(piece))
+
+    monkeypatch.setattr(Gradient, "_add_piece", add_slowly)
+    model, tokens = nn.Sequential(nn.Embedding(2048, 512)), torch.arange(4).cuda()
+    stream_weights(model, budget="4MiB", device="cuda", trainable=True)
+    for passes in (1, 2):  # The second adds to the gradient of the first.
+        loss = model(tokens).sum()
+        before = torch.cuda.memory_allocated()
+        loss.backward()
+        assert sum(added) == passes * 2048 * 512
+        assert torch.cuda.memory_allocated() - before < 2**20  # The gradient has 4 MiB.
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

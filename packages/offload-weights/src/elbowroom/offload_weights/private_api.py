@@ -45,6 +45,9 @@ shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 backward_pass_id = torch._C._current_graph_task_id
 """Return a number that identifies the running backward pass, or -1 outside of backward."""
 
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+"""Call a function when the running backward pass has ended, before `backward` returns."""
+
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _SPARE_KEY = "CustomRNGKeyId"  # None of PyTorch's tensors has this dispatch key.
 _CALL_CODE = nn.Module._call_impl.__code__, BackwardCFunction.apply.__code__

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..private_api import backward_pass_id
+from ..private_api import after_backward, backward_pass_id
 from ..tiers.buffer import Buffer, pieces
 from ..tiers.download import Downloader
 from ..tiers.source import Source
@@ -36,6 +36,8 @@ class Gradient(MutableWeight):
         self._is_zero, self._deferred = False, []
         if backward_pass_id() == -1:  # The caller may change `values` next.
             self._downloader.wait()
+        else:  # The last gradient is often the embedding's, and must leave before the next pass makes the head's.
+            after_backward(self._downloader.wait)
 
     def zero(self) -> None:
         """Set every element to zero."""
