@@ -1,7 +1,7 @@
 """What a budget costs when completions are far shorter than their cap: forward passes and time, on a CPU.
 
 The model is a small random Llama with LoRA. A step has 4 prompts with 8 completions each. The cap is 16,384 tokens, and
-1 token in 150 stops a completion, so real lengths are uneven and under about 700. Each run has a process of its own.
+1 token in 150 stops a completion, so real lengths are uneven and under about 900. Each run has a process of its own.
 """
 
 import argparse
