@@ -11,6 +11,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
@@ -432,14 +433,19 @@ def test_a_gpu_holds_only_the_budget_and_a_few_gradients(monkeypatch, caplog, is
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_the_last_gradient_has_left_the_gpu_when_backward_returns(monkeypatch):
-    add_piece, added = Gradient._add_piece, []
+    add_piece, set_result, added = Gradient._add_piece, Future.set_result, []
 
     def add_slowly(gradient, is_zero, deferred, first, piece):
         time.sleep(0.3 * (first == 0))
         add_piece(gradient, is_zero, deferred, first, piece)
         added.append(len(piece))
 
+    def finish_slowly(future, result):  # A pool's thread holds a job's arguments after it has woken the waiter.
+        set_result(future, result)
+        time.sleep(0.3)
+
     monkeypatch.setattr(Gradient, "_add_piece", add_slowly)
+    monkeypatch.setattr(Future, "set_result", finish_slowly)
     model, tokens = nn.Sequential(nn.Embedding(2048, 512)), torch.arange(4).cuda()
     stream_weights(model, budget="4MiB", device="cuda", trainable=True)
     for passes in (1, 2):  # The second adds to the gradient of the first.

@@ -32,7 +32,7 @@ class Downloader:
                 consume(first, values[first:stop])
         else:
             self._stream.wait_stream(self._gpu.current_stream())  # The values must be computed before they are copied.
-            self._running = self._worker.submit(self._download, self._gpu, values, consume)
+            self._running = self._worker.submit(self._download, self._gpu, [values], consume)
 
     def wait(self) -> None:
         """Wait until the tensor in flight is consumed, and raise its error if it had one."""
@@ -41,8 +41,10 @@ class Downloader:
             self._running = None
             running.result()
 
-    def _download(self, gpu: Gpu, values: Tensor, consume: Consumer) -> None:
-        """Copy each piece while the one before it is consumed. This frame keeps `values` alive until the last copy."""
+    def _download(self, gpu: Gpu, pending: list[Tensor], consume: Consumer) -> None:
+        """Copy each piece of the one tensor in `pending`, while the piece before it is consumed."""
+        # The pool holds a job's arguments until after `wait` returns, so this frame must own the tensor alone.
+        values = pending.pop()
 
         def copy(index: int) -> tuple[Tensor, Any]:
             part = values[index * PIECE : (index + 1) * PIECE]
