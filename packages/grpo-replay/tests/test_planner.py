@@ -61,14 +61,19 @@ def describe():
     return workload_of
 
 
+def smallest(*arguments, **options):
+    """The budget that a refusal names."""
+    with pytest.raises(ValueError, match="does not fit") as refusal:
+        plan("1MiB", *arguments, **options)
+    return re.search(r"would do is (\S+iB)", str(refusal.value))[1]
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_a_plan_fits_and_a_refusal_names_a_budget_that_does(seed):
     rng = random.Random(seed)
     profile = replace(SEVEN_B, longest_shared=rng.choice([None, 0]), can_checkpoint=rng.random() < 0.8)
     arguments = profile, (rng.randint(1, 4000), rng.randint(1, 2000), rng.randint(1, 9)), seed % 2
-    with pytest.raises(ValueError, match="does not fit") as refusal:
-        plan("1MiB", *arguments)
-    least = plan(re.search(r"would do is (\S+iB)", str(refusal.value))[1], *arguments).budget
+    least = plan(smallest(*arguments), *arguments).budget
     with pytest.raises(ValueError, match="does not fit"):
         plan(least * 0.98, *arguments)
     for budget in (least, *(int(least * rng.uniform(1, 30)) for _ in range(5))):
@@ -103,13 +108,8 @@ def test_what_is_set_by_hand_stays():
 
 @pytest.mark.parametrize("is_gpu", [False, True])
 def test_a_budget_is_refused_only_if_one_sequence_at_the_cap_cannot_fit(is_gpu):
-    def smallest(prompts, **options):
-        with pytest.raises(ValueError, match="would do") as refusal:
-            plan("1GiB", shape=(256, 16384, prompts), is_gpu=is_gpu, **options)
-        return re.search(r"would do is (\S+GiB)", str(refusal.value))[1]
-
-    budget = smallest(1, num_generations=2, per_device_train_batch_size=2)
-    assert smallest(64, micro_batch_size=8, rollout_batch_size=512) == budget
+    budget = smallest(shape=(256, 16384, 1), is_gpu=is_gpu, num_generations=2, per_device_train_batch_size=2)
+    assert smallest(shape=(256, 16384, 64), is_gpu=is_gpu, micro_batch_size=8, rollout_batch_size=512) == budget
     strategy = plan(budget, shape=(256, 16384, 4), is_gpu=is_gpu).strategy
     assert (strategy.micro_batch_size, strategy.micro_batch_tokens, strategy.rollout_batch_size) == (8, 256 + 16384, 32)
     assert 256 + 16384 <= strategy.kv_cache_bytes / 2**17 < 8 * 16384
@@ -117,15 +117,10 @@ def test_a_budget_is_refused_only_if_one_sequence_at_the_cap_cannot_fit(is_gpu):
 
 @pytest.mark.parametrize("is_gpu", [False, True])
 def test_short_completions_are_scored_one_at_a_time_only_where_nothing_else_fits(is_gpu):
-    def smallest(**options):
-        with pytest.raises(ValueError, match="would do") as refusal:
-            plan("1MiB", *arguments, **options)
-        return re.search(r"would do is (\S+iB)", str(refusal.value))[1]
-
     # A limit on tokens lets all 8 completions of a short prompt in, and their logits are most of the peak.
     arguments = replace(SEVEN_B, vocabulary=262144, saved=SavedBytes(2**16, 0, True)), (256, 32, 1), is_gpu
-    for_one, for_eight = smallest(micro_batch_size=1), smallest(micro_batch_size=8)
-    assert smallest() == for_one != for_eight
+    for_one, for_eight = smallest(*arguments, micro_batch_size=1), smallest(*arguments, micro_batch_size=8)
+    assert smallest(*arguments) == for_one != for_eight
     assert plan(for_one, *arguments).strategy.micro_batch_size < 8
     assert plan(for_eight, *arguments).strategy.micro_batch_size == 8
 
