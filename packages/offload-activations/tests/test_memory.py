@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
@@ -267,10 +268,15 @@ def test_work_for_each_tensor_does_not_grow_with_the_graph(monkeypatch):
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("host_budget", ["64MiB", 0], ids=["the pool", "the disk's buffers"])
-def test_close_gives_pinned_memory_back_once_no_graph_needs_it(chain, same, tmp_path, host_budget):
+def test_close_gives_pinned_memory_back_once_no_graph_needs_it(chain, same, tmp_path, monkeypatch, host_budget):
     def pinned():
         return torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
 
+    def finish_slowly(future, result, set_result=Future.set_result):  # A pool's thread still holds the job here.
+        set_result(future, result)
+        time.sleep(0.2)
+
+    monkeypatch.setattr(Future, "set_result", finish_slowly)
     gc.collect()
     empty_pinned_cache()
     x, before = leaf(2**20, "cuda"), pinned()

@@ -104,11 +104,12 @@ class DiskTier:
 
     def submit(self, job: Job, extents: list[Extent]) -> Future[OSError | None]:
         """Run a job on a worker, or right away if there are none. The future's result is the job's error, if any."""
-        file = self.file
+        # The pool holds `run` until after a waiter wakes, so `run` must let go of the job and its pinned buffers.
+        file, pending = self.file, [job]
 
         def run() -> OSError | None:
             try:
-                job(file, extents)
+                pending.pop()(file, extents)
             except OSError as error:  # If raised, its traceback would keep the waiting frames alive.
                 return OSError(error.errno, error.strerror or str(error), str(file.folder))
             return None
