@@ -30,13 +30,13 @@ class Gradient(MutableWeight):
         return self._source
 
     def add(self, values: Tensor) -> None:
-        """Add the flat tensor `values`, which is on the device. In backward on a GPU, this only starts the work."""
+        """Add the flat tensor `values`, which is on the device. On a GPU, it has until the end of backward."""
         self.window.count_transfer(values.nbytes)
         self._downloader.start(values, partial(self._add_piece, self._is_zero, self._deferred))
         self._is_zero, self._deferred = False, []
         if backward_pass_id() == -1:  # The caller may change `values` next.
             self._downloader.wait()
-        else:  # The last gradient is often the embedding's, and must leave before the next pass makes the head's.
+        else:  # The last gradient is often the embedding's, and must leave before the next backward makes the head's.
             after_backward(self._downloader.wait)
 
     def zero(self) -> None:
