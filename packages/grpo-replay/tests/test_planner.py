@@ -17,6 +17,7 @@ from elbowroom.grpo_replay.memory.frozen import FrozenBytes
 from elbowroom.grpo_replay.memory.plan import MemoryStrategy, Workload
 from elbowroom.grpo_replay.memory.planner import make_plan
 from elbowroom.grpo_replay.memory.profile import ModelProfile
+from elbowroom.grpo_replay.memory.timing import step_time
 from elbowroom.grpo_replay.memory.trace import CacheBytes, SavedBytes
 from elbowroom.grpo_replay.memory.workload import describe_workload
 from elbowroom.grpo_replay.model.hardware import Hardware
@@ -116,13 +117,24 @@ def test_a_budget_is_refused_only_if_one_sequence_at_the_cap_cannot_fit(is_gpu):
 
 
 @pytest.mark.parametrize("is_gpu", [False, True])
-def test_short_completions_are_scored_one_at_a_time_only_where_nothing_else_fits(is_gpu):
+def test_fewer_short_completions_are_scored_at_once_where_nothing_else_fits(is_gpu):
     # A limit on tokens lets all 8 completions of a short prompt in, and their logits are most of the peak.
     arguments = replace(SEVEN_B, vocabulary=262144, saved=SavedBytes(2**16, 0, True)), (256, 32, 1), is_gpu
-    for_one, for_eight = smallest(*arguments, micro_batch_size=1), smallest(*arguments, micro_batch_size=8)
-    assert smallest(*arguments) == for_one != for_eight
-    assert plan(for_one, *arguments).strategy.micro_batch_size < 8
-    assert plan(for_eight, *arguments).strategy.micro_batch_size == 8
+    least = smallest(*arguments, micro_batch_size=1)
+    assert smallest(*arguments) == smallest(*arguments, micro_batch_size=8) == least
+    assert plan(least, *arguments).strategy.micro_batch_size < 8
+    assert plan("8GiB", *arguments).strategy.micro_batch_size == 8
+    assert plan("200GiB", *arguments).strategy.micro_batch_size == 8
+
+
+def test_no_smaller_micro_batch_is_much_faster_than_the_plan():
+    profile = replace(SEVEN_B, vocabulary=262144, saved=SavedBytes(2**16, 0, True))
+    workload, sizes = Workload(settings(), profile, 256, 32, 1, is_gpu=True), set()
+    for budget in range(14 * GIB, 17 * GIB, GIB // 4):  # The weights stop streaming in this range.
+        chosen, by_hand = (plan(budget, profile, (256, 32, 1), micro_batch_size=size).strategy for size in (None, 1))
+        assert step_time(workload, chosen) < 1.2 * step_time(workload, by_hand)
+        sizes.add(chosen.micro_batch_size)
+    assert min(sizes) < max(sizes) == 8
 
 
 def test_a_window_takes_no_more_cache_at_any_length():

@@ -18,6 +18,8 @@ from .update_footprint import MIB
 _HEADROOM = 0.97  # A plan may fill this share of the budget.
 _DRIFT = 16 * MIB  # The process's own size varies by this much from one start, or one try, to the next.
 _WORTH_FP8 = 0.85  # FP8 is suggested if it cuts the time or the budget to this share.
+# A smaller `micro_batch_size` must cut the time to this share, as the estimate leaves out its cost for short text.
+_WORTH_SMALLER_BATCH = 0.85
 
 
 def make_plan(workload: Workload) -> Plan:
@@ -53,8 +55,8 @@ def with_fastest_draft(workload: Workload, strategy: MemoryStrategy) -> MemorySt
     return min(choices, key=partial(_rank, workload))
 
 
-def _rank(workload: Workload, strategy: MemoryStrategy) -> tuple[bool, float]:
-    return lacks_wanted_copy(strategy), step_time(workload, strategy)
+def _rank(workload: Workload, strategy: MemoryStrategy, penalty: float = 1) -> tuple[bool, float]:
+    return lacks_wanted_copy(strategy), penalty * step_time(workload, strategy)
 
 
 def _advice(workload: Workload, strategy: MemoryStrategy, budget: int) -> str:
@@ -103,24 +105,31 @@ def _in_fp8(workload: Workload) -> Workload | None:
 
 
 def _fastest(workload: Workload, budget: int) -> MemoryStrategy | None:
-    """Return the fastest strategy that fits the budget, or None."""
-    for size in _micro_batch_sizes(workload):
-        choices = (choice for strategy in _candidates(workload, size) for choice in draft_choices(workload, strategy))
-        fitting = (strategy for strategy in choices if _spare(workload, strategy, budget) >= 0)
-        cached = (_with_most_cache(workload, strategy, budget) for strategy in fitting)
-        filled = (with_draft_size(workload, _with_most_weights(workload, strategy, budget)) for strategy in cached)
-        if allowed := [strategy for strategy in filled if not _shortage_below(workload, strategy)]:
-            return min(allowed, key=partial(_rank, workload))
-    return None
+    """Return the fastest strategy that fits the budget, or None.
 
-
-def _micro_batch_sizes(workload: Workload) -> list[int]:
-    """Return the limits on a micro-batch's completions, from the first to try to the last.
-
-    A limit on tokens comes first, as it lets short sequences go together. Fewer completions also save their logits.
+    A limit on tokens still lets many short completions into a micro-batch, and their logits can be most of the peak.
+    So `micro_batch_size` is halved too, until the weights stay on the device.
     """
-    size = MemoryStrategy.from_settings(workload.settings).micro_batch_size
-    return [size] if workload.settings.micro_batch_size else halves(size)
+    if budget < smallest_budget(workload) - _DRIFT:
+        return None
+    best = None
+    for size in halves(MemoryStrategy.from_settings(workload.settings).micro_batch_size):
+        found = min(_fitting(workload, budget, size), key=partial(_rank, workload), default=None)
+        if found and (best is None or _rank(workload, found, 1 / _WORTH_SMALLER_BATCH) < _rank(workload, best)):
+            best = found
+        if best and best.weight_budget is None:
+            break
+    return best
+
+
+def _fitting(workload: Workload, budget: int, micro_batch_size: int) -> Iterator[MemoryStrategy]:
+    """Yield the candidates that fit, each with the spare memory given to its KV cache and weights."""
+    candidates = _candidates(workload, micro_batch_size)
+    choices = (choice for strategy in candidates for choice in draft_choices(workload, strategy))
+    fitting = (strategy for strategy in choices if _spare(workload, strategy, budget) >= 0)
+    cached = (_with_most_cache(workload, strategy, budget) for strategy in fitting)
+    filled = (with_draft_size(workload, _with_most_weights(workload, strategy, budget)) for strategy in cached)
+    return (strategy for strategy in filled if not _shortage_below(workload, strategy))
 
 
 def _shortage_below(workload: Workload, strategy: MemoryStrategy) -> str | None:
@@ -170,8 +179,7 @@ def _with_most_weights(workload: Workload, strategy: MemoryStrategy, budget: int
 
 def smallest_budget(workload: Workload) -> int:
     """Return the least `memory_budget` that the planner accepts, given enough room below the device."""
-    strategies = (strategy for size in _micro_batch_sizes(workload) for strategy in _candidates(workload, size))
-    return int(min(_needed(workload, strategy) for strategy in strategies) / _HEADROOM) + _DRIFT
+    return int(min(_needed(workload, strategy) for strategy in _candidates(workload, 1)) / _HEADROOM) + _DRIFT
 
 
 def _candidates(workload: Workload, micro_batch_size: int) -> Iterator[MemoryStrategy]:
@@ -180,12 +188,13 @@ def _candidates(workload: Workload, micro_batch_size: int) -> Iterator[MemoryStr
     count = settings.batches.num_generations
     may_checkpoint = workload.profile.can_checkpoint and settings.activation_checkpointing is None
     rollout_sizes = [count * prompts for prompts in halves(workload.prompts)] + halves(count)[1:]
+    token_limits = [workload.full_micro_batch(size)[1] for size in halves(micro_batch_size)]
     for rows, checkpoints, offloads, (weights, offloads_optimizer), *others in product(
         dict.fromkeys(min(size, given.rollout_batch_size or size) for size in rollout_sizes),
         [False, True] if may_checkpoint else [given.activation_checkpointing],
         [False, True] if settings.offload_activations is None else [given.offload_activations],
         _weight_choices(workload, given),
-        dict.fromkeys(workload.full_micro_batch(size)[1] for size in halves(micro_batch_size)),
+        dict.fromkeys(token_limits),
         [0 if workload.is_paged and not settings.use_vllm else None],  # 0 stands for one sequence.
         [True, False] if workload.uses_cpu_kernels(given) else [None],
     ):
