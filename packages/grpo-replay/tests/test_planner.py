@@ -127,6 +127,15 @@ def test_fewer_short_completions_are_scored_at_once_where_nothing_else_fits(is_g
     assert plan("200GiB", *arguments).strategy.micro_batch_size == 8
 
 
+def test_a_step_in_one_micro_batch_can_need_less_than_one_completion_at_a_time():
+    # It holds no gradients of an earlier micro-batch beside autocast's copies of the adapter.
+    profile = replace(SEVEN_B, trainable_bytes=GIB, frozen=replace(UNQUANTIZED, lasting_casts=GIB // 2))
+    arguments = profile, (2048, 4, 1)
+    whole, one_at_a_time = (plan(smallest(*arguments, micro_batch_size=size), *arguments) for size in (None, 1))
+    assert whole.budget < one_at_a_time.budget
+    assert whole.strategy.micro_batch_size == 8
+
+
 def test_no_smaller_micro_batch_is_much_faster_than_the_plan():
     profile = replace(SEVEN_B, vocabulary=262144, saved=SavedBytes(2**16, 0, True))
     workload, sizes = Workload(settings(), profile, 256, 32, 1, is_gpu=True), set()

@@ -71,7 +71,8 @@ def _advice(workload: Workload, strategy: MemoryStrategy, budget: int) -> str:
 def _refuse(workload: Workload, budget: int, opening: str) -> NoReturn:
     """Raise an `InputError` that names the smallest budget that would do, and ways to need less."""
     smallest, in_fp8 = smallest_budget(workload), _in_fp8(workload)
-    unlimited = _fastest(replace(workload, host_bytes=None, disk_bytes=None), budget)
+    fits_device = budget >= smallest - _DRIFT
+    unlimited = _fastest(replace(workload, host_bytes=None, disk_bytes=None), budget) if fits_device else None
     if unlimited and (shortage := _shortage_below(workload, unlimited)):
         raise InputError(f"{opening}This run does not fit with a `memory_budget` of {size_text(budget)}. {shortage}")
     message = f"{opening}This run does not fit in a `memory_budget` of {size_text(budget)}. "
@@ -110,16 +111,18 @@ def _fastest(workload: Workload, budget: int) -> MemoryStrategy | None:
     A limit on tokens still lets many short completions into a micro-batch, and their logits can be most of the peak.
     So `micro_batch_size` is halved too, until the weights stay on the device.
     """
-    if budget < smallest_budget(workload) - _DRIFT:
-        return None
     best = None
-    for size in halves(MemoryStrategy.from_settings(workload.settings).micro_batch_size):
+    for size in _micro_batch_sizes(workload):
         found = min(_fitting(workload, budget, size), key=partial(_rank, workload), default=None)
         if found and (best is None or _rank(workload, found, 1 / _WORTH_SMALLER_BATCH) < _rank(workload, best)):
             best = found
         if best and best.weight_budget is None:
             break
     return best
+
+
+def _micro_batch_sizes(workload: Workload) -> list[int]:
+    return halves(MemoryStrategy.from_settings(workload.settings).micro_batch_size)
 
 
 def _fitting(workload: Workload, budget: int, micro_batch_size: int) -> Iterator[MemoryStrategy]:
@@ -179,7 +182,9 @@ def _with_most_weights(workload: Workload, strategy: MemoryStrategy, budget: int
 
 def smallest_budget(workload: Workload) -> int:
     """Return the least `memory_budget` that the planner accepts, given enough room below the device."""
-    return int(min(_needed(workload, strategy) for strategy in _candidates(workload, 1)) / _HEADROOM) + _DRIFT
+    # A size of 1 is not always the leanest: a step in one micro-batch holds no earlier gradients.
+    strategies = (strategy for size in _micro_batch_sizes(workload) for strategy in _candidates(workload, size))
+    return int(min(_needed(workload, strategy) for strategy in strategies) / _HEADROOM) + _DRIFT
 
 
 def _candidates(workload: Workload, micro_batch_size: int) -> Iterator[MemoryStrategy]:
