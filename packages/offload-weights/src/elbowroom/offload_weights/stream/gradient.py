@@ -30,7 +30,7 @@ class Gradient(MutableWeight):
         return self._source
 
     def add(self, values: Tensor) -> None:
-        """Add the flat tensor `values`, which is on the device. On a GPU, it has until the end of backward."""
+        """Add the flat tensor `values`, which is on the device. A GPU's download ends before backward does."""
         self.window.count_transfer(values.nbytes)
         self._downloader.start(values, partial(self._add_piece, self._is_zero, self._deferred))
         self._is_zero, self._deferred = False, []
