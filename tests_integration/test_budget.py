@@ -154,13 +154,17 @@ def test_a_step_that_really_runs_out_shrinks_and_has_the_same_gradient(folder, d
     class Hog(transformers.TrainerCallback):
         def on_train_begin(self, *_, **__):
             clear_device_cache(garbage_collection=True)
-            self.held = torch.ones(available_memory(device) - 160 * 2**20, dtype=torch.uint8, device=device)
+            self.held = torch.ones(available_memory(device) - room, dtype=torch.uint8, device=device)
 
+    # On a CPU, four rows take about 165 MiB and one takes under 60. The RSS varies, so the room is far from both.
+    room = (160 if device == "cuda" else 110) * 2**20
+    clear_device_cache(garbage_collection=True)
     held = torch.cuda.memory_reserved() + 2**30 if device == "cuda" else psutil.Process().memory_info().rss
     options = {"prompt": "a" * 800, "share_prompts": False, "activation_checkpointing": may_checkpoint, "max_steps": 1}
     options |= {"memory_budget": held + 2**30, "micro_batch_size": 4, "offload_activations": False}
     got = run(folder, ["lora"], device, [Hog()], **options)
     assert "A step ran out of memory" in caplog.text
+    assert may_checkpoint is None or got.rows[-1] < 4
     assert_same_result(got, run(folder, ["lora"], device, **options | {"memory_budget": None}), ["pieces"], device)
 
 
