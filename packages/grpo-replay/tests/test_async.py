@@ -250,12 +250,12 @@ def test_workers_give_the_same_rewards_and_stop_one_that_is_late(make_trainer, c
     assert os.getpid() not in column(trainers[1], "process")
 
     rows = [{"prompt": "spin"}, {"prompt": "a"}]
-    (trainer := make_trainer(reward=[reward, slow], rows=rows, reward_num_workers=1, reward_timeout=1.0)).train()
+    (trainer := make_trainer(reward=[reward, slow], rows=rows, reward_num_workers=1, reward_timeout=4.0)).train()
     assert (column(trainer, "rewards/reward/timed_out"), column(trainer, "rewards/slow/timed_out")) == (
         [0.5] * 2,
         [1] * 2,
     )
-    assert "`reward` passed its 1 s for the prompt 'spin'" in caplog.text
+    assert "`reward` passed its 4 s for the prompt 'spin'" in caplog.text
 
 
 @pytest.mark.parametrize(

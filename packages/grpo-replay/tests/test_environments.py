@@ -91,7 +91,7 @@ def test_a_reward_that_a_time_out_broke_does_not_stop_the_run(make_agent, agents
             return self is self.made[0] and released.wait(600)
 
     script(agents.make_tokenizer(), lambda _: [agents.call("act"), "end"])
-    trainer = make_agent(environment_factory=Stuck, tool_timeout=1, max_completion_length=200, max_steps=1)
+    trainer = make_agent(environment_factory=Stuck, tool_timeout=5, max_completion_length=200, max_steps=1)
     trainer.train()
     released.set()
     assert column(trainer, "tools/timeout_frequency") == [1 / 8]
@@ -126,7 +126,7 @@ def test_an_environment_that_timed_out_is_closed_and_not_used_again(make_agent, 
                 released.set()
 
     script(agents.make_tokenizer(), lambda _: [agents.call("act"), "end"])
-    make_agent(environment_factory=Stuck, tool_timeout=1, max_completion_length=200).train()
+    make_agent(environment_factory=Stuck, tool_timeout=5, max_completion_length=200).train()
     assert released.is_set()
     assert len(set(made)) == 9
     while any(thread.name == "grpo-tool" for thread in threading.enumerate()):

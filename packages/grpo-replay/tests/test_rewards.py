@@ -259,7 +259,7 @@ def test_logged_columns_stay_with_their_rows_when_a_group_times_out():
             log_extra("seen", prompts)
         return [1.0] * len(prompts)
 
-    scorer = Scorer([slow], RewardSettings.of(GRPOConfig(reward_num_workers=1, reward_timeout=2)))
+    scorer = Scorer([slow], RewardSettings.of(GRPOConfig(reward_num_workers=1, reward_timeout=5)))
     rows = [row for prompt in "abcd" for row in [{"prompt": prompt}] * 2]
     try:
         rewards = scorer.score(rows, ["x"] * 8, [[1]] * 8, SimpleNamespace(global_step=0))

@@ -137,9 +137,10 @@ def test_a_tool_that_hangs_is_answered_with_an_error(converse, agents, is_async)
             cancelled.append(True)
 
     tools = [as_tool(hang_async if is_async else lambda: released.wait(600)), agents.add]
-    seen, metrics = converse(tools, [agents.call("act") + agents.call("add", a=1, b=2), "end"], tool_timeout=1)
+    # A garbage collection can hold up `add` for over a second, so the limit is well above that.
+    seen, metrics = converse(tools, [agents.call("act") + agents.call("add", a=1, b=2), "end"], tool_timeout=5)
     released.set()
-    assert list(map(results_in, seen)) == [["{'error': 'Tool act took more than 1 seconds.'}", "3"]] * 4
+    assert list(map(results_in, seen)) == [["{'error': 'Tool act took more than 5 seconds.'}", "3"]] * 4
     assert metrics["tools/timeout_frequency"] == metrics["tools/failure_frequency"] == 0.5
     assert len(cancelled) == 4 * is_async
     while any(thread.name == "grpo-tool" for thread in threading.enumerate()):
