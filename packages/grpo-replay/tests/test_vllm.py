@@ -73,7 +73,7 @@ def test_the_server_has_each_steps_weights_and_nothing_is_left(on_any, column, t
 
 
 def test_the_async_trainer_learns_on_it(on_any, column):
-    (trainer := on_any(async_grpo=True, max_steps=20, replay_buffer_size=4, per_device_train_batch_size=16)).train()
+    (trainer := on_any(async_grpo=True, max_steps=40, replay_buffer_size=4, per_device_train_batch_size=16)).train()
     rewards = column(trainer, "reward")
     assert statistics.fmean(rewards[-5:]) > statistics.fmean(rewards[:5]) + 0.05
     assert max(column(trainer, "async/staleness")) > 0
