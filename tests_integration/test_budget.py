@@ -154,10 +154,11 @@ def test_a_step_that_really_runs_out_shrinks_and_has_the_same_gradient(folder, d
     class Hog(transformers.TrainerCallback):
         def on_train_begin(self, *_, **__):
             clear_device_cache(garbage_collection=True)
-            self.held = torch.ones(available_memory(device) - room, dtype=torch.uint8, device=device)
+            count = (available_memory(device) - room) // 2**24  # A GPU's free memory may lie in several segments.
+            self.held = [torch.ones(2**24, dtype=torch.uint8, device=device) for _ in range(count)]
 
     # On a CPU, four rows take about 165 MiB and one takes under 60. The RSS varies, so the room is far from both.
-    room = (160 if device == "cuda" else 110) * 2**20
+    room = (144 if device == "cuda" else 100) * 2**20
     clear_device_cache(garbage_collection=True)
     held = torch.cuda.memory_reserved() + 2**30 if device == "cuda" else psutil.Process().memory_info().rss
     options = {"prompt": "a" * 800, "share_prompts": False, "activation_checkpointing": may_checkpoint, "max_steps": 1}

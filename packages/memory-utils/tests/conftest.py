@@ -1,6 +1,7 @@
 """Budgets that make allocations really fail."""
 
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -37,7 +38,16 @@ def held(device):
 @pytest.fixture
 def room(device, held):
     """A budget that leaves this many MiB."""
-    return lambda size: memory_budget(held() + size * 2**20, device)
+    fillers = []
+    if device == "cuda":
+        # A tensor that outlived its test keeps its whole segment reserved. The free part would be extra room.
+        with memory_budget(held(), device):
+            for size in (2**28, 2**24, 2**21):
+                with suppress(torch.OutOfMemoryError):
+                    while True:
+                        fillers.append(torch.empty(size, dtype=torch.uint8, device=device))
+    yield lambda size: memory_budget(held() + size * 2**20, device)
+    fillers.clear()
 
 
 @pytest.fixture
