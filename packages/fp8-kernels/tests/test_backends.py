@@ -172,6 +172,14 @@ def test_products_with_fp8_input(backend, plain_dequantize, seed):
     assert_as_close_as_torch(got, low_precision, F.linear(rounded, weight, bias))
 
 
+@pytest.fixture
+def releases_gpu_cache():
+    """Otherwise a later test's small tensor may keep a segment of several GiB reserved."""
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.usefixtures("releases_gpu_cache")
 def test_offsets_past_two_to_the_31(backend, plain_dequantize):
     # Untouched pages of a large allocation take no memory.
     codes = torch.empty(3, 2**30 + 64, dtype=torch.uint8, device=backend).view(E4M3)[:, :64]
